@@ -1,0 +1,46 @@
+# Everything is installed into .venv. `make PYTHON=/path/to/python ...` picks the Python that it is made from.
+PYTHON ?= python3
+# Installed only if there is no torch yet.
+TORCH ?= torch==2.13.0
+
+VENV := .venv
+BIN := $(VENV)/bin
+HAS_TORCH := import importlib.util, sys; sys.exit(importlib.util.find_spec("torch") is None)
+TORCH_FOLDER := import importlib.util as u, pathlib; print(pathlib.Path(u.find_spec("torch").origin).parents[1])
+SITE_FOLDER := import sysconfig; print(sysconfig.get_path("purelib"))
+
+.PHONY: demo test lint
+
+demo: $(VENV)/.installed
+	$(BIN)/surestep generate
+
+test: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/python -m ruff check .
+	$(BIN)/python -m ruff format --check .
+	$(BIN)/python -m mypy
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# A path file lends .venv the torch of $(PYTHON). --system-site-packages would miss one in an active venv.
+$(VENV)/.has-torch: | $(BIN)/python
+	@if $(BIN)/python -c '$(HAS_TORCH)'; then \
+		echo "Keeping the torch in $(VENV)"; \
+	elif $(PYTHON) -c '$(HAS_TORCH)'; then \
+		echo "Keeping the torch of $(PYTHON)"; \
+		$(PYTHON) -c '$(TORCH_FOLDER)' > "$$($(BIN)/python -c '$(SITE_FOLDER)')/installed-torch.pth"; \
+	else \
+		$(BIN)/python -m pip install '$(TORCH)'; \
+	fi
+	@touch $@
+
+$(VENV)/.installed: pyproject.toml $(VENV)/.has-torch
+	$(BIN)/python -m pip install --editable .
+	@touch $@
+
+$(VENV)/.installed-dev: pyproject.toml $(VENV)/.has-torch
+	$(BIN)/python -m pip install --editable '.[dev]'
+	@touch $@ $(VENV)/.installed
