@@ -1,0 +1,146 @@
+"""Stride-1 convolution as a matrix product over shifted tiles, with the residual and the next norm's moments
+in its epilogue. Tiles come through Hopper's copy engine, which supplies the zero padding."""
+
+from typing import NamedTuple
+
+import triton.language as tl
+from torch import Tensor
+
+from surestep.kernels.group_norm import MOMENT_PADDING
+from surestep.kernels.launch import Kernel, await_inputs, ceil_div, tiles_of
+
+
+class Tiling(NamedTuple):
+    height: int
+    width: int
+    channels: int
+    depth: int
+    warps: int
+    stages: int
+
+
+@Kernel
+def conv_kernel(
+    x: tl.tensor_descriptor,
+    weight: tl.tensor_descriptor,
+    out: tl.tensor_descriptor,
+    residual: tl.tensor_descriptor,
+    bias: tl.tensor,
+    scale: tl.tensor,
+    moments: tl.tensor,
+    height: tl.int32,
+    width: tl.int32,
+    in_channels: tl.int32,
+    channels: tl.int32,
+    taps_high: tl.int32,
+    taps_wide: tl.int32,
+    top: tl.int32,
+    left: tl.int32,
+    phase: tl.int32,
+    phases: tl.int32,
+    has_residual: tl.int32,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    PADDING: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    await_inputs(OVERLAP)
+    PIXELS: tl.constexpr = HEIGHT * WIDTH
+    channel_blocks = tl.cdiv(channels, CHANNELS)
+    tiles_high, tiles_wide = tl.cdiv(height, HEIGHT), tl.cdiv(width, WIDTH)
+    first_channel = tl.program_id(0) % channel_blocks * CHANNELS
+    tile = tl.program_id(0) // channel_blocks
+    sample = tile // (tiles_high * tiles_wide)
+    if HEIGHT == 1:
+        # Rows are frames. Neighbours in time run together, so that each is read from memory once.
+        tile_y, tile_x = tile % tiles_high, tile // tiles_high % tiles_wide
+    else:
+        tile_y, tile_x = tile // tiles_wide % tiles_high, tile % tiles_wide
+    y, x_ = tile_y * HEIGHT, tile_x * WIDTH
+
+    # Channels are the product's rows: each channel's pixels then lie within four threads, cheap to sum.
+    total = tl.zeros((CHANNELS, PIXELS), tl.float32)
+    tap_y, tap_x, depth = 0, 0, 0
+    for _ in range(taps_high * taps_wide * tl.cdiv(in_channels, DEPTH)):
+        pixels = x.load([sample, y + tap_y - top, x_ + tap_x - left, depth]).reshape(PIXELS, DEPTH)
+        taps = weight.load([first_channel, (tap_y * taps_wide + tap_x) * in_channels + depth])
+        total = tl.dot(taps, pixels.T, total)
+        depth += DEPTH
+        tap_x += (depth >= in_channels).to(tl.int32)
+        depth = tl.where(depth >= in_channels, 0, depth)
+        tap_y += (tap_x == taps_wide).to(tl.int32)
+        tap_x = tl.where(tap_x == taps_wide, 0, tap_x)
+
+    channel = first_channel + tl.arange(0, CHANNELS)
+    exists = channel < channels
+    total += tl.load(bias + channel, exists, 0.0).to(tl.float32)[:, None]
+    if scale is not None:
+        total *= tl.load(scale)
+    if has_residual:
+        total += residual.load([sample, y, x_, first_channel]).reshape(PIXELS, CHANNELS).T.to(tl.float32)
+    out.store([sample, y, x_, first_channel], total.to(out.dtype).T.reshape(1, HEIGHT, WIDTH, CHANNELS))
+
+    if moments is not None:
+        rows, columns = tl.minimum(height - y, HEIGHT), tl.minimum(width - x_, WIDTH)
+        count = (rows * columns).to(tl.float32)
+        if rows * columns == PIXELS:
+            mean = tl.sum(total, 1) / count
+            deviation = total - mean[:, None]
+            squares = tl.sum(deviation * deviation, 1)
+        else:
+            pixel = tl.arange(0, PIXELS)[None, :]
+            live = (pixel // WIDTH < rows) & (pixel % WIDTH < columns)
+            mean = tl.sum(tl.where(live, total, 0.0), 1) / count
+            deviation = tl.where(live, total - mean[:, None], 0.0)
+            squares = tl.sum(deviation * deviation, 1)
+        record = ((sample * tiles_high + tile_y).to(tl.int64) * tiles_wide + tile_x) * phases + phase
+        moments += record * (channels + PADDING) * 2
+        tl.store(moments + channel * 2, mean, exists)
+        tl.store(moments + channel * 2 + 1, squares, exists)
+        tl.store(moments + channels * 2, count)
+
+
+def count_tiles(height: int, width: int, tiling: Tiling) -> int:
+    return ceil_div(height, tiling.height) * ceil_div(width, tiling.width)
+
+
+def conv(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    padding: tuple[int, int],
+    out: Tensor,
+    tiling: Tiling,
+    residual: Tensor | None = None,
+    scale: Tensor | None = None,
+    moments: Tensor | None = None,
+    phase: tuple[int, int] = (0, 1),
+) -> None:
+    """Write `(x ∗ weight + bias) × scale + residual` to `out`, which has `x`'s height and width.
+
+    Channels come last in every tensor. `padding` is above and to the left. Where several launches fill one
+    picture, `phase` is this one's number and their count.
+    """
+    samples, height, width, in_channels = x.shape
+    channels, taps_high, taps_wide, _ = weight.shape
+    tile = (1, tiling.height, tiling.width)
+    out_tiles = tiles_of(out, (*tile, tiling.channels))
+    conv_kernel(
+        x.device,
+        samples * count_tiles(height, width, tiling) * ceil_div(channels, tiling.channels),
+        (
+            tiles_of(x, (*tile, tiling.depth)),
+            tiles_of(weight.view(channels, -1), (tiling.channels, tiling.depth)),
+            out_tiles,
+            out_tiles if residual is None else tiles_of(residual, (*tile, tiling.channels)),
+            bias,
+            scale,
+            moments,
+        ),
+        (height, width, in_channels, channels, taps_high, taps_wide, *padding, *phase, int(residual is not None)),
+        (*tiling[:4], MOMENT_PADDING),
+        tiling.warps,
+        tiling.stages,
+    )
