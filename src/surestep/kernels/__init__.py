@@ -1,1 +1,5 @@
-"""Triton kernels and their launchers. Importing this package's modules needs Triton."""
+"""Triton kernels and their launchers. They trust their arguments: `ops` checks shapes and layouts."""
+
+from surestep.kernels import attention, conv, geglu, group_norm, layer_norm, moments, softmax, upsample
+
+__all__ = ["attention", "conv", "geglu", "group_norm", "layer_norm", "moments", "softmax", "upsample"]

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import triton.language as tl
 from torch import Tensor
 
-from surestep.kernels.group_norm import MOMENT_PADDING
-from surestep.kernels.launch import Kernel, await_inputs, ceil_div, tiles_of
+from surestep.kernels.launch import Kernel, await_inputs, ceil_div, given, tiles_of
+from surestep.kernels.moments import MOMENT_PADDING, empty_moments
 
 
 class Tiling(NamedTuple):
@@ -38,6 +38,8 @@ def conv_kernel(
     left: tl.int32,
     phase: tl.int32,
     phases: tl.int32,
+    has_bias: tl.int32,
+    has_scale: tl.int32,
     has_residual: tl.int32,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -75,53 +77,54 @@ def conv_kernel(
 
     channel = first_channel + tl.arange(0, CHANNELS)
     exists = channel < channels
-    total += tl.load(bias + channel, exists, 0.0).to(tl.float32)[:, None]
-    if scale is not None:
-        total *= tl.load(scale)
+    total += tl.load(bias + channel, exists & (has_bias > 0), 0.0).to(tl.float32)[:, None]
+    if HEIGHT == 1:
+        total *= tl.load(scale + sample * height + y, has_scale > 0, 1.0)
     if has_residual:
         total += residual.load([sample, y, x_, first_channel]).reshape(PIXELS, CHANNELS).T.to(tl.float32)
     out.store([sample, y, x_, first_channel], total.to(out.dtype).T.reshape(1, HEIGHT, WIDTH, CHANNELS))
 
-    if moments is not None:
-        rows, columns = tl.minimum(height - y, HEIGHT), tl.minimum(width - x_, WIDTH)
-        count = (rows * columns).to(tl.float32)
-        if rows * columns == PIXELS:
-            mean = tl.sum(total, 1) / count
-            deviation = total - mean[:, None]
-            squares = tl.sum(deviation * deviation, 1)
-        else:
-            pixel = tl.arange(0, PIXELS)[None, :]
-            live = (pixel // WIDTH < rows) & (pixel % WIDTH < columns)
-            mean = tl.sum(tl.where(live, total, 0.0), 1) / count
-            deviation = tl.where(live, total - mean[:, None], 0.0)
-            squares = tl.sum(deviation * deviation, 1)
-        record = ((sample * tiles_high + tile_y).to(tl.int64) * tiles_wide + tile_x) * phases + phase
-        moments += record * (channels + PADDING) * 2
-        tl.store(moments + channel * 2, mean, exists)
-        tl.store(moments + channel * 2 + 1, squares, exists)
-        tl.store(moments + channels * 2, count)
+    rows, columns = tl.minimum(height - y, HEIGHT), tl.minimum(width - x_, WIDTH)
+    count = (rows * columns).to(tl.float32)
+    if rows * columns == PIXELS:
+        mean = tl.sum(total, 1) / count
+        deviation = total - mean[:, None]
+        squares = tl.sum(deviation * deviation, 1)
+    else:
+        pixel = tl.arange(0, PIXELS)[None, :]
+        live = (pixel // WIDTH < rows) & (pixel % WIDTH < columns)
+        mean = tl.sum(tl.where(live, total, 0.0), 1) / count
+        deviation = tl.where(live, total - mean[:, None], 0.0)
+        squares = tl.sum(deviation * deviation, 1)
+    record = ((sample * tiles_high + tile_y).to(tl.int64) * tiles_wide + tile_x) * phases + phase
+    moments += record * (channels + PADDING) * 2
+    tl.store(moments + channel * 2, mean, exists)
+    tl.store(moments + channel * 2 + 1, squares, exists)
+    tl.store(moments + channels * 2, count)
 
 
-def count_tiles(height: int, width: int, tiling: Tiling) -> int:
-    return ceil_div(height, tiling.height) * ceil_div(width, tiling.width)
+def moments_for(x: Tensor, channels: int, tiling: Tiling, phases: int = 1) -> Tensor:
+    """Room for the moments that `phases` launches over `x` will write."""
+    return empty_moments(x.shape[0], _count_tiles(x, tiling) * phases, channels, x.device)
 
 
 def conv(
     x: Tensor,
     weight: Tensor,
-    bias: Tensor,
+    bias: Tensor | None,
     padding: tuple[int, int],
     out: Tensor,
+    moments: Tensor,
     tiling: Tiling,
     residual: Tensor | None = None,
     scale: Tensor | None = None,
-    moments: Tensor | None = None,
     phase: tuple[int, int] = (0, 1),
 ) -> None:
-    """Write `(x ∗ weight + bias) × scale + residual` to `out`, which has `x`'s height and width.
+    """Write `conv(x, weight, bias) × scale + residual` to `out`, which has `x`'s height and width.
 
-    Channels come last in every tensor. `padding` is above and to the left. Where several launches fill one
-    picture, `phase` is this one's number and their count.
+    Channels come last in every tensor. `padding` is above and to the left. `scale` is fp32, one for each row
+    of each sample, and needs tiles one row high. Where several launches fill one picture, `phase` is this
+    one's number and their count.
     """
     samples, height, width, in_channels = x.shape
     channels, taps_high, taps_wide, _ = weight.shape
@@ -129,18 +132,25 @@ def conv(
     out_tiles = tiles_of(out, (*tile, tiling.channels))
     conv_kernel(
         x.device,
-        samples * count_tiles(height, width, tiling) * ceil_div(channels, tiling.channels),
+        samples * _count_tiles(x, tiling) * ceil_div(channels, tiling.channels),
         (
             tiles_of(x, (*tile, tiling.depth)),
             tiles_of(weight.view(channels, -1), (tiling.channels, tiling.depth)),
             out_tiles,
             out_tiles if residual is None else tiles_of(residual, (*tile, tiling.channels)),
-            bias,
-            scale,
+            weight if bias is None else bias,
+            moments if scale is None else scale,
             moments,
         ),
-        (height, width, in_channels, channels, taps_high, taps_wide, *padding, *phase, int(residual is not None)),
+        (
+            *(height, width, in_channels, channels, taps_high, taps_wide, *padding, *phase),
+            *given(bias, scale, residual),
+        ),
         (*tiling[:4], MOMENT_PADDING),
         tiling.warps,
         tiling.stages,
     )
+
+
+def _count_tiles(x: Tensor, tiling: Tiling) -> int:
+    return ceil_div(x.shape[1], tiling.height) * ceil_div(x.shape[2], tiling.width)

@@ -1,76 +1,13 @@
-"""GroupNorm over channels-last data in three steps: moments, their merge into an affine, and that affine.
-
-Moments are fp32 of shape [samples, tiles, channels + MOMENT_PADDING, 2]. For each tile of positions they hold
-each channel's mean and its sum of squared deviations, and after the last channel the number of positions.
-Being per channel, they serve any grouping, and a per-channel bias can be added after they were taken.
-"""
+"""GroupNorm over channels-last data: merge its moments into one affine for each channel, then apply that."""
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from surestep.kernels.launch import Kernel, await_inputs, card, ceil_div
+from surestep.kernels.launch import Kernel, await_inputs, ceil_div
+from surestep.kernels.moments import MOMENT_PADDING
 
-MOMENT_PADDING = 4  # One column is used; four keep the rows aligned to memory sectors.
-_ROWS, _CHANNELS = 32, 64
-
-
-def empty_moments(samples: int, tiles: int, channels: int, device: torch.device) -> Tensor:
-    return torch.empty((samples, tiles, channels + MOMENT_PADDING, 2), dtype=torch.float32, device=device)
-
-
-@Kernel
-def moments_kernel(
-    x: tl.tensor,
-    joined: tl.tensor,
-    out: tl.tensor,
-    moments: tl.tensor,
-    rows: tl.int32,
-    tile_rows: tl.int32,
-    x_channels: int,
-    channels: int,
-    ROWS: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    PADDING: tl.constexpr,
-    OVERLAP: tl.constexpr,
-) -> None:
-    await_inputs(OVERLAP)
-    channel_blocks = tl.cdiv(channels, CHANNELS)
-    tiles = tl.cdiv(rows, tile_rows)
-    tile = tl.program_id(0) // channel_blocks
-    channel = tl.program_id(0) % channel_blocks * CHANNELS + tl.arange(0, CHANNELS)
-    first = (tile // tiles).to(tl.int64) * rows + tile % tiles * tile_rows
-    count = tl.minimum(tile_rows, rows - tile % tiles * tile_rows)
-    in_x = channel < x_channels
-    exists = channel < channels
-
-    # Deviations from the tile's first row: raw squares would cancel when the mean is large.
-    pivot = tl.load(x + first * x_channels + channel, in_x, 0.0).to(tl.float32)
-    if joined is not None:
-        joined_channels = channels - x_channels
-        in_joined = exists & (channel >= x_channels)
-        joined += channel - x_channels
-        pivot += tl.load(joined + first * joined_channels, in_joined, 0.0).to(tl.float32)
-    total = tl.zeros((ROWS, CHANNELS), tl.float32)
-    squares = tl.zeros((ROWS, CHANNELS), tl.float32)
-    for start in tl.range(0, count, ROWS, loop_unroll_factor=2):
-        step = start + tl.arange(0, ROWS)[:, None]
-        live = step < count
-        row = first + step
-        value = tl.load(x + row * x_channels + channel[None, :], live & in_x[None, :], 0.0)
-        if joined is not None:
-            other = tl.load(joined[None, :] + row * joined_channels, live & in_joined[None, :], 0.0)
-            value = tl.where(in_x[None, :], value, other)
-            tl.store(out + row * channels + channel[None, :], value, live & exists[None, :])
-        deviation = tl.where(live, value.to(tl.float32) - pivot[None, :], 0.0)
-        total += deviation
-        squares += deviation * deviation
-
-    drift = tl.sum(total, 0) / count
-    moments += tile.to(tl.int64) * (channels + PADDING) * 2
-    tl.store(moments + channel * 2, pivot + drift, exists)
-    tl.store(moments + channel * 2 + 1, tl.maximum(tl.sum(squares, 0) - drift * drift * count, 0.0), exists)
-    tl.store(moments + channels * 2, count.to(tl.float32))
+_ROWS, _CHANNELS = 64, 64
 
 
 @Kernel
@@ -161,27 +98,6 @@ def affine_kernel(
     tl.store(out + offset, value, live)
 
 
-def take_moments(x: Tensor, joined: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """Return `x` [samples, height, width, channels], with `joined`'s channels appended, and its moments."""
-    samples, height, width, x_channels = x.shape
-    rows, device = height * width, x.device
-    channels = x_channels if joined is None else x_channels + joined.shape[3]
-    out = None if joined is None else x.new_empty((samples, height, width, channels))
-    channel_blocks = ceil_div(channels, _CHANNELS)
-    tiles_to_fill_card = ceil_div(8 * card(device).processors, samples * channel_blocks)
-    tile_rows = 2 * _ROWS * min(ceil_div(rows, 2 * _ROWS * tiles_to_fill_card), 16)
-    tiles = ceil_div(rows, tile_rows)
-    moments = empty_moments(samples, tiles, channels, device)
-    moments_kernel(
-        device,
-        samples * tiles * channel_blocks,
-        (x, joined, out, moments),
-        (rows, tile_rows),
-        (x_channels, channels, _ROWS, _CHANNELS, MOMENT_PADDING),
-    )
-    return (x if out is None else out), moments
-
-
 def group_norm(
     x: Tensor,
     moments: Tensor,
@@ -210,9 +126,9 @@ def group_norm(
     )
     affine_kernel(
         device,
-        samples * ceil_div(rows, 2 * _ROWS) * ceil_div(channels, _CHANNELS),
+        samples * ceil_div(rows, _ROWS) * ceil_div(channels, _CHANNELS),
         (x, affine, out),
         (rows, int(silu)),
-        (channels, 2 * _ROWS, _CHANNELS),
+        (channels, _ROWS, _CHANNELS),
     )
     return out

@@ -3,34 +3,26 @@
 import inspect
 from collections.abc import Callable
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.runtime.jit import JITFunction
-
-try:
-    from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
-except ImportError:  # Older Triton: `Card.overlaps_launches` is false, but the names must resolve.
-    gdc_launch_dependents = gdc_wait = None
-
-
-class Card(NamedTuple):
-    """What the launchers need to know about a device."""
-
-    processors: int
-    is_hopper: bool
-    overlaps_launches: bool
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 
 @cache
-def card(device: torch.device) -> Card:
+def count_processors(device: torch.device) -> int:
     if device.type != "cuda":  # Triton's interpreter
-        return Card(processors=2, is_hopper=False, overlaps_launches=False)
-    properties = torch.cuda.get_device_properties(device)
-    is_hopper = properties.major == 9
-    return Card(properties.multi_processor_count, is_hopper, is_hopper and gdc_wait is not None)
+        return 2
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+@cache
+def _overlaps_launches(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device)[0] == 9
 
 
 def ceil_div(count: int, block: int) -> int:
@@ -80,13 +72,12 @@ class Kernel:
             with torch.cuda.device(device):
                 self(device, programs, buffers, sizes, constants, warps, stages)
             return
-        overlap = card(device).overlaps_launches
+        overlap = _overlaps_launches(device)
         key = (device.index, warps, stages, constants, *map(_buffer_kind, buffers))
         variant = self._variants.get(key)
         if variant is None:
-            options = {"launch_pdl": True} if overlap else {}
             self._variants[key] = self.jitted[(programs,)](
-                *buffers, *sizes, *constants, overlap, num_warps=warps, num_stages=stages, **options
+                *buffers, *sizes, *constants, overlap, num_warps=warps, num_stages=stages, launch_pdl=overlap
             )
             return
         # Triton's own dispatch would cost the host more than most of these kernels cost the card.
@@ -98,15 +89,16 @@ class Kernel:
 
 
 def _buffer_kind(buffer: Any) -> Any:
-    if buffer is None:
-        return None
     if isinstance(buffer, torch.Tensor):
         return buffer.dtype, buffer.data_ptr() % 16 == 0
     return buffer.base.dtype  # a tensor descriptor, whose block shape follows from the constants
 
 
+def given(*buffers: torch.Tensor | None) -> list[int]:
+    """Flags for optional buffers. With a stand-in for each absent one, a single variant serves every use."""
+    return [int(buffer is not None) for buffer in buffers]
+
+
 def tiles_of(tensor: torch.Tensor, block: tuple[int, ...]) -> Any:
     """Describe `tensor` to the copy engine, which reads zeros and drops writes beyond its edges."""
-    from triton.tools.tensor_descriptor import TensorDescriptor  # Only in the Triton releases that use it.
-
     return TensorDescriptor(tensor, list(tensor.shape), list(tensor.stride()), list(block))

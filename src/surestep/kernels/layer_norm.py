@@ -1,9 +1,11 @@
-"""LayerNorm, with the additions to the residual stream that come before it in the same pass."""
+"""LayerNorm, with the additions to the residual stream that surround it in the same pass."""
 
 import triton.language as tl
 from torch import Tensor
 
-from surestep.kernels.launch import Kernel, await_inputs, ceil_div, next_power_of_two
+from surestep.kernels.launch import Kernel, await_inputs, ceil_div, given, next_power_of_two
+
+TILE, WARPS = 2048, 4
 
 
 @Kernel
@@ -11,14 +13,19 @@ def layer_norm_kernel(
     x: tl.tensor,
     update: tl.tensor,
     bias: tl.tensor,
+    next_bias: tl.tensor,
     gamma: tl.tensor,
     beta: tl.tensor,
     total: tl.tensor,
     out: tl.tensor,
     rows: tl.int32,
     rows_per_bias: tl.int32,
+    has_update: tl.int32,
+    has_bias: tl.int32,
+    has_next_bias: tl.int32,
+    channels: int,
     eps: float,
-    CHANNELS: tl.constexpr,
+    ADDS: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -26,37 +33,44 @@ def layer_norm_kernel(
     await_inputs(OVERLAP)
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     channel = tl.arange(0, BLOCK)[None, :]
-    exists = channel < CHANNELS
+    exists = channel < channels
     live = (row < rows) & exists
-    offset = row.to(tl.int64) * CHANNELS + channel
+    offset = row.to(tl.int64) * channels + channel
     value = tl.load(x + offset, live, 0.0).to(tl.float32)
-    if update is not None:
-        value += tl.load(update + offset, live, 0.0).to(tl.float32)
-    if bias is not None:
-        value += tl.load(bias + (row // rows_per_bias).to(tl.int64) * CHANNELS + channel, live, 0.0)
-    if total is not None:
-        tl.store(total + offset, value, live)
-    deviation = tl.where(exists, value - tl.sum(value, 1, keep_dims=True) / CHANNELS, 0.0)
-    value = deviation * tl.rsqrt(tl.sum(deviation * deviation, 1, keep_dims=True) / CHANNELS + eps)
-    tl.store(out + offset, value * tl.load(gamma + channel, exists) + tl.load(beta + channel, exists), live)
+    scale, shift = tl.load(gamma + channel, exists), tl.load(beta + channel, exists)
+    if ADDS:
+        value += tl.load(update + offset, live & (has_update > 0), 0.0)
+        bias += (row // rows_per_bias).to(tl.int64) * channels
+        value += tl.load(bias + channel, live & (has_bias > 0), 0.0)
+        later = tl.load(next_bias + channel, exists & (has_next_bias > 0), 0.0)
+        tl.store(total + offset, value + later, live)
+    deviation = tl.where(exists, value - tl.sum(value, 1, keep_dims=True) / channels, 0.0)
+    value = deviation * tl.rsqrt(tl.sum(deviation * deviation, 1, keep_dims=True) / channels + eps)
+    tl.store(out + offset, value * scale + shift, live)
 
 
 def layer_norm(
-    x: Tensor, update: Tensor | None, bias: Tensor | None, gamma: Tensor, beta: Tensor, eps: float,
-    tile: int = 2048, warps: int = 4,
+    x: Tensor,
+    gamma: Tensor,
+    beta: Tensor,
+    eps: float,
+    update: Tensor | None,
+    bias: Tensor | None,
+    next_bias: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    """Return `x + update + bias` and its norm. Each row of `bias` serves an equal run of `x`'s rows."""
+    """See `ops.layer_norm`."""
     channels = x.shape[-1]
     rows, block = x.numel() // channels, next_power_of_two(channels)
-    total = None if update is None and bias is None else x.new_empty(x.shape)
+    flags = given(update, bias, next_bias)
+    total = x.new_empty(x.shape) if any(flags) else x
     out = x.new_empty(x.shape)
-    block_rows = max(1, tile // block)
+    block_rows = max(1, TILE // block)
     layer_norm_kernel(
         x.device,
         ceil_div(rows, block_rows),
-        (x, update, bias, gamma, beta, total, out),
-        (rows, 1 if bias is None else x.numel() // bias.numel()),
-        (eps, channels, block, block_rows),
-        warps,
+        (x, *(x if term is None else term for term in (update, bias, next_bias)), gamma, beta, total, out),
+        (rows, 1 if bias is None else x.numel() // bias.numel(), *flags),
+        (channels, eps, any(flags), block, block_rows),
+        WARPS,
     )
-    return (x if total is None else total), out
+    return total, out

@@ -1,0 +1,106 @@
+"""GEGLU: in the epilogue of its own matrix product on Hopper, and as a pass after cuBLAS's elsewhere."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from surestep.kernels.launch import Kernel, await_inputs, ceil_div, count_processors, tiles_of
+
+_ROWS, _DEPTH, _BAND = 128, 64, 16
+_SHALLOW = 384
+
+
+@triton.jit
+def _gelu(x: tl.tensor) -> tl.tensor:
+    # A polynomial fitted to log2 of the normal distribution's tail: within 7e-7 at half the cost of erf.
+    size = tl.abs(x)
+    log2_tail = -0.000496818707 * size + 0.00725774694
+    log2_tail = ((log2_tail * size - 0.0522840486) * size - 0.459467531) * size - 1.15104019
+    return tl.maximum(x, 0.0) - size * tl.exp2(log2_tail * size - 1.0)
+
+
+@Kernel
+def geglu_kernel(
+    x: tl.tensor_descriptor,
+    weight: tl.tensor_descriptor,
+    out: tl.tensor_descriptor,
+    bias: tl.tensor,
+    rows: tl.int32,
+    columns: int,
+    depth: int,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    BAND: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    await_inputs(OVERLAP)
+    row_blocks, column_blocks = tl.cdiv(rows, ROWS), tl.cdiv(columns, COLUMNS)
+    for tile in tl.range(tl.program_id(0), row_blocks * column_blocks, tl.num_programs(0), flatten=True):
+        # Bands of rows, so that the tiles in flight share their operands in the L2 cache.
+        band_start = tile // (BAND * column_blocks) * BAND
+        band_height = tl.minimum(row_blocks - band_start, BAND)
+        within = tile % (BAND * column_blocks)
+        row, column = (band_start + within % band_height) * ROWS, within // band_height * COLUMNS
+        total = tl.zeros((ROWS, 2 * COLUMNS), tl.float32)
+        for start in range(0, depth, DEPTH):
+            both = weight.load([0, column, start]).reshape(2 * COLUMNS, DEPTH)
+            total = tl.dot(x.load([row, start]), both.T, total)
+        value, gate = total.reshape(ROWS, 2, COLUMNS).permute(0, 2, 1).split()
+        index = column + tl.arange(0, COLUMNS)[None, :]
+        value += tl.load(bias + index, index < columns).to(tl.float32)
+        gate += tl.load(bias + columns + index, index < columns).to(tl.float32)
+        out.store([row, column], (value * _gelu(gate)).to(out.dtype))
+
+
+@Kernel
+def gate_kernel(
+    x: tl.tensor,
+    out: tl.tensor,
+    rows: tl.int32,
+    columns: int,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    await_inputs(OVERLAP)
+    column_blocks = tl.cdiv(columns, COLUMNS)
+    row = (tl.program_id(0) // column_blocks).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(0) % column_blocks * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    live = (row < rows) & (column < columns)
+    value = tl.load(x + row * 2 * columns + column, live).to(tl.float32)
+    gate = tl.load(x + (row * 2 + 1) * columns + column, live).to(tl.float32)
+    tl.store(out + row * columns + column, value * gate * (0.5 + 0.5 * tl.erf(gate * 0.5**0.5)), live)
+
+
+def geglu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """Project `x` [rows, depth], and gate the first half of the result by the GELU of the second."""
+    rows, depth = x.shape
+    columns = weight.shape[0] // 2
+    out = x.new_empty((rows, columns))
+    # A shallow product spends much of its time in the epilogue: two programs on a processor overlap theirs.
+    block_columns, warps, stages, residents = (64, 4, 3, 2) if depth <= _SHALLOW else (128, 8, 4, 1)
+    tiles = ceil_div(rows, _ROWS) * ceil_div(columns, block_columns)
+    geglu_kernel(
+        x.device,
+        min(tiles, residents * count_processors(x.device)),
+        (
+            tiles_of(x, (_ROWS, _DEPTH)),
+            tiles_of(weight.view(2, columns, depth), (2, block_columns, _DEPTH)),
+            tiles_of(out, (_ROWS, block_columns)),
+            bias,
+        ),
+        (rows,),
+        (columns, depth, _ROWS, block_columns, _DEPTH, _BAND),
+        warps,
+        stages,
+    )
+    return out
+
+
+def gate(x: Tensor) -> Tensor:
+    """Gate the first half of each row of `x` by the GELU of the second."""
+    rows, columns = x.shape[0], x.shape[1] // 2
+    out = x.new_empty((rows, columns))
+    gate_kernel(x.device, ceil_div(rows, 8) * ceil_div(columns, 256), (x, out), (rows,), (columns, 8, 256))
+    return out

@@ -1,0 +1,60 @@
+"""The four 2×2 filters that stand for a 3×3 convolution of a picture doubled by nearest neighbours."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from surestep.kernels.launch import Kernel, await_inputs, ceil_div
+
+_BLOCK = 512
+
+
+@triton.jit
+def _merge(first: tl.tensor, middle: tl.tensor, last: tl.tensor, PHASE: tl.constexpr, TAP: tl.constexpr) -> tl.tensor:
+    """The sum of those of three taps that fall on one source pixel."""
+    if TAP == 0:
+        merged = first + middle if PHASE else first
+    else:
+        merged = last if PHASE else middle + last
+    return merged
+
+
+@triton.jit
+def _merge_row(taps: tl.tensor, step: tl.tensor, live: tl.tensor, PHASE: tl.constexpr, TAP: tl.constexpr) -> tl.tensor:
+    first = tl.load(taps, live).to(tl.float32)
+    middle = tl.load(taps + step, live).to(tl.float32)
+    return _merge(first, middle, tl.load(taps + 2 * step, live).to(tl.float32), PHASE, TAP)
+
+
+@Kernel
+def phase_filters_kernel(
+    weight: tl.tensor,
+    out: tl.tensor,
+    channels: int,
+    depth: int,
+    depth_stride: int,
+    tap_stride: int,
+    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    await_inputs(OVERLAP)
+    pair = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    channel, inner = pair // depth, pair % depth
+    live = channel < channels
+    weight += channel * 9 * depth + inner * depth_stride
+    for x in tl.static_range(4):  # phase and tap along the width
+        top = _merge_row(weight, tap_stride, live, x // 2, x % 2)
+        middle = _merge_row(weight + 3 * tap_stride, tap_stride, live, x // 2, x % 2)
+        bottom = _merge_row(weight + 6 * tap_stride, tap_stride, live, x // 2, x % 2)
+        for y in tl.static_range(4):
+            row = ((y // 2 * 2 + x // 2) * channels + channel) * 4 + y % 2 * 2 + x % 2
+            tl.store(out + row * depth + inner, _merge(top, middle, bottom, y // 2, y % 2), live)
+
+
+def phase_filters(weight: Tensor) -> Tensor:
+    """From [out, in, 3, 3], contiguous or channels-last, to [4, out, 2, 2, in]."""
+    channels, depth = weight.shape[:2]
+    out = weight.new_empty((4, channels, 2, 2, depth))
+    constants = (channels, depth, weight.stride(1), weight.stride(3), _BLOCK)
+    phase_filters_kernel(weight.device, ceil_div(channels * depth, _BLOCK), (weight, out), (), constants)
+    return out

@@ -1,0 +1,24 @@
+"""Tensor functions, each with a plain PyTorch form and a choice of kernel.
+
+Channels come last: pictures are [samples, height, width, channels], tokens [samples, positions, channels].
+A kernel is chosen by the model's shape and the card, never by the input's size, so a new size compiles nothing.
+"""
+
+from surestep.ops.attend import attention
+from surestep.ops.convolve import conv, conv_over_frames, upsample_conv
+from surestep.ops.gating import gate, geglu
+from surestep.ops.norms import Picture, add_terms, finish, group_norm, layer_norm
+
+__all__ = [
+    "Picture",
+    "add_terms",
+    "attention",
+    "conv",
+    "conv_over_frames",
+    "finish",
+    "gate",
+    "geglu",
+    "group_norm",
+    "layer_norm",
+    "upsample_conv",
+]

@@ -1,0 +1,93 @@
+"""Whether a tensor's work goes to our Triton kernels or to PyTorch."""
+
+import importlib
+import os
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from surestep.errors import SurestepError
+
+HALVES = (torch.float16, torch.bfloat16)
+_DTYPES = (*HALVES, torch.float32)
+_OLDEST_TRITON = (3, 6)
+
+
+def forced_backend() -> str:
+    choice = os.environ.get("SURESTEP_KERNELS", "")
+    if choice not in ("", "triton", "torch"):
+        raise SurestepError(f"SURESTEP_KERNELS must be triton or torch, not {choice!r}")
+    return choice
+
+
+def why_no_kernels(device: torch.device) -> str | None:
+    """The reason that `device` takes the PyTorch forms, if it does."""
+    return _why_no_kernels(device, forced_backend())
+
+
+def kernels_for(x: Tensor, *others: Tensor | None) -> Any:
+    """The `surestep.kernels` package if it can serve these tensors, else `None`."""
+    device, dtype = x.device, x.dtype
+    if dtype not in _DTYPES or why_no_kernels(device) or not x.numel():
+        return None
+    for other in others:
+        if other is not None and (other.dtype != dtype or other.device != device):
+            return None
+    return _kernels()
+
+
+def own_products(*tensors: Tensor) -> bool:
+    """Whether our matrix products, which load through Hopper's copy engine, may serve these tensors."""
+    x = tensors[0]
+    if x.dtype not in HALVES or (x.is_cuda and not is_hopper(x.device)):
+        return False
+    if x.dtype == torch.float16 and getattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False):
+        return False
+    return all(tensor.data_ptr() % 16 == 0 for tensor in tensors)
+
+
+@cache
+def is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device)[0] == 9
+
+
+def require(holds: bool, message: str) -> None:
+    """Kernels do not check their bounds, and a stray access kills the process's CUDA context."""
+    if not holds:
+        raise ValueError(message)
+
+
+@cache
+def _kernels() -> Any:
+    return importlib.import_module("surestep.kernels")
+
+
+@cache
+def _why_no_kernels(device: torch.device, forced: str) -> str | None:
+    if forced == "torch":
+        return "SURESTEP_KERNELS=torch is set"
+    interpreted = forced == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
+    reason = (None if interpreted else _unfit_device(device)) or _unfit_triton()
+    if reason and forced:
+        raise SurestepError(f"SURESTEP_KERNELS=triton is set, but {reason}")
+    return reason
+
+
+def _unfit_device(device: torch.device) -> str | None:
+    if device.type != "cuda" or torch.version.hip:
+        return f"the {device.type} device is not an NVIDIA card"
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        return "the card is older than Ampere"
+    return None
+
+
+def _unfit_triton() -> str | None:
+    try:
+        version = importlib.import_module("triton").__version__
+    except ImportError:
+        return "Triton is not installed"
+    if tuple(int(part) for part in version.split(".")[:2]) < _OLDEST_TRITON:
+        return f"Triton {version} is older than {'.'.join(map(str, _OLDEST_TRITON))}"
+    return None

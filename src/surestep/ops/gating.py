@@ -1,0 +1,27 @@
+"""The gated activation of a transformer's feed-forward."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from surestep.ops.backend import kernels_for, own_products, require
+
+
+def geglu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`gate(linear(x))`."""
+    outputs, depth = weight.shape
+    kernels = kernels_for(x, weight, bias)
+    if kernels and bias is not None and depth % 8 == 0 and outputs % 16 == 0:
+        require(x.shape[-1] == depth and bias.shape == (outputs,), "the projection has other channels")
+        x, weight = x.contiguous(), weight.contiguous()
+        if own_products(x, weight):
+            return kernels.geglu.geglu(x.view(-1, depth), weight, bias.contiguous()).view(*x.shape[:-1], -1)
+    return gate(F.linear(x, weight, bias))
+
+
+def gate(x: Tensor) -> Tensor:
+    """The first half of the channels, times the GELU of the second."""
+    require(x.shape[-1] % 2 == 0, "the channels do not split in two")
+    if kernels := kernels_for(x):
+        return kernels.geglu.gate(x.contiguous().view(-1, x.shape[-1])).view(*x.shape[:-1], -1)
+    value, opening = x.chunk(2, dim=-1)
+    return F.gelu(opening).mul_(value)

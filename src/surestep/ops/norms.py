@@ -1,0 +1,123 @@
+"""Normalisation, with the additions around it."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from surestep.ops.backend import kernels_for, require
+
+_WIDEST_LAYER_NORM = 8192
+
+
+class Picture(NamedTuple):
+    """Contiguous values, and their GroupNorm moments if the pass that wrote them took those too."""
+
+    values: Tensor
+    moments: Tensor | None = None
+
+
+def finish(
+    x: Tensor, bias: Tensor | None, residual: Tensor | None = None, scale: Tensor | None = None
+) -> Picture:
+    """Overwrite `x` with `(x + bias) × scale + residual`. `scale` is fp32, one for each sample."""
+    if bias is None and residual is None and scale is None:
+        return Picture(x)
+    check_finish(x.shape, bias, residual, scale)
+    if kernels := kernels_for(x, bias, residual):
+        x = x.contiguous()
+        return Picture(x, kernels.moments.take_moments(x, *map(dense, (bias, scale, residual))))
+    if bias is not None:
+        x += bias
+    if scale is not None:
+        x *= scale.view(-1, 1, 1, 1)
+    if residual is not None:
+        x += residual
+    return Picture(x.contiguous())
+
+
+def check_finish(
+    shape: tuple[int, ...], bias: Tensor | None, residual: Tensor | None, scale: Tensor | None
+) -> None:
+    require(bias is None or bias.shape == shape[3:], "the bias does not fit the channels")
+    require(residual is None or residual.shape == shape, "the residual has another shape")
+    require(scale is None or (scale.shape, scale.dtype) == (shape[:1], torch.float32), "a scale is amiss")
+
+
+def group_norm(
+    x: Picture,
+    gamma: Tensor,
+    beta: Tensor,
+    groups: int,
+    eps: float,
+    *,
+    bias: Tensor | None = None,
+    frames: int = 1,
+    silu: bool = False,
+    overwrite: bool = False,
+) -> Tensor:
+    """Normalise `x + bias` over each group and each run of `frames` samples, then apply SiLU if asked.
+
+    `bias` is [channels], [1, channels] or [samples, channels].
+    """
+    values = x.values
+    samples, height, width, channels = values.shape
+    require(gamma.shape == beta.shape == (channels,) and channels % groups == 0, "the norm has other channels")
+    require(samples % frames == 0, "the batch is not a whole number of clips")
+    require(bias is None or bias.shape in ((channels,), (1, channels), (samples, channels)), "a bias is amiss")
+    if kernels := kernels_for(values, gamma, beta, bias):
+        values = values.contiguous()
+        moments = kernels.moments.take_moments(values) if x.moments is None else x.moments
+        out = values if overwrite else torch.empty_like(values)
+        return kernels.group_norm.group_norm(
+            values, moments, dense(gamma), dense(beta), groups, eps, dense(bias), frames, silu, out
+        )
+    if bias is not None:
+        bias = bias.view(-1, 1, 1, channels)
+        values = values.add_(bias) if overwrite else values + bias
+    clips = values.reshape(samples // frames, frames * height, width, channels).permute(0, 3, 1, 2)
+    out = F.group_norm(clips, groups, gamma, beta, eps).permute(0, 2, 3, 1).contiguous().view(values.shape)
+    return F.silu(out, inplace=True) if silu else out
+
+
+def layer_norm(
+    x: Tensor,
+    gamma: Tensor,
+    beta: Tensor,
+    eps: float,
+    update: Tensor | None = None,
+    bias: Tensor | None = None,
+    next_bias: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """With `total = x + update + bias`, return `total + next_bias` and the norm of `total`.
+
+    Each row of `bias` serves an equal run of `x`'s samples. The first result is `x` itself only if nothing
+    is added.
+    """
+    channels = x.shape[-1]
+    require(gamma.shape == beta.shape == (channels,), "the norm has other channels")
+    require(update is None or update.shape == x.shape, "the update has another shape")
+    require(next_bias is None or next_bias.shape == (channels,), "the bias does not fit the channels")
+    require(
+        bias is None or (bias.shape[-1] == channels and x.shape[0] % (bias.numel() // channels) == 0),
+        "the bias does not fit the batch",
+    )
+    if channels <= _WIDEST_LAYER_NORM and (kernels := kernels_for(x, gamma, beta, update, bias, next_bias)):
+        terms = map(dense, (update, bias, next_bias))
+        return kernels.layer_norm.layer_norm(x.contiguous(), dense(gamma), dense(beta), eps, *terms)
+    total = add_terms(x, update, bias)
+    return add_terms(total, None, next_bias), F.layer_norm(total, (channels,), gamma, beta, eps)
+
+
+def add_terms(x: Tensor, update: Tensor | None, bias: Tensor | None) -> Tensor:
+    """`x + update + bias`, where each row of `bias` serves an equal run of `x`'s samples."""
+    if bias is None:
+        return x if update is None else x + update
+    bias = bias.view(-1, 1, x.shape[-1])
+    total = ((x if update is None else update).reshape(len(bias), -1, x.shape[-1]) + bias).view(x.shape)
+    return total if update is None else total.add_(x)
+
+
+def dense(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()

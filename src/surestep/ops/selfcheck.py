@@ -1,0 +1,68 @@
+"""Check each kernel against its PyTorch form in float64, on this machine."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from surestep import ops
+
+# A few roundings of the type. fp32 leaves room for TF32, which cuDNN uses by default.
+TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float32: 2e-3}
+
+
+class KernelCheck(NamedTuple):
+    name: str
+    dtype: torch.dtype
+    distance: float
+    error: str | None = None
+
+    @property
+    def ok(self) -> bool:
+        return self.distance <= TOLERANCES[self.dtype]
+
+
+def distance(result: Tensor, reference: Tensor) -> float:
+    """‖result − reference‖ / ‖reference‖."""
+    reference = reference.cpu().double()
+    return ((result.cpu().double() - reference).norm() / reference.norm()).item()
+
+
+def _normed(picture: ops.Picture, gamma: Tensor) -> Tensor:
+    """The picture beside its norm, which shows whether the moments that came with it are right."""
+    norm = ops.group_norm(picture, gamma, gamma, 8, 1e-5, silu=True)
+    return torch.cat([picture.values / picture.values.abs().max(), norm / norm.abs().max()])
+
+
+_PICTURE, _FILTER, _TOKENS = (2, 5, 7, 64), (128, 64, 3, 3), (2, 35, 64)
+_CASES: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
+    "group norm": (lambda x, g: _normed(ops.Picture(x), g), [_PICTURE, (64,)]),
+    "bias and residual": (lambda x, r, g: _normed(ops.finish(x, g, r), g), [_PICTURE, _PICTURE, (64,)]),
+    "layer norm": (lambda x, u, g: torch.cat(ops.layer_norm(x, g, g, 1e-5, u, g, g)), [_TOKENS, _TOKENS, (64,)]),
+    "convolution": (lambda x, w, g: _normed(ops.conv(x, w, g), g), [_PICTURE, _FILTER, (128,)]),
+    "convolution over frames": (
+        lambda x, w, g: _normed(ops.conv_over_frames(x, w, g, 2, x), g),
+        [_PICTURE, (64, 64, 3, 1, 1), (64,)],
+    ),
+    "upsampling": (lambda x, w, g: _normed(ops.upsample_conv(x, w, g), g), [_PICTURE, _FILTER, (128,)]),
+    "GEGLU": (ops.geglu, [_TOKENS, (144, 64), (144,)]),
+    "gate": (ops.gate, [_TOKENS]),
+    "attention to a prompt": (partial(ops.attention, heads=2, few_keys=True), [_TOKENS] * 3),
+    "attention over frames": (partial(ops.attention, heads=1, lanes=5), [_TOKENS] * 3),
+    "wide attention": (partial(ops.attention, heads=1), [(1, 19, 512)] * 3),
+}
+
+
+def check_kernels(device: torch.device, dtypes: tuple[torch.dtype, ...]) -> Iterator[KernelCheck]:
+    generator = torch.Generator().manual_seed(0)
+    for name, (function, shapes) in _CASES.items():
+        for dtype in dtypes:
+            inputs = [torch.randn(shape, generator=generator).to(dtype) for shape in shapes]
+            try:
+                result = function(*(tensor.to(device, copy=True) for tensor in inputs))
+            except Exception as error:
+                yield KernelCheck(name, dtype, float("nan"), f"{type(error).__name__}: {error}")
+            else:
+                yield KernelCheck(name, dtype, distance(result, function(*(t.double() for t in inputs))))
