@@ -73,12 +73,26 @@ def group_norm(
         return kernels.group_norm.group_norm(
             values, moments, dense(gamma), dense(beta), groups, eps, dense(bias), frames, silu, out
         )
+    if values.dtype == torch.float32:
+        bias = _centring(values, bias, groups, frames)
     if bias is not None:
         bias = bias.view(-1, 1, 1, channels)
         values = values.add_(bias) if overwrite else values + bias
     clips = values.reshape(samples // frames, frames * height, width, channels).permute(0, 3, 1, 2)
     out = F.group_norm(clips, groups, gamma, beta, eps).permute(0, 2, 3, 1).contiguous().view(values.shape)
     return F.silu(out, inplace=True) if silu else out
+
+
+def _centring(x: Tensor, bias: Tensor | None, groups: int, frames: int) -> Tensor:
+    """`bias` less a rough mean of each group, which changes no norm.
+
+    PyTorch's channels-last GroupNorm sums raw squares, and they cancel when the mean is large.
+    """
+    means = x[:, x.shape[1] // 2].mean(1)
+    shifted = means if bias is None else means + bias
+    centres = shifted.view(-1, frames, groups, x.shape[3] // groups).mean((1, 3), keepdim=True)
+    centres = centres.expand(-1, frames, -1, x.shape[3] // groups).reshape(means.shape)
+    return -centres if bias is None else bias - centres
 
 
 def layer_norm(

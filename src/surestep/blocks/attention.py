@@ -1,0 +1,144 @@
+"""diffusers' `Attention`: within a transformer block, and on its own over a picture."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch.nn.functional as F
+from diffusers.models.attention_processor import (
+    Attention,
+    AttnProcessor2_0,
+    FusedAttnProcessor2_0,
+    IPAdapterAttnProcessor2_0,
+)
+from torch import Tensor, nn
+
+from surestep import ops
+from surestep.blocks import layers
+from surestep.blocks.call import Call, Noise, NotUnderstoodError, Rewrite, Specimen
+from surestep.blocks.packing import packed
+from surestep.ops import Picture
+
+PROCESSORS = (AttnProcessor2_0, FusedAttnProcessor2_0, IPAdapterAttnProcessor2_0)
+
+
+def understands(call: Call, attn: Any, context: Any) -> bool:
+    """Whether `attend` may stand in for this layer of a transformer block. If not, the report says why."""
+    if not call.owns(attn, Attention):
+        return False
+    if attn.group_norm is not None or attn.residual_connection or attn.rescale_output_factor != 1:
+        reason: str | None = "normalises, rescales or adds its own input"
+    else:
+        reason = _why_unusual(call, attn, context)
+    if reason:
+        call.fallbacks[attn] = reason
+    return reason is None
+
+
+def attend(call: Call, attn: Any, x: Tensor, context: Any = None, lanes: int | None = None) -> tuple[Tensor, Tensor | None]:
+    """The layer's output, and the bias that the caller still has to add."""
+    pictures: Sequence[Tensor] = ()
+    if isinstance(context, tuple):
+        context, pictures = context
+    q, k, v = _project(call, attn, x, context)
+    mixed = ops.attention(q, k, v, attn.heads, few_keys=context is not None, lanes=lanes)
+    adapter = attn.processor
+    for index, tokens in enumerate(pictures):
+        tokens = tokens.reshape(len(tokens), -1, tokens.shape[-1])
+        k, v = (layers.linear(call, layer[index], tokens) for layer in (adapter.to_k_ip, adapter.to_v_ip))
+        scale = call.scale((adapter, index), adapter.scale[index])
+        mixed = mixed + ops.attention(q, k, v, attn.heads, few_keys=True) * scale
+    del q, k, v
+    return layers.linear_apart(call, attn.to_out[0], mixed)
+
+
+def is_one_key(call: Call, attn: Any, norm: nn.Module, context: Any) -> bool:
+    """With one key the softmax is 1, and the queries and their norm need not be computed."""
+    return (
+        isinstance(context, Tensor)
+        and context.shape[1] == 1
+        and type(attn.processor) is AttnProcessor2_0
+        and not any(layer in call.foreign for layer in (norm, attn.to_q, attn.to_k, attn.to_out[0]))
+    )
+
+
+def attend_to_one_key(call: Call, attn: Any, context: Tensor) -> Tensor:
+    """The output, the same at every position: [samples, 1, channels]."""
+    return layers.linear(call, attn.to_out[0], layers.linear(call, attn.to_v, context))
+
+
+def joint_layers(attn: Any) -> tuple[nn.Module, ...]:
+    """The projections that read the same input."""
+    return (attn.to_k, attn.to_v) if attn.is_cross_attention else (attn.to_q, attn.to_k, attn.to_v)
+
+
+def _project(call: Call, attn: Any, x: Tensor, context: Tensor | None) -> tuple[Tensor, ...]:
+    if type(attn.processor) is FusedAttnProcessor2_0:
+        if context is None:
+            return layers.linear(call, attn.to_qkv, x).chunk(3, -1)
+        return layers.linear(call, attn.to_q, x), *layers.linear(call, attn.to_kv, context).chunk(2, -1)
+    if context is None:
+        return _linears(call, (attn.to_q, attn.to_k, attn.to_v), x)
+    return layers.linear(call, attn.to_q, x), *_linears(call, (attn.to_k, attn.to_v), context)
+
+
+def _linears(call: Call, group: Sequence[Any], x: Tensor) -> tuple[Tensor, ...]:
+    if all(call.owns(layer, nn.Linear) and layer.bias is None for layer in group):
+        weight = packed([layer.weight for layer in group])
+        if weight is not None:
+            return F.linear(x, weight).chunk(len(group), -1)
+    return tuple(layers.linear(call, layer, x) for layer in group)
+
+
+def _why_unusual(call: Call, attn: Any, context: Any) -> str | None:
+    processor = attn.processor
+    if type(processor) not in PROCESSORS:
+        return f"has the processor {type(processor).__name__}"
+    if any(norm is not None for norm in (attn.spatial_norm, attn.norm_q, attn.norm_k, attn.norm_cross)):
+        return "has extra norms"
+    if attn.to_out[1] in call.foreign:
+        return f"its dropout {call.foreign[attn.to_out[1]]}"
+    if type(processor) is not IPAdapterAttnProcessor2_0:
+        return None if context is None or (isinstance(context, Tensor) and context.dim() == 3) else "has an unusual context"
+    if not isinstance(context, tuple) or len(context[1]) != len(processor.scale):
+        return "was not given one embedding for each IP-Adapter"
+    if not all(isinstance(scale, int | float) for scale in processor.scale):
+        return "has an IP-Adapter scale for each mask"
+    return None
+
+
+def _over_picture(
+    call: Call,
+    attn: Any,
+    hidden_states: Tensor,
+    encoder_hidden_states: Tensor | None = None,
+    attention_mask: Tensor | None = None,
+    **kwargs: Any,
+) -> Tensor:
+    if hidden_states.dim() != 4 or encoder_hidden_states is not None or attention_mask is not None:
+        raise NotUnderstoodError("is not unmasked self-attention over a picture")
+    if kwargs.keys() - {"temb"}:  # Only a spatial norm reads that.
+        raise NotUnderstoodError(f"was given unknown arguments: {', '.join(kwargs)}")
+    if reason := _why_unusual(call, attn, None):
+        raise NotUnderstoodError(reason)
+    call.require_plain(attn.group_norm, attn.to_out[0])
+    x = call.picture(hidden_states)
+    update, bias = attend(call, attn, layers.group_norm(call, attn.group_norm, x).flatten(1, 2))
+    out = ops.finish(update.view(x.values.shape), bias, x.values if attn.residual_connection else None)
+    if attn.rescale_output_factor != 1:
+        out = Picture(out.values.div_(attn.rescale_output_factor))
+    return call.hand_on(out)
+
+
+def _specimen(attn: Any) -> Specimen:
+    settings = {
+        "query_dim": attn.query_dim,
+        "heads": attn.heads,
+        "dim_head": attn.inner_dim // attn.heads,
+        "norm_num_groups": getattr(attn.group_norm, "num_groups", 1),
+        "residual_connection": True,
+        "bias": True,
+    }
+    return Specimen(settings, {"hidden_states": Noise((2, attn.query_dim, 5, 6))})
+
+
+REWRITES = {Attention: Rewrite(_over_picture, _specimen, applies=lambda attn: attn.group_norm is not None)}

@@ -1,0 +1,90 @@
+"""What a rewrite is, and what it may know of the model call that it runs in."""
+
+import weakref
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from surestep.ops import Picture
+
+ScaleKey = tuple[nn.Module, Any]
+
+
+class NotUnderstoodError(Exception):
+    """Sends a block down diffusers' own forward. Raise it before calling any layer."""
+
+
+class Noise(tuple[int, ...]):
+    """The shape of a specimen's random input."""
+
+
+class Specimen(NamedTuple):
+    """How to build and call a block like a given one, to compare its rewrite with its own forward."""
+
+    settings: dict[str, Any]
+    inputs: dict[str, Any]
+
+
+class Rewrite(NamedTuple):
+    """`forward` takes the `Call`, the block, and then the arguments of the block's own forward."""
+
+    forward: Callable[..., Any]
+    specimen: Callable[[Any], Specimen] | None = None
+    applies: Callable[[Any], bool] = lambda block: True
+
+
+@dataclass
+class Call:
+    """One call of a whole model."""
+
+    # Layers that run code we do not know (a hook, a wrapper, a processor), each with the reason.
+    foreign: Mapping[nn.Module, str]
+    # Blocks that must run their own forward, each with the reason.
+    barred: Mapping[nn.Module, str] = field(default_factory=dict)
+    # No unknown code runs in this call, so nothing changes between blocks behind our backs.
+    trusted: bool = False
+    scales: Mapping[ScaleKey, Tensor] = field(default_factory=dict)
+    fallbacks: dict[nn.Module, str] = field(default_factory=dict)
+    _derived: dict[str, tuple[weakref.ref[Tensor], int, Any]] = field(default_factory=dict)
+
+    def owns(self, layer: nn.Module, kind: type) -> bool:
+        """Whether `layer` is a plain `kind`, whose work we may do ourselves instead of calling it."""
+        if layer in self.foreign:
+            self.fallbacks[layer] = self.foreign[layer]
+            return False
+        return type(layer) is kind
+
+    def require_plain(self, *layers: nn.Module) -> None:
+        for layer in layers:
+            if layer in self.foreign:
+                raise NotUnderstoodError(f"its {type(layer).__name__} {self.foreign[layer]}")
+
+    def scale(self, key: ScaleKey, value: float) -> Tensor | float:
+        """An adapter's strength: in a trusted call a tensor, so that a graph follows its changes."""
+        return self.scales.get(key, value)
+
+    def remember(self, name: str, source: Tensor, derived: Any) -> None:
+        """Keep something derived from `source` for the next block that is handed the same tensor."""
+        if self.trusted and not source.is_inference():
+            self._derived[name] = (weakref.ref(source), source._version, derived)
+
+    def recall(self, name: str, source: Tensor) -> Any:
+        kept = self._derived.get(name)
+        return kept[2] if kept and kept[0]() is source and kept[1] == source._version else None
+
+    def picture(self, x: Tensor) -> Picture:
+        """From diffusers' [samples, channels, height, width] to channels last."""
+        return Picture(x.permute(0, 2, 3, 1).contiguous(), self.recall("moments", x))
+
+    def hand_on(self, picture: Picture) -> Tensor:
+        """Back to diffusers' order of axes, without a copy."""
+        x = picture.values.permute(0, 3, 1, 2)
+        self.remember("moments", x, picture.moments)
+        return x
+
+
+def refuse_extras(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if args or kwargs:
+        raise NotUnderstoodError(f"was given unknown arguments: {', '.join(kwargs) or 'positional'}")
