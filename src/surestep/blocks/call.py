@@ -41,8 +41,6 @@ class Call:
 
     # Layers that run code we do not know (a hook, a wrapper, a processor), each with the reason.
     foreign: Mapping[nn.Module, str]
-    # Blocks that must run their own forward, each with the reason.
-    barred: Mapping[nn.Module, str] = field(default_factory=dict)
     # No unknown code runs in this call, so nothing changes between blocks behind our backs.
     trusted: bool = False
     scales: Mapping[ScaleKey, Tensor] = field(default_factory=dict)

@@ -35,3 +35,9 @@ def packed(weights: Sequence[Tensor]) -> Tensor | None:
             return None
         address += first.nbytes
     return first.new_empty(0).set_(buffer, 0, (len(first) * len(weights), first.shape[1]))
+
+
+def unpack(weights: Sequence[Tensor]) -> None:
+    if packed(weights) is not None:
+        for weight in weights:
+            weight.data = weight.data.clone()

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from surestep import ops
+from surestep.errors import one_line
 
 # A few roundings of the type. fp32 leaves room for TF32, which cuDNN uses by default.
 TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float32: 2e-3}
@@ -63,6 +64,6 @@ def check_kernels(device: torch.device, dtypes: tuple[torch.dtype, ...]) -> Iter
             try:
                 result = function(*(tensor.to(device, copy=True) for tensor in inputs))
             except Exception as error:
-                yield KernelCheck(name, dtype, float("nan"), f"{type(error).__name__}: {error}")
+                yield KernelCheck(name, dtype, float("nan"), one_line(error))
             else:
                 yield KernelCheck(name, dtype, distance(result, function(*(t.double() for t in inputs))))

@@ -1,0 +1,89 @@
+"""`accelerate`, `restore` and `report`."""
+
+import os
+import warnings
+from collections.abc import Iterable
+from typing import Any, Literal, TypeVar
+
+from torch import nn
+
+from surestep.errors import SurestepError
+from surestep.ops.backend import forced_backend
+from surestep.runtime import attachment, pictures
+from surestep.runtime.attachment import join_names
+from surestep.runtime.engine import Options
+from surestep.runtime.reporting import Report, report_on
+from surestep.runtime.survey import is_within
+
+Target = TypeVar("Target")
+
+
+def accelerate(
+    target: Target,
+    *,
+    ignore: str | Iterable[str] = (),
+    graphs: bool | Literal["auto"] = "auto",
+    fp8: bool = False,
+    step_cache: int | None = None,
+    strict: bool = False,
+) -> Target:
+    """Make a diffusers pipeline or a module fast, in place, and return it. Call it again to change options.
+
+    `ignore` names parts to leave alone, such as `"vae"` or `["text_encoder", "vae.encoder"]`. `graphs` says
+    when to use CUDA graphs: `"auto"` does where launches dominate. `strict` raises where the default would fall
+    back to diffusers' own code. `fp8` and `step_cache` are reserved, and raise if set.
+    """
+    if os.environ.get("SURESTEP_DISABLE", "") not in ("", "0"):
+        return target
+    if graphs != "auto" and not isinstance(graphs, bool):
+        raise SurestepError(f'graphs must be "auto", True or False, not {graphs!r}')
+    if fp8 or step_cache is not None:
+        raise SurestepError("this release has neither fp8 nor step_cache")
+    forced_backend()
+    ignored = (ignore,) if isinstance(ignore, str) else tuple(ignore)
+    # Within a bare module, names start at its children.
+    parts = {"": target} if isinstance(target, nn.Module) else _parts_of(target)
+    _warn_of_unknown(ignored, parts)
+    for part_name, part in parts.items():
+        for path, model in attachment.models_in(part).items():
+            name = join_names(part_name, path)
+            if is_within(name, ignored):
+                attachment.detach(model)
+                continue
+            prefix = f"{name}." if name else ""
+            inner = tuple(other.removeprefix(prefix) for other in ignored if other.startswith(prefix))
+            if not attachment.attach(model, Options(inner, graphs, strict)) and strict:
+                raise SurestepError(f"strict mode: {name or 'the model'} has a replaced forward")
+    pictures.attach(target)
+    return target
+
+
+def restore(target: Target) -> Target:
+    """Undo `accelerate`, and free the memory that it held."""
+    for part in _parts_of(target).values():
+        for module in part.modules():
+            attachment.detach(module)
+    pictures.detach(target)
+    return target
+
+
+def report(target: object) -> Report:
+    """What runs fast, what does not, and why. Print it for a table."""
+    return report_on(_parts_of(target))
+
+
+def _parts_of(target: Any) -> dict[str, nn.Module]:
+    if isinstance(target, nn.Module):
+        return {type(target).__name__: target}
+    if not hasattr(type(target), "components"):
+        raise SurestepError(f"expected a diffusers pipeline or a torch module, not {type(target).__name__}")
+    return {name: value for name, value in vars(target).items() if isinstance(value, nn.Module)}
+
+
+def _warn_of_unknown(ignored: tuple[str, ...], parts: dict[str, nn.Module]) -> None:
+    if not ignored:
+        return
+    names = {name for prefix, part in parts.items() for name, _ in part.named_modules(prefix=prefix)}
+    if unknown := [name for name in ignored if name not in names]:
+        known = ", ".join(sorted(name for name in names if name and "." not in name))
+        warnings.warn(f"ignore matches no part: {', '.join(unknown)}. The parts are: {known}", stacklevel=3)

@@ -1,0 +1,65 @@
+"""Walk the containers of tensors that models take and return."""
+
+import math
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from diffusers.utils import BaseOutput
+from torch import Tensor
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """A copy of `value` in new containers, with `function` applied to each tensor."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if type(value) in (tuple, list):
+        return type(value)([map_tensors(function, item) for item in value])
+    if type(value) is dict:
+        return {key: map_tensors(function, item) for key, item in value.items()}
+    if isinstance(value, BaseOutput):
+        return type(value)(**map_tensors(function, dict(value)))
+    return value
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    _collect(value, found)
+    return found
+
+
+def fresh(value: Any) -> Any:
+    """New containers around the same tensors: a UNet pops from its list of residuals."""
+    return map_tensors(lambda tensor: tensor, value)
+
+
+def describe(value: Any) -> Hashable:
+    """All of `value` but its tensors' contents. Raises `TypeError` for an object that may hide state."""
+    if type(value) is Tensor:
+        return value.shape, value.dtype, value.device
+    if value is None or type(value) in (bool, int, float, str):
+        return type(value), value
+    if type(value) in (tuple, list):
+        return type(value), *map(describe, value)
+    if type(value) is dict:
+        return dict, *value, *map(describe, value.values())
+    raise TypeError(f"was given a {type(value).__name__}")
+
+
+def largest_magnitudes(value: Any) -> Tensor:
+    """One number for each floating tensor, finite only if all of that tensor is."""
+    tensors = [tensor for tensor in tensors_in(value) if tensor.is_floating_point() and tensor.numel()]
+    peaks = [torch.linalg.vector_norm(tensor, math.inf) for tensor in tensors]
+    return torch.stack([peak.to(peaks[0].device) for peak in peaks]) if peaks else torch.zeros(0)
+
+
+def are_finite(magnitudes: Tensor) -> bool:
+    return all(map(math.isfinite, magnitudes.tolist()))
+
+
+def _collect(value: Any, found: list[Tensor]) -> None:
+    if isinstance(value, Tensor):
+        found.append(value)
+    elif isinstance(value, tuple | list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            _collect(item, found)

@@ -1,0 +1,75 @@
+"""The models that we attach to, and what their arguments mean."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+from diffusers import ControlNetModel, UNet2DConditionModel, UNet2DModel, UNetSpatioTemporalConditionModel
+from diffusers.models.autoencoders.autoencoder_kl_temporal_decoder import TemporalDecoder
+from diffusers.models.autoencoders.vae import Decoder, Encoder
+from diffusers.utils import USE_PEFT_BACKEND, scale_lora_layers, unscale_lora_layers
+from torch import Tensor, nn
+
+DENOISERS = (UNet2DModel, UNet2DConditionModel, ControlNetModel, UNetSpatioTemporalConditionModel)
+MODELS = (*DENOISERS, Encoder, Decoder, TemporalDecoder)
+
+# Four guided SDXL pictures of 1024². Beyond it the card is the bottleneck, and a graph only holds memory.
+_MOST_LAUNCH_BOUND_POSITIONS = 8 * 128 * 128
+
+
+def by_name(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """All arguments as keywords."""
+    names = _parameter_names(type(model).forward)
+    named = dict(zip(names, args, strict=False))
+    if len(named) < len(args) or named.keys() & kwargs.keys():
+        raise TypeError("was given arguments that it does not take")
+    return named | kwargs
+
+
+def launches_dominate(model: nn.Module, named: dict[str, Any]) -> bool:
+    """VAEs are left out: they make few launches, and run once for a picture."""
+    sample = named.get("sample")
+    if not isinstance(model, DENOISERS) or not isinstance(sample, Tensor) or sample.dim() < 4:
+        return False
+    return sample.numel() <= _MOST_LAUNCH_BOUND_POSITIONS * sample.shape[-3]
+
+
+def timestep_as_tensor(model: nn.Module, named: dict[str, Any]) -> None:
+    """Convert a Python timestep as the model would, so that one graph serves every step."""
+    timestep = named.get("timestep")
+    if isinstance(timestep, int | float):
+        exact = isinstance(timestep, float) and not isinstance(model, UNet2DModel)
+        named["timestep"] = torch.tensor(timestep, dtype=torch.float64 if exact else torch.int64, device="cpu")
+
+
+def take_output_scale(model: nn.Module, named: dict[str, Any]) -> float:
+    """Remove a ControlNet's strength, which only multiplies its outputs."""
+    if type(model) is ControlNetModel and isinstance(named.get("conditioning_scale"), int | float):
+        return float(named.pop("conditioning_scale"))
+    return 1.0
+
+
+@contextmanager
+def lora_scale_applied(model: nn.Module, kwargs: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Do what the model's forward does with a LoRA scale, but around it, where a graph can see the result."""
+    extras = kwargs.get("cross_attention_kwargs")
+    scaled_by_model = USE_PEFT_BACKEND and type(model) in (UNet2DConditionModel, ControlNetModel)
+    if not (scaled_by_model and isinstance(extras, dict) and "scale" in extras):
+        yield kwargs
+        return
+    extras = dict(extras)
+    scale = extras.pop("scale")
+    scale_lora_layers(model, scale)
+    try:
+        yield kwargs | {"cross_attention_kwargs": extras}
+    finally:
+        unscale_lora_layers(model, scale)
+
+
+@cache
+def _parameter_names(forward: Any) -> list[str]:
+    parameters = list(inspect.signature(forward).parameters.values())[1:]
+    return [parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]

@@ -1,0 +1,61 @@
+"""Tell the modules that run only code we know from those that may do anything."""
+
+import os
+import sys
+from functools import cache
+from typing import Any
+
+from diffusers.models.attention_processor import Attention
+from torch import Tensor, nn
+
+from surestep.blocks import attention, lora
+from surestep.runtime.patching import is_wrapped
+
+
+def why_foreign(module: nn.Module) -> str | None:
+    if reason := why_altered(module):
+        return reason
+    if module._forward_hooks or module._forward_pre_hooks:
+        return "has a hook"
+    if is_wrapped(module):
+        return "has an offloading or other hook" if has_library_hook(module) else "has a replaced forward"
+    if isinstance(module, nn.Dropout) and module.training and module.p:
+        return "drops out at random in training mode"
+    if isinstance(module, Attention):
+        kind = type(module.processor)
+        if kind not in attention.PROCESSORS or not _is_from_library(kind.__call__):
+            return f"has the processor {kind.__name__}"
+    return lora.why_unusual(module) if lora.is_lora(module) else None
+
+
+def why_altered(module: nn.Module) -> str | None:
+    """Why the module's own forward may not be the one that our rewrite was written from."""
+    kind = type(module)
+    if not (_is_from_library(kind.forward) and _is_from_library(kind.__call__)):
+        return f"is a {kind.__name__} with code of its own"
+    if kind.__module__.startswith("peft") and not lora.is_lora(module):
+        return f"is an adapter of the kind {kind.__module__}.{kind.__name__}"
+    if not all(is_plain_tensor(weight) for weight in module._parameters.values() if weight is not None):
+        return "has quantised or wrapped weights"
+    for name, value in vars(module).items():
+        if name != "forward" and callable(value) and hasattr(kind, name):
+            return f"has a replaced {name}"
+    return None
+
+
+def has_library_hook(module: nn.Module) -> bool:
+    """Whether accelerate or diffusers has hooked the module, as they do to move or cast its weights."""
+    attributes = vars(module)
+    return "_hf_hook" in attributes or bool(getattr(attributes.get("_diffusers_hook"), "hooks", None))
+
+
+def is_plain_tensor(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, nn.Parameter)
+
+
+@cache
+def _is_from_library(function: Any) -> bool:
+    # By file, since `functools.wraps` copies every name that a function carries.
+    file = getattr(getattr(function, "__code__", None), "co_filename", "")
+    packages = (sys.modules.get(name) for name in ("torch", "diffusers", "peft"))
+    return any(package and file.startswith(os.path.join(package.__path__[0], "")) for package in packages)

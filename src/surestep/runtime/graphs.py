@@ -1,0 +1,115 @@
+"""CUDA graphs of one model's calls, which share one memory pool."""
+
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from surestep.ops.backend import forced_backend
+from surestep.runtime import arguments
+
+MOST_GRAPHS = 8
+_MOST_SIGHTINGS = 256
+_capturing = threading.Lock()
+
+
+class Graph:
+    def __init__(
+        self, run: Callable[[dict[str, Any]], Any], named: dict[str, Any], device: torch.device, pool: Any
+    ) -> None:
+        with _capturing, torch.cuda.device(device), torch.inference_mode(False), torch.no_grad():
+            # What the uncaptured call left in the allocator's cache is of no use to the graph's own pool.
+            torch.cuda.empty_cache()
+            own = arguments.map_tensors(lambda tensor: tensor.to(device, copy=True), named)
+            self._inputs = arguments.tensors_in(own)
+            self.graph = torch.cuda.CUDAGraph()
+            torch.cuda.synchronize()
+            with torch.cuda.stream(_capture_stream(device)):
+                self.graph.capture_begin(pool, capture_error_mode="thread_local")
+                try:
+                    self._output = run(own)
+                    self._magnitudes = arguments.largest_magnitudes(self._output)
+                finally:
+                    self.graph.capture_end()
+
+    def replay(self, named: dict[str, Any]) -> tuple[Any, Tensor]:
+        """Start the call. Returns a copy of its output, and that output's largest magnitudes."""
+        for own, given in zip(self._inputs, arguments.tensors_in(named), strict=True):
+            own.copy_(given)
+        self.graph.replay()
+        return arguments.map_tensors(Tensor.clone, self._output), self._magnitudes
+
+
+class Graphs:
+    """Valid for one state of the model: `reset` it whenever that changes."""
+
+    def __init__(self) -> None:
+        self._graphs: OrderedDict[Hashable, Graph] = OrderedDict()
+        self._sightings: set[Hashable] = set()
+        self._watchers: list[weakref.ref[Any]] = []
+        self.refused: set[Hashable] = set()
+
+    def reset(self) -> None:
+        for held in (self._graphs, self._sightings, self._watchers, self.refused):
+            held.clear()
+
+    def get(self, key: Hashable) -> Graph | None:
+        graph = self._graphs.get(key)
+        if graph is not None:
+            self._graphs.move_to_end(key)
+        return graph
+
+    def note_run(self, key: Hashable) -> None:
+        if len(self._sightings) >= _MOST_SIGHTINGS:
+            self._sightings.clear()
+        self._sightings.add((key, threading.get_ident()))
+
+    def is_warm(self, key: Hashable) -> bool:
+        """Whether this thread has run the call: libraries set themselves up on first use, for each thread."""
+        return (key, threading.get_ident()) in self._sightings and key not in self.refused
+
+    def capture(
+        self,
+        key: Hashable,
+        run: Callable[[dict[str, Any]], Any],
+        named: dict[str, Any],
+        device: torch.device,
+        weights: Iterable[Tensor],
+    ) -> Graph:
+        graphs = self._graphs
+        if len(graphs) >= MOST_GRAPHS:
+            graphs.popitem(last=False)
+        graph = Graph(run, named, device, next(iter(graphs.values())).graph.pool() if graphs else None)
+        # A replay starts before the model is checked, so it must never meet a freed weight.
+        self._watchers = [weakref.ref(weight.untyped_storage(), lambda _: graphs.clear()) for weight in weights]
+        graphs[key] = graph
+        return graph
+
+
+def key_for(named: dict[str, Any]) -> Hashable:
+    """All that a call depends on, but for the model and the contents of tensors."""
+    cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
+    matmul = cuda.matmul
+    # The older flags for TF32 raise once the newer ones have been set.
+    newer_flags = hasattr(cudnn, "conv")
+    return (
+        arguments.describe(named),
+        forced_backend(),
+        (matmul.fp32_precision, cudnn.conv.fp32_precision) if newer_flags else (matmul.allow_tf32, cudnn.allow_tf32),  # type: ignore[attr-defined]
+        getattr(matmul, "allow_fp16_accumulation", False),
+        matmul.allow_fp16_reduced_precision_reduction,
+        matmul.allow_bf16_reduced_precision_reduction,
+        (cudnn.enabled, cudnn.deterministic, cudnn.benchmark, torch.are_deterministic_algorithms_enabled()),
+        (cuda.cudnn_sdp_enabled(), cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled()),
+    )
+
+
+@cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    # One for the process: cuBLAS keeps a workspace for every stream that it meets.
+    return torch.cuda.Stream(device)

@@ -1,0 +1,69 @@
+"""Lay weights out as the rewrites read them fastest. Any other layout is still right, only slower."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from diffusers.models.attention_processor import Attention
+from torch import Tensor, nn
+
+from surestep.blocks.attention import joint_layers
+from surestep.blocks.packing import pack, packed, unpack
+from surestep.runtime.foreign import is_plain_tensor
+
+_FORMATS = {nn.Conv2d: torch.channels_last, nn.Conv3d: torch.channels_last_3d}
+
+
+def arrange(modules: Iterable[Any]) -> None:
+    with torch.inference_mode(False), torch.no_grad():
+        for module in modules:
+            if type(module) in _FORMATS:
+                _make_channels_last(module)
+            elif weights := _joint_weights(module):
+                if packed(weights) is None and all(map(_may_move, weights)):
+                    pack(weights)
+
+
+def disarrange(modules: Iterable[Any]) -> None:
+    with torch.inference_mode(False), torch.no_grad():
+        for module in modules:
+            if _make_contiguous in module._state_dict_pre_hooks.values():
+                _make_contiguous(module)
+                hooks = module._state_dict_pre_hooks
+                for key in [key for key, hook in hooks.items() if hook is _make_contiguous]:
+                    del hooks[key]
+            elif weights := _joint_weights(module):
+                unpack(weights)
+
+
+def _joint_weights(module: Any) -> list[Tensor]:
+    group: Any = joint_layers(module) if type(module) is Attention else ()
+    if not all(type(layer) is nn.Linear and layer.bias is None for layer in group):
+        return []
+    weights = [layer.weight for layer in group]
+    alike = all(map(is_plain_tensor, weights)) and len({(w.shape, w.dtype, w.device) for w in weights}) == 1
+    return weights if alike else []
+
+
+def _make_channels_last(conv: Any) -> None:
+    weight, memory_format = conv.weight, _FORMATS[type(conv)]
+    if weight.is_contiguous() and _may_move(weight) and not weight.is_contiguous(memory_format=memory_format):
+        # Within its own storage: new ones would leave the allocator full of holes.
+        relaid = weight.contiguous(memory_format=memory_format)
+        weight.data = weight.data.as_strided(relaid.shape, relaid.stride()).copy_(relaid)
+        if _make_contiguous not in conv._state_dict_pre_hooks.values():
+            conv.register_state_dict_pre_hook(_make_contiguous)
+
+
+def _make_contiguous(conv: Any, *_: Any) -> None:
+    """safetensors saves only contiguous tensors. The next call lays the weight out again."""
+    with torch.inference_mode(False):
+        conv.weight.data = conv.weight.data.contiguous()
+
+
+def _may_move(weight: Tensor) -> bool:
+    """Whether nothing else points into the weight's storage: a write through such a view must not get lost."""
+    if type(weight) is not nn.Parameter or weight.is_inference():
+        return False
+    storage = weight.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) <= 2  # the weight and `storage`

@@ -1,0 +1,87 @@
+"""Replace a module's `forward` from the inside, leaving its class, its hooks and its signature as they are."""
+
+import inspect
+import weakref
+from collections.abc import Iterator
+from types import MethodType
+from typing import Any
+
+from torch import nn
+
+# The version of what a pickled model holds of ours: the arguments of each `Patch` subclass.
+PICKLE_FORMAT = 1
+
+
+class Patch:
+    """Stands in for a bound `forward`. Unlike one it pickles, follows a deep copy and makes no cycle."""
+
+    __slots__ = ("_module",)
+
+    def __init__(self, module: nn.Module, pickle_format: int = PICKLE_FORMAT) -> None:
+        self._module = weakref.ref(module)
+
+    @property
+    def module(self) -> nn.Module:
+        module = self._module()
+        if module is None:
+            raise ReferenceError("this forward has outlived its module")
+        return module
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(own_forward(self.module))
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("__name__", "__qualname__"):
+            return getattr(type(self.module).forward, name)
+        raise AttributeError(name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.module, PICKLE_FORMAT)
+
+
+def own_forward(module: nn.Module) -> MethodType:
+    return MethodType(type(module).forward, module)
+
+
+def is_wrapped(module: nn.Module) -> bool:
+    """Whether calling `module` runs a `forward` that is neither its own nor ours."""
+    return not _is_innermost(module, vars(module).get("forward"))
+
+
+def install(module: nn.Module, patch: Patch) -> bool:
+    """Put `patch` where the module's own forward is. False if unknown code holds that."""
+    for holder, key in _places(module):
+        if _is_innermost(module, holder.get(key)):
+            holder[key] = patch
+            return True
+    return False
+
+
+def installed(module: nn.Module) -> Patch | None:
+    found = (holder.get(key) for holder, key in _places(module))
+    return next((forward for forward in found if isinstance(forward, Patch)), None)
+
+
+def uninstall(module: nn.Module) -> None:
+    """A patch that unknown code has wrapped cannot be taken out. It stays, switched off."""
+    for holder, key in _places(module):
+        if isinstance(holder.get(key), Patch):
+            if holder is vars(module) and key == "forward":
+                del holder[key]
+            else:
+                holder[key] = own_forward(module)
+
+
+def _is_innermost(module: nn.Module, forward: Any) -> bool:
+    return forward is None or isinstance(forward, Patch) or forward == own_forward(module)
+
+
+def _places(module: nn.Module) -> Iterator[tuple[dict[str, Any], str]]:
+    """The attribute itself, then where the hooks of accelerate and of diffusers keep what they wrapped."""
+    attributes = vars(module)
+    yield attributes, "forward"
+    if "_old_forward" in attributes:
+        yield attributes, "_old_forward"
+    for link in getattr(attributes.get("_diffusers_hook"), "_fn_refs", ())[:1]:
+        yield vars(link), "forward" if link.original_forward is None else "original_forward"

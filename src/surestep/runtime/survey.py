@@ -1,0 +1,69 @@
+"""What a model is made of at present: its blocks, and the places where unknown code runs."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from surestep.blocks import is_block, rewrite_for
+from surestep.blocks.call import Rewrite
+from surestep.ops.backend import forced_backend
+from surestep.runtime import layout, patching, probe
+from surestep.runtime.dispatch import BlockForward
+from surestep.runtime.foreign import has_library_hook, why_altered, why_foreign
+from surestep.runtime.snapshot import Snapshot
+
+IGNORED = "is ignored"
+
+
+class Survey:
+    """Patches the blocks it finds. It holds the model's modules, but not the model, whose attribute it is."""
+
+    def __init__(self, model: nn.Module, ignored: tuple[str, ...], arranges: bool = False) -> None:
+        self.names = {module: name for name, module in model.named_modules() if name}
+        self.foreign: dict[nn.Module, str] = {}
+        self.rewrites: dict[nn.Module, Rewrite] = {}
+        # Blocks that we cannot take over, each with the reason.
+        self.unreachable: dict[nn.Module, str] = {}
+        self.blocks = [module for module in self.names if is_block(module)]
+        for module, name in self.names.items():
+            if is_within(name, ignored):
+                self.foreign[module] = IGNORED
+                patching.uninstall(module)
+            else:
+                self._examine(module, name)
+        self.model_alteration = why_altered(model)
+        self.is_trusted = not self.foreign and not self.model_alteration
+        # Offloading hooks keep copies of weights, and move them on other streams.
+        settled = not any(map(has_library_hook, self.names))
+        if arranges and settled:
+            layout.arrange(module for module in model.modules() if module not in self.foreign)
+        self.snapshot = Snapshot(model, watches_weights=settled)
+        self._barred: dict[tuple[Any, ...], dict[nn.Module, str]] = {}
+
+    def barred(self, device: torch.device, dtype: torch.dtype) -> dict[nn.Module, str]:
+        """The blocks whose rewrite fails its probe here, each with the reason."""
+        key = (device, dtype, forced_backend())
+        if key not in self._barred:
+            self._barred[key] = {
+                block: reason
+                for block, rewrite in self.rewrites.items()
+                if (reason := probe.why_distrusted(block, rewrite, device, dtype))
+            }
+        return self._barred[key]
+
+    def _examine(self, module: nn.Module, name: str) -> None:
+        if reason := why_foreign(module):
+            self.foreign[module] = reason
+        rewrite = rewrite_for(module, name)
+        # A hook runs around a block's forward, so the block itself may still be rewritten.
+        if rewrite and not (reason and (why_altered(module) or not is_block(module))):
+            if patching.installed(module) or patching.install(module, BlockForward(module)):
+                self.rewrites[module] = rewrite
+                return
+        if is_block(module):
+            self.unreachable[module] = reason or f"is a {type(module).__name__}, a subclass"
+
+
+def is_within(name: str, prefixes: tuple[str, ...]) -> bool:
+    return any(name == prefix or name.startswith(f"{prefix}.") for prefix in prefixes)

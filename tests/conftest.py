@@ -1,0 +1,55 @@
+import os
+
+import pytest
+import torch
+
+# Triton reads this when a kernel is defined.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if "gpu" in item.keywords:
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA card"))
+
+
+@pytest.fixture(autouse=True)
+def inference(monkeypatch):
+    """No gradients, no TF32 and none of the user's settings, unless a test asks for them."""
+    monkeypatch.delenv("SURESTEP_DISABLE", raising=False)
+    monkeypatch.delenv("SURESTEP_KERNELS", raising=False)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return torch.device(request.param, 0) if request.param == "cuda" else torch.device("cpu")
+
+
+@pytest.fixture
+def kernel_device(device, monkeypatch):
+    """A device that runs our kernels: the card, or else the CPU under Triton's interpreter."""
+    pytest.importorskip("triton")
+    if device.type == "cpu" and torch.cuda.is_available():
+        pytest.skip("a process runs either compiled or interpreted kernels")
+    monkeypatch.setenv("SURESTEP_KERNELS", "triton")
+    return device
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The names of the kernels launched so far."""
+    from surestep.kernels.launch import Kernel
+
+    names, launch = [], Kernel.__call__
+
+    def record(kernel, *args, **kwargs):
+        names.append(kernel.jitted.fn.__name__.removesuffix("_kernel"))
+        launch(kernel, *args, **kwargs)
+
+    monkeypatch.setattr(Kernel, "__call__", record)
+    return names

@@ -1,0 +1,182 @@
+"""Tiny models of each supported class, with seeded random weights, and inputs of any size for them."""
+
+import copy
+from collections.abc import Callable
+from typing import NamedTuple
+
+import diffusers
+import torch
+
+import surestep
+from surestep.ops.selfcheck import distance
+from surestep.runtime.arguments import map_tensors, tensors_in
+
+WIDTHS = (32, 64)
+TEXT_BLOCKS = {
+    "block_out_channels": WIDTHS,
+    "layers_per_block": 1,
+    "down_block_types": ("CrossAttnDownBlock2D", "DownBlock2D"),
+    "cross_attention_dim": 24,
+    "attention_head_dim": 2,
+    "norm_num_groups": 8,
+}
+TEXT_UNET = TEXT_BLOCKS | {"up_block_types": ("UpBlock2D", "CrossAttnUpBlock2D")}
+ENCODER = {"block_out_channels": WIDTHS, "down_block_types": ("DownEncoderBlock2D",) * 2}
+
+
+def noise(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed + sum(shape)))
+
+
+def enliven(model):
+    """Move every bias, norm and zeroed layer off its initial value, where leaving it out would not show."""
+    generator = torch.Generator().manual_seed(1)
+    with torch.no_grad():
+        for weight in model.parameters():
+            if weight.dim() == 1 or not weight.any():
+                weight += 0.2 * torch.randn(weight.shape, generator=generator)
+    return model.eval()
+
+
+def seeded(build, *args, **settings):
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        return enliven(build(*args, **settings))
+
+
+def text_inputs(batch, height, width):
+    return {"sample": noise(batch, 4, height, width), "timestep": 500, "encoder_hidden_states": noise(batch, 7, 24)}
+
+
+def sdxl_inputs(batch, height, width):
+    added = {"text_embeds": noise(batch, 16), "time_ids": noise(batch, 6)}
+    return text_inputs(batch, height, width) | {"timestep": torch.tensor(321.5), "added_cond_kwargs": added}
+
+
+def svd_inputs(batch, height, width, frames=3):
+    return {
+        "sample": noise(batch, frames, 8, height, width),
+        "timestep": 1.25,
+        "encoder_hidden_states": noise(batch, 1, 24),
+        "added_time_ids": noise(batch, 3),
+    }
+
+
+class Case(NamedTuple):
+    kind: type
+    settings: dict
+    inputs: Callable
+    method: str = "__call__"
+
+    def build(self, device="cpu", dtype=torch.float32):
+        return torch.nn.Module.to(seeded(self.kind, **self.settings), device, dtype)
+
+    def run(self, model, size=(2, 8, 12), **changes):
+        """All outputs in one vector."""
+        weight = next(model.parameters())
+
+        def place(tensor):
+            return tensor.to(weight.device, weight.dtype if tensor.dim() and tensor.is_floating_point() else None)
+
+        output = getattr(model, self.method)(**map_tensors(place, self.inputs(*size) | changes))
+        if hasattr(output, "latent_dist"):
+            output = output.latent_dist.parameters
+        return torch.cat([tensor.flatten() for tensor in tensors_in(output)])
+
+
+VAE = ENCODER | {"up_block_types": ("UpDecoderBlock2D",) * 2, "norm_num_groups": 8}
+VIDEO_VAE = ENCODER | {"layers_per_block": 2}
+CASES = {
+    "ddpm": Case(
+        diffusers.UNet2DModel,
+        {
+            "block_out_channels": WIDTHS,
+            "layers_per_block": 1,
+            "down_block_types": ("DownBlock2D", "AttnDownBlock2D"),
+            "up_block_types": ("AttnUpBlock2D", "UpBlock2D"),
+            "downsample_padding": 0,
+            "mid_block_scale_factor": 1.5,
+        },
+        # This UNet takes only even sizes.
+        lambda batch, height, width: {"sample": noise(batch, 3, height // 2 * 2, width // 2 * 2), "timestep": 40},
+    ),
+    "sd15": Case(diffusers.UNet2DConditionModel, TEXT_UNET, text_inputs),
+    "sd21": Case(
+        diffusers.UNet2DConditionModel,
+        TEXT_UNET | {"use_linear_projection": True, "upcast_attention": True, "attention_head_dim": (2, 4)},
+        text_inputs,
+    ),
+    "sdxl": Case(
+        diffusers.UNet2DConditionModel,
+        TEXT_UNET
+        | {
+            "use_linear_projection": True,
+            "transformer_layers_per_block": (2, 1),
+            "addition_embed_type": "text_time",
+            "addition_time_embed_dim": 8,
+            "projection_class_embeddings_input_dim": 6 * 8 + 16,
+        },
+        sdxl_inputs,
+    ),
+    "controlnet": Case(
+        diffusers.ControlNetModel,
+        TEXT_BLOCKS | {"conditioning_embedding_out_channels": (8, 16)},
+        lambda batch, height, width: (
+            text_inputs(batch, height, width)
+            | {"controlnet_cond": noise(batch, 3, 2 * height, 2 * width), "conditioning_scale": 0.7}
+        ),
+    ),
+    "svd": Case(
+        diffusers.UNetSpatioTemporalConditionModel,
+        {
+            "block_out_channels": WIDTHS,
+            "layers_per_block": 1,
+            "down_block_types": ("CrossAttnDownBlockSpatioTemporal", "DownBlockSpatioTemporal"),
+            "up_block_types": ("UpBlockSpatioTemporal", "CrossAttnUpBlockSpatioTemporal"),
+            "cross_attention_dim": 24,
+            "num_attention_heads": (2, 4),
+            "addition_time_embed_dim": 8,
+            "projection_class_embeddings_input_dim": 3 * 8,
+        },
+        svd_inputs,
+    ),
+    "vae-decode": Case(diffusers.AutoencoderKL, VAE, lambda b, h, w: {"z": noise(b, 4, h, w)}, "decode"),
+    "vae-encode": Case(diffusers.AutoencoderKL, VAE, lambda b, h, w: {"x": noise(b, 3, h, w)}, "encode"),
+    "video-vae-decode": Case(
+        diffusers.AutoencoderKLTemporalDecoder,
+        VIDEO_VAE,
+        lambda b, h, w: {"z": noise(3 * b, 4, h, w), "num_frames": 3},
+        "decode",
+    ),
+    "video-vae-encode": Case(
+        diffusers.AutoencoderKLTemporalDecoder, VIDEO_VAE, lambda b, h, w: {"x": noise(b, 3, h, w)}, "encode"
+    ),
+}
+
+
+class Twins:
+    """An accelerated model and a plain one with the same weights."""
+
+    def __init__(self, name, device="cpu", dtype=torch.float32, **options):
+        self.case = CASES[name]
+        self.plain = self.case.build(device, dtype)
+        self.fast = surestep.accelerate(copy.deepcopy(self.plain), **{"strict": True} | options)
+        self.tolerance = 1e-5 if dtype == torch.float32 else 1e-2
+
+    def agree(self, *size, calls=1, **changes):
+        """Run both, require the same output, and return it. A third call is a graph's first replay."""
+        expected = self.case.run(self.plain, *size, **changes)
+        for _ in range(calls):
+            assert distance(self.case.run(self.fast, *size, **changes), expected) < self.tolerance
+        return expected
+
+    def follow(self, change, **changes):
+        """Apply `change` to both after a first run. It must move the output, and alike in both."""
+        before = self.agree(calls=3)
+        change(self.plain)
+        change(self.fast)
+        assert distance(self.agree(calls=3, **changes), before) > 10 * self.tolerance
+
+    @property
+    def report(self):
+        return surestep.report(self.fast)
