@@ -16,7 +16,9 @@ from surestep.ops import Picture
 def _resnet(call: Call, block: Any, input_tensor: Tensor, temb: Tensor | None, *args: Any, **kwargs: Any) -> Tensor:
     refuse_extras(args, kwargs)
     call.require_plain(block.dropout)
-    if block.upsample is not None or block.downsample is not None or block.time_embedding_norm != "default":
+    # A VAE's blocks have the kind "group", and no time embedding.
+    usual_kinds = ("default", "group") if block.time_emb_proj is None else ("default",)
+    if block.upsample is not None or block.downsample is not None or block.time_embedding_norm not in usual_kinds:
         raise NotUnderstoodError("resamples, or scales by the time embedding")
     if temb is not None and block.time_emb_proj is None:
         raise NotUnderstoodError("was given a time embedding that it does not project")

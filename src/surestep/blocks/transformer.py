@@ -119,7 +119,7 @@ def _model_specimen(model: Any) -> Specimen:
     channels = config.num_attention_heads * config.attention_head_dim
     # No layers: each has a specimen of its own.
     settings = {name: config[name] for name in names} | {"in_channels": channels, "num_layers": 0}
-    return Specimen(settings, {"hidden_states": Noise((2, channels, 5, 6))})
+    return Specimen(settings, {"hidden_states": Noise((2, channels, 5, 6)), "return_dict": False})
 
 
 REWRITES = {

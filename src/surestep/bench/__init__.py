@@ -1,0 +1,1 @@
+"""Benchmarks of surestep beside eager PyTorch and torch.compile."""

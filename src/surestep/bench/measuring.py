@@ -1,0 +1,125 @@
+"""The measurements of one workload under one method. Each `Subject` has a process to itself."""
+
+import gc
+import os
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import surestep
+from surestep.bench.catalogue import PIPELINES
+from surestep.bench.methods import apply_method
+from surestep.bench.models import usual_dtype
+from surestep.bench.pipelines import build_pipeline
+from surestep.bench.workloads import Job, build_call
+from surestep.ops.selfcheck import distance
+
+_FEWEST_REPEATS, _LEAST_SECONDS = 5, 1.0
+_PROFILE_ROWS = 25
+
+
+def build_job(workload: str, device: torch.device, dtype: torch.dtype) -> Job:
+    return (build_pipeline if workload in PIPELINES else build_call)(workload, device, dtype)
+
+
+class Subject:
+    def __init__(self, workload: str, device: str) -> None:
+        self.workload, self.device = workload, torch.device(device)
+        self.job: Any = None
+        self.output: Any = None
+        torch.set_grad_enabled(False)
+
+    def save_reference(self, path: str) -> dict[str, Any]:
+        """Plain diffusers in fp32, with TF32 off."""
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            torch.save(build_job(self.workload, self.device, torch.float32).result().cpu(), path)
+        self._release()
+        return {}
+
+    def start(self, method: str) -> dict[str, Any]:
+        """Build the workload, and time the method's set-up together with its first call."""
+        self.job = build_job(self.workload, self.device, usual_dtype(self.device))
+        self._release()
+
+        def first_call() -> None:
+            apply_method(method, self.job.target)
+            self.output = self.job.result().cpu()
+
+        figures = {"first_call_s": self._seconds(first_call)}
+        if self.workload not in PIPELINES:
+            figures["second_call_s"] = self._seconds(self.job.run)  # It captures surestep's graph.
+        self._release()
+        return figures
+
+    def switch(self, method: str) -> dict[str, Any]:
+        apply_method(method, self.job.target)
+        self.output = None
+        return {}
+
+    def measure(self, reference: str) -> dict[str, Any]:
+        is_long = self.workload in PIPELINES and self.workload != "cifar-pipeline"
+        self._release()
+        if self.device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats()
+        if self.output is None or not is_long:
+            self.output = self.job.result().cpu()
+        times = [self._seconds(self.job.run)]
+        while not is_long and (len(times) < _FEWEST_REPEATS or sum(times) < _LEAST_SECONDS):
+            times.append(self._seconds(self.job.run))
+        figures: dict[str, Any] = {"ms": 1000 * statistics.median(times), "repeats": len(times)}
+        if self.device.type == "cuda":
+            figures["peak_mib"] = torch.cuda.max_memory_reserved() / 2**20
+        if Path(reference).exists():
+            figures["distance"] = distance(self.output, torch.load(reference))
+        figures["graphs"] = surestep.report(self.job.target).graphs_captured
+        self._release()
+        return figures
+
+    def resize(self) -> dict[str, Any]:
+        """What the first two calls at a new size cost beyond later ones."""
+        if self.job.run_resized is None:
+            return {}
+        kernels = _count_compiled_kernels()
+        first, second, third = (self._seconds(self.job.run_resized) for _ in range(3))
+        self._release()
+        return {"new_size_s": first + second - 2 * third, "new_size_kernels": _count_compiled_kernels() - kernels}
+
+    def profile(self) -> dict[str, Any]:
+        """The kernels (on a CPU, the operators) that take longest: name, launches and milliseconds."""
+        on_card = self.device.type == "cuda"
+        kinds = torch.profiler.ProfilerActivity
+        with torch.profiler.profile(activities=[kinds.CUDA if on_card else kinds.CPU]) as profiler:
+            self._seconds(self.job.run)
+        microseconds: Counter[str] = Counter()
+        launches: Counter[str] = Counter()
+        for event in profiler.key_averages():
+            microseconds[event.key] += event.self_device_time_total if on_card else event.self_cpu_time_total
+            launches[event.key] += event.count
+        self._release()
+        longest = microseconds.most_common(_PROFILE_ROWS)
+        return {"profile": [(name[:100], launches[name], spent / 1000) for name, spent in longest if spent]}
+
+    def _seconds(self, work: Callable[[], Any]) -> float:
+        self._wait()
+        start = time.perf_counter()
+        work()
+        self._wait()
+        return time.perf_counter() - start
+
+    def _wait(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+
+    def _release(self) -> None:
+        gc.collect()
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+
+def _count_compiled_kernels() -> int:
+    return sum(1 for _ in Path(os.environ["TRITON_CACHE_DIR"]).rglob("*.cubin"))

@@ -1,0 +1,58 @@
+"""The ways of running a workload that are compared."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import diffusers
+import torch
+from torch import nn
+
+import surestep
+from surestep.runtime.arguments import map_tensors, tensors_in
+
+
+def apply_method(method: str, target: Any) -> None:
+    if method in ("surestep", "no-graphs"):
+        surestep.accelerate(target, graphs="auto" if method == "surestep" else False, strict=True)
+    elif method == "compile":
+        for model in [target] if isinstance(target, nn.Module) else [target.unet, target.vae]:
+            _compile(model)
+
+
+def _compile(model: Any) -> None:
+    """Default mode, channels-last, 1×1 convolutions as products, fused q/k/v, and UNets in a CUDA graph."""
+    if isinstance(model, diffusers.UNet2DConditionModel):
+        model.fuse_qkv_projections()
+    is_vae = hasattr(model, "decoder")
+    part = model.decoder if is_vae else model
+    for layer in part.modules():
+        if isinstance(layer, nn.Conv2d):
+            layer.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    own = part.forward
+    compiled = torch.compile(own, dynamic=False, options={"conv_1x1_as_mm": True})
+    if not is_vae and model.device.type == "cuda":
+        compiled = _replayed(compiled)
+    part.forward = functools.wraps(own)(lambda *args, **kwargs: compiled(*args, **kwargs))
+
+
+def _replayed(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """For inputs of one shape. It checks nothing, so it is faster than the "reduce-overhead" mode."""
+    graph = torch.cuda.CUDAGraph()
+    inputs: list[torch.Tensor] = []
+    output = None
+
+    def replay(*args: Any, **kwargs: Any) -> Any:
+        nonlocal output
+        if not inputs:
+            own_args, own_kwargs = map_tensors(torch.clone, (args, kwargs))
+            forward(*own_args, **own_kwargs)
+            with torch.cuda.graph(graph):
+                output = forward(*own_args, **own_kwargs)
+            inputs.extend(tensors_in((own_args, own_kwargs)))
+        for own, given in zip(inputs, tensors_in((args, kwargs)), strict=True):
+            own.copy_(given)
+        graph.replay()
+        return map_tensors(torch.clone, output)
+
+    return replay

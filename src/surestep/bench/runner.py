@@ -1,0 +1,92 @@
+"""The order of a benchmark's steps: everything slow to prepare first, then timings one at a time."""
+
+import platform
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from surestep.bench.worker import Worker
+
+RESULTS_FORMAT = 1
+Figures = dict[str, Any]
+
+
+def run_benchmarks(
+    workloads: list[str], peers: list[str], jobs: int, profile: bool, announce: Callable[[str], None]
+) -> Iterator[Figures]:
+    """Yield the results so far after each workload. `jobs` workloads are prepared at once."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    results: Figures = {"format": RESULTS_FORMAT, "machine": _describe_machine(device), "jobs": jobs, "workloads": {}}
+    for start in range(0, len(workloads), jobs):
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, ExitStack() as stack:
+            trials = [_Trial(name, peers, device, Path(folder, name), stack) for name in workloads[start : start + jobs]]
+            for step in (_Trial.start_compiling, _Trial.start_plain, _Trial.start_surestep, _Trial.await_compiling):
+                for trial in trials:
+                    announce(f"{trial.workload}: preparing")
+                    step(trial)
+            for trial in trials:
+                announce(f"{trial.workload}: timing")
+                results["workloads"][trial.workload] = trial.measure(profile)
+                yield results
+
+
+class _Trial:
+    """One workload under every method."""
+
+    def __init__(self, workload: str, peers: list[str], device: str, folder: Path, stack: ExitStack) -> None:
+        def spawn(caches: str) -> Worker:
+            return stack.enter_context(closing(Worker(workload, device, folder / caches)))
+
+        folder.mkdir()
+        self.workload, self._reference = workload, str(folder / "reference.pt")
+        self._figures: Figures = {method: {} for method in ("surestep", *peers)}
+        self._workers = {method: spawn(method) for method in self._figures if method != "no-graphs"}
+        self._referee = spawn("reference")
+        self._second_start = spawn("surestep")
+
+    def start_compiling(self) -> None:
+        if "compile" in self._workers:
+            self._workers["compile"].send("start", "compile")
+
+    def start_plain(self) -> None:
+        if error := self._referee.ask("save_reference", self._reference).get("error"):
+            self._figures["reference"] = {"error": error}
+        self._referee.close()
+        if "eager" in self._workers:
+            self._figures["eager"] |= self._workers["eager"].ask("start", "eager")
+
+    def start_surestep(self) -> None:
+        self._figures["surestep"] |= self._workers["surestep"].ask("start", "surestep")
+        again = self._second_start.ask("start", "surestep")
+        self._second_start.close()
+        self._figures["surestep"] |= again if "error" in again else {"warm_first_call_s": again["first_call_s"]}
+
+    def await_compiling(self) -> None:
+        if "compile" in self._workers:
+            self._figures["compile"] |= self._workers["compile"].receive()
+
+    def measure(self, profile: bool) -> Figures:
+        for method, worker in self._workers.items():
+            self._figures[method] |= worker.ask("measure", self._reference)
+        ours = self._workers["surestep"]
+        self._figures["surestep"] |= ours.ask("resize")
+        if "no-graphs" in self._figures:
+            ours.ask("switch", "no-graphs")
+            self._figures["no-graphs"] |= ours.ask("measure", self._reference)
+        # Last, since a process that has been profiled launches more slowly.
+        if profile:
+            self._figures["surestep"] |= ours.ask("profile")
+        for worker in self._workers.values():
+            worker.close()
+        return self._figures
+
+
+def _describe_machine(device: str) -> dict[str, str]:
+    name = torch.cuda.get_device_name() if device == "cuda" else f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
+    installed = {package.name: package.version for package in metadata.distributions()}
+    return {"device": name} | {package: installed[package] for package in ("torch", "triton", "diffusers") if package in installed}

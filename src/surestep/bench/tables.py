@@ -1,0 +1,30 @@
+"""Benchmark results as text."""
+
+from typing import Any
+
+_COLUMNS = {
+    "ms": ("ms", "{:.1f}"),
+    "ratio": ("surestep is", "{:.2f}×"),
+    "first_call_s": ("first call, s", "{:.1f}"),
+    "peak_mib": ("peak MiB", "{:.0f}"),
+    "distance": ("distance", "{:.2e}"),
+}
+
+
+def describe_workload(name: str, methods: dict[str, Any]) -> str:
+    ours = methods["surestep"]
+    rows = [[name, *(title for title, _ in _COLUMNS.values())]]
+    for method, figures in methods.items():
+        if method != "surestep" and "ms" in figures and "ms" in ours:
+            figures = figures | {"ratio": figures["ms"] / ours["ms"]}
+        cells = (form.format(figures[key]) if key in figures else "-" for key, (_, form) in _COLUMNS.items())
+        rows.append([f"  {method}", *cells])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
+    if "warm_first_call_s" in ours:
+        lines.append(f"  surestep's first call from a warm cache: {ours['warm_first_call_s']:.1f} s")
+    if "new_size_s" in ours:
+        lines.append(f"  a new size: {ours['new_size_s']:.2f} s extra, {ours['new_size_kernels']} kernels compiled")
+    lines += [f"  {ms:9.3f} ms  {count:5}×  {kernel}" for kernel, count, ms in ours.get("profile", ())]
+    lines += [f"  {method} failed: {figures['error']}" for method, figures in methods.items() if "error" in figures]
+    return "\n".join(lines)

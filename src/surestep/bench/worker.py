@@ -1,0 +1,64 @@
+"""A process that holds one `Subject`, with compiler caches of its own, and measures it on request."""
+
+import multiprocessing
+import os
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from surestep.errors import one_line
+
+_CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH")
+
+
+class Worker:
+    """Once a request has failed, every later one answers with that error."""
+
+    def __init__(self, workload: str, device: str, caches: Path) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._connection, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(theirs, workload, device, caches))
+        self._process.start()
+        theirs.close()
+        self._failure: dict[str, Any] | None = None
+
+    def send(self, request: str, *args: Any) -> None:
+        with suppress(OSError):  # `receive` reports a dead process.
+            self._connection.send((request, args))
+
+    def receive(self) -> dict[str, Any]:
+        if self._failure is None:
+            try:
+                answer = self._connection.recv()
+            except (EOFError, OSError):
+                answer = {"error": "the process died"}
+            if "error" not in answer:
+                return answer
+            self._failure = answer
+        return self._failure
+
+    def ask(self, request: str, *args: Any) -> dict[str, Any]:
+        self.send(request, *args)
+        return self.receive()
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.join()
+        self._connection.close()
+
+
+def _serve(connection: Connection, workload: str, device: str, caches: Path) -> None:
+    os.environ.update({name: str(caches / name.lower()) for name in _CACHES})
+    os.environ.pop("SURESTEP_DISABLE", None)
+    try:
+        from surestep.bench.measuring import Subject
+
+        subject = Subject(workload, device)
+        while True:
+            request, args = connection.recv()
+            connection.send(getattr(subject, request)(*args))
+    except (EOFError, KeyboardInterrupt):
+        return
+    except Exception as error:
+        connection.send({"error": one_line(error)})

@@ -1,0 +1,79 @@
+"""Single calls of one model."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from surestep.bench.models import build_model, noise
+
+
+class Job(NamedTuple):
+    """`target` is what a method speeds up. `run` is timed; `result` is the same work as a float tensor."""
+
+    target: Any
+    run: Callable[[], Any]
+    result: Callable[[], Tensor]
+    run_resized: Callable[[], Any] | None = None
+
+
+class _Shape(NamedTuple):
+    architecture: str
+    leading: tuple[int, ...]
+    size: tuple[int, int]
+    other_size: tuple[int, int]
+
+
+_SHAPES = {
+    "sd15-unet": _Shape("sd15-unet", (2, 4), (64, 64), (75, 57)),
+    "sdxl-unet": _Shape("sdxl-unet", (2, 4), (128, 128), (104, 152)),
+    "svd-unet": _Shape("svd-unet", (2, 25, 8), (72, 128), (64, 88)),
+    "sdxl-vae": _Shape("sdxl-vae", (1, 4), (128, 128), (105, 151)),
+    "sdxl-vae-fp32": _Shape("sdxl-vae", (1, 4), (128, 128), (105, 151)),
+    "svd-vae": _Shape("svd-vae", (8, 4), (72, 128), (64, 88)),
+    "small-sd-unet": _Shape("sd15-unet", (2, 4), (32, 32), (27, 35)),
+    "small-svd-unet": _Shape("svd-unet", (2, 4, 8), (16, 24), (24, 24)),
+    "small-sd-vae": _Shape("sdxl-vae", (1, 4), (32, 32), (27, 35)),
+    "small-svd-vae": _Shape("svd-vae", (4, 4), (16, 16), (13, 19)),
+}
+
+
+def build_call(name: str, device: torch.device, dtype: torch.dtype) -> Job:
+    shape = _SHAPES[name]
+    if name.endswith("fp32"):
+        dtype = torch.float32
+    model = build_model(shape.architecture, device, dtype, small=name.startswith("small"))
+
+    def caller(size: tuple[int, int]) -> Callable[[], Tensor]:
+        sample = noise((*shape.leading, *size), device, dtype)
+        if shape.architecture.endswith("vae"):
+            frames = {"num_frames": len(sample)} if shape.architecture == "svd-vae" else {}
+            return lambda: model.decode(sample, **frames, return_dict=False)[0]
+        conditions = _conditions(shape.architecture, device, dtype)
+        return lambda: model(sample, **conditions, return_dict=False)[0]
+
+    run = caller(shape.size)
+    return Job(model, run, run, caller(shape.other_size))
+
+
+def _conditions(architecture: str, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
+    def both_halves(*values: float) -> Tensor:
+        return torch.tensor([values] * 2).half().to(device, dtype)
+
+    if architecture == "svd-unet":
+        return {
+            "timestep": torch.tensor(0.5, device=device),
+            "encoder_hidden_states": noise((2, 1, 1024), device, dtype),
+            "added_time_ids": both_halves(6, 127, 0.02),
+        }
+    conditions: dict[str, Any] = {
+        "timestep": torch.tensor(500.0, device=device),
+        "encoder_hidden_states": noise((2, 77, 768 if architecture == "sd15-unet" else 2048), device, dtype),
+    }
+    if architecture == "sdxl-unet":
+        conditions["added_cond_kwargs"] = {
+            "text_embeds": noise((2, 1280), device, dtype),
+            "time_ids": both_halves(1024, 1024, 0, 0, 1024, 1024),
+        }
+    return conditions

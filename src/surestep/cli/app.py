@@ -1,0 +1,27 @@
+"""The `surestep` command."""
+
+import sys
+
+import typer
+
+from surestep.cli.bench import bench
+from surestep.cli.doctor import doctor
+from surestep.cli.generate import generate
+from surestep.errors import SurestepError
+
+app = typer.Typer(
+    help="Fast image and video diffusion models that are never silently wrong.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (generate, bench, doctor):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="surestep")
+    except SurestepError as error:
+        print(f"surestep: {error}", file=sys.stderr)
+        sys.exit(1)

@@ -1,0 +1,52 @@
+"""`surestep bench`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+from surestep.bench import catalogue
+from surestep.bench.tables import describe_workload
+from surestep.cli.paths import require_writable
+from surestep.errors import SurestepError
+
+_CHOICES = ", ".join((*catalogue.PRESETS, *catalogue.WORKLOADS))
+
+
+def bench(
+    workloads: Annotated[
+        list[str] | None, typer.Argument(help=f"{_CHOICES}. Default: main on a card, small on a CPU.")
+    ] = None,
+    against: Annotated[str, typer.Option(help=f"Any of {','.join(catalogue.PEERS)}.")] = "eager,compile",
+    json_path: Annotated[Path | None, typer.Option("--json", help="Write the results here too.")] = None,
+    profile: Annotated[bool, typer.Option("--profile", help="Show where surestep's time goes.")] = False,
+    jobs: Annotated[int, typer.Option(min=1, help="Workloads to compile at once. Needs their memory.")] = 1,
+) -> None:
+    """Measure surestep beside eager PyTorch and torch.compile, on seeded random weights."""
+    names, peers = catalogue.expand_workloads(workloads or []), catalogue.parse_peers(against)
+    if json_path is not None:
+        require_writable(json_path)
+
+    import torch
+
+    from surestep.bench.runner import run_benchmarks
+
+    has_card = torch.cuda.is_available()
+    names = names or list(catalogue.MAIN if has_card else catalogue.SMALL)
+    for name in names:
+        if not has_card and name not in (*catalogue.SMALL, "cifar-pipeline"):
+            raise SurestepError(f"{name} needs a CUDA card; `surestep bench small` runs on a CPU")
+    failed = False
+    with Console(stderr=True).status("starting") as status:
+        for results in run_benchmarks(names, peers, jobs, profile, status.update):
+            name, methods = list(results["workloads"].items())[-1]
+            if name == names[0]:
+                print(", ".join(f"{key} {value}" for key, value in results["machine"].items()))
+            print(f"\n{describe_workload(name, methods)}", flush=True)
+            failed |= any("error" in figures for figures in methods.values())
+            if json_path is not None:
+                json_path.write_text(json.dumps(results, indent=1) + "\n")
+    if failed:
+        raise typer.Exit(1)

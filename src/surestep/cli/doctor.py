@@ -1,0 +1,86 @@
+"""`surestep doctor`."""
+
+import os
+import platform
+import shutil
+from importlib import metadata
+from typing import Any
+
+import typer
+
+_PACKAGES = ("surestep", "torch", "triton", "diffusers", "transformers", "accelerate", "av")
+
+
+def doctor() -> None:
+    """Show the card and versions, check each kernel on this machine, and say what to do about problems."""
+    import torch
+
+    from surestep.ops.backend import why_no_kernels
+
+    versions = {name: _version(name) for name in _PACKAGES}
+    print(f"{'python':14}{platform.python_version()}")
+    for name, version in versions.items():
+        print(f"{name:14}{version or 'missing'}")
+    has_card = torch.cuda.is_available()
+    print(f"{'card':14}{_describe_card() if has_card else 'none'}")
+    advice = _advice(versions, has_card, built_for_cuda=torch.version.cuda is not None)
+
+    device = torch.device("cuda", torch.cuda.current_device()) if has_card else torch.device("cpu")
+    if not has_card and versions["triton"] and not os.environ.get("SURESTEP_KERNELS"):
+        advice.append("To check the kernels without a card, set TRITON_INTERPRET=1 and SURESTEP_KERNELS=triton.")
+    reason = why_no_kernels(device)
+    print(f"\nChecking the PyTorch forms, since {reason}:" if reason else "\nChecking the Triton kernels:")
+    passed = _print_checks(device)
+    if not passed:
+        advice.append("A check failed. Set SURESTEP_KERNELS=torch to do without the kernels, and report this output.")
+    if has_card and reason:
+        advice.append(f"For full speed surestep needs Triton 3.6 and an Ampere or newer card, but {reason}.")
+    print("", *advice or ["All is well."], sep="\n")
+    if not passed:
+        raise typer.Exit(1)
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _describe_card() -> str:
+    import torch
+
+    card = torch.cuda.get_device_properties(torch.cuda.current_device())
+    memory = f"{card.total_memory / 2**30:.0f} GiB"
+    return f"{card.name}, sm_{card.major}{card.minor}, {memory}, CUDA {torch.version.cuda}, cuDNN {torch.backends.cudnn.version()}"
+
+
+def _advice(versions: dict[str, str | None], has_card: bool, built_for_cuda: bool) -> list[str]:
+    advice = []
+    if not has_card:
+        cure = "check the driver with nvidia-smi" if built_for_cuda else "install a CUDA build of torch"
+        advice.append(f"No CUDA card is in use, so surestep runs on PyTorch ops. If you have one, {cure}.")
+    elif not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        advice.append("Triton needs a C compiler: install gcc, or name one in CC.")
+    if os.environ.get("SURESTEP_DISABLE", "") not in ("", "0"):
+        advice.append("SURESTEP_DISABLE is set, so accelerate does nothing. Unset it.")
+    for package, purpose in (("av", "write videos"), ("transformers", "load text and image encoders")):
+        if not versions[package]:
+            advice.append(f"To {purpose}, run: pip install {package}")
+    return advice
+
+
+def _print_checks(device: Any) -> bool:
+    import torch
+
+    from surestep.ops.selfcheck import check_kernels
+
+    # Triton's interpreter has no bf16.
+    dtypes = (torch.float16, *([torch.bfloat16] if device.type == "cuda" else []), torch.float32)
+    passed = True
+    for check in check_kernels(device, dtypes):
+        outcome = check.error or f"{check.distance:.1e} from float64"
+        dtype = str(check.dtype).removeprefix("torch.")
+        print(f"  {'ok' if check.ok else 'FAILED':8}{check.name:26}{dtype:10}{outcome}", flush=True)
+        passed &= check.ok
+    return passed

@@ -1,0 +1,62 @@
+"""Find out what a pipeline is before its weights are fetched, and then load it."""
+
+import inspect
+import json
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import huggingface_hub
+import torch
+
+from surestep.errors import SurestepError, one_line
+
+_UNCONDITIONAL = ("DDPMPipeline", "DDIMPipeline")
+
+
+def pipeline_class(model: str, from_image: bool) -> Any:
+    name = _read_index(model).get("_class_name")
+    # DDIM samples the same model in a fiftieth of the steps.
+    kind = getattr(diffusers, "DDIMPipeline" if name in _UNCONDITIONAL else str(name), None)
+    if kind is None:
+        raise SurestepError(f"{model} is a {name}, which diffusers {diffusers.__version__} does not have")
+    if from_image and "image" not in parameters_of(kind):
+        return getattr(diffusers, kind.__name__.replace("Pipeline", "Img2ImgPipeline"), kind)
+    return kind
+
+
+def parameters_of(kind: Any) -> dict[str, inspect.Parameter]:
+    return dict(inspect.signature(kind.__call__).parameters)
+
+
+def load(kind: Any, model: str) -> Any:
+    device, dtype = ("cuda", torch.float16) if torch.cuda.is_available() else ("cpu", torch.float32)
+    try:
+        pipe = kind.from_pretrained(model, torch_dtype=dtype, variant=_only_variant(model))
+    except (OSError, ValueError) as error:
+        raise SurestepError(f"cannot load {model}: {one_line(error)}") from error
+    return pipe.to(device)
+
+
+def _only_variant(model: str) -> str | None:
+    """Folders are often saved with nothing but their fp16 weights."""
+    names = [file.name for file in Path(model).glob("*/*.safetensors")]
+    return "fp16" if names and all(".fp16" in name for name in names) else None
+
+
+def _read_index(model: str) -> dict[str, Any]:
+    if Path(model).exists():
+        index = Path(model, "model_index.json")
+        if not index.is_file():
+            raise SurestepError(f"{model} is no diffusers pipeline: that is a folder with a model_index.json")
+    else:
+        try:
+            index = Path(huggingface_hub.hf_hub_download(model, "model_index.json"))
+        except Exception as error:  # The Hub's errors have no base in common.
+            raise SurestepError(
+                f"no model {model}: it is not a folder, and the Hub gave {type(error).__name__}"
+            ) from error
+    try:
+        return dict(json.loads(index.read_text(encoding="utf-8")))
+    except (OSError, TypeError, ValueError) as error:
+        raise SurestepError(f"cannot read {index}: {one_line(error)}") from error
