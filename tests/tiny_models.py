@@ -45,7 +45,11 @@ def seeded(build, *args, **settings):
 
 
 def text_inputs(batch, height, width):
-    return {"sample": noise(batch, 4, height, width), "timestep": 500, "encoder_hidden_states": noise(batch, 7, 24)}
+    return {
+        "sample": noise(batch, 4, height, width),
+        "timestep": 500,
+        "encoder_hidden_states": noise(batch, 7, 24),
+    }
 
 
 def sdxl_inputs(batch, height, width):
@@ -76,7 +80,9 @@ class Case(NamedTuple):
         weight = next(model.parameters())
 
         def place(tensor):
-            return tensor.to(weight.device, weight.dtype if tensor.dim() and tensor.is_floating_point() else None)
+            return tensor.to(
+                weight.device, weight.dtype if tensor.dim() and tensor.is_floating_point() else None
+            )
 
         output = getattr(model, self.method)(**map_tensors(place, self.inputs(*size) | changes))
         if hasattr(output, "latent_dist"):
@@ -98,7 +104,10 @@ CASES = {
             "mid_block_scale_factor": 1.5,
         },
         # This UNet takes only even sizes.
-        lambda batch, height, width: {"sample": noise(batch, 3, height // 2 * 2, width // 2 * 2), "timestep": 40},
+        lambda batch, height, width: {
+            "sample": noise(batch, 3, height // 2 * 2, width // 2 * 2),
+            "timestep": 40,
+        },
     ),
     "sd15": Case(diffusers.UNet2DConditionModel, TEXT_UNET, text_inputs),
     "sd21": Case(

@@ -87,7 +87,10 @@ class Subject:
         kernels = _count_compiled_kernels()
         first, second, third = (self._seconds(self.job.run_resized) for _ in range(3))
         self._release()
-        return {"new_size_s": first + second - 2 * third, "new_size_kernels": _count_compiled_kernels() - kernels}
+        return {
+            "new_size_s": first + second - 2 * third,
+            "new_size_kernels": _count_compiled_kernels() - kernels,
+        }
 
     def profile(self) -> dict[str, Any]:
         """The kernels (on a CPU, the operators) that take longest: name, launches and milliseconds."""

@@ -85,7 +85,7 @@ def _svd(device: torch.device, dtype: torch.dtype) -> Job:
 
 def _cifar(device: torch.device, dtype: torch.dtype) -> Job:
     """Trained weights. The loop is written out, since diffusers' pipeline takes no starting noise."""
-    unet = diffusers.UNet2DModel.from_pretrained(CIFAR_MODEL, torch_dtype=usual_dtype(device))
+    unet = diffusers.UNet2DModel.from_pretrained(CIFAR_MODEL, dtype=usual_dtype(device))
     nn.Module.to(unet, device, dtype)
     scheduler = diffusers.DDIMScheduler.from_pretrained(CIFAR_MODEL)
     start = noise((64 if device.type == "cuda" else 4, 3, 32, 32), device, dtype)

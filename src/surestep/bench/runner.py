@@ -21,11 +21,24 @@ def run_benchmarks(
 ) -> Iterator[Figures]:
     """Yield the results so far after each workload. `jobs` workloads are prepared at once."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    results: Figures = {"format": RESULTS_FORMAT, "machine": _describe_machine(device), "jobs": jobs, "workloads": {}}
+    results: Figures = {
+        "format": RESULTS_FORMAT,
+        "machine": _describe_machine(device),
+        "jobs": jobs,
+        "workloads": {},
+    }
     for start in range(0, len(workloads), jobs):
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, ExitStack() as stack:
-            trials = [_Trial(name, peers, device, Path(folder, name), stack) for name in workloads[start : start + jobs]]
-            for step in (_Trial.start_compiling, _Trial.start_plain, _Trial.start_surestep, _Trial.await_compiling):
+            trials = [
+                _Trial(name, peers, device, Path(folder, name), stack)
+                for name in workloads[start : start + jobs]
+            ]
+            for step in (
+                _Trial.start_compiling,
+                _Trial.start_plain,
+                _Trial.start_surestep,
+                _Trial.await_compiling,
+            ):
                 for trial in trials:
                     announce(f"{trial.workload}: preparing")
                     step(trial)
@@ -64,7 +77,9 @@ class _Trial:
         self._figures["surestep"] |= self._workers["surestep"].ask("start", "surestep")
         again = self._second_start.ask("start", "surestep")
         self._second_start.close()
-        self._figures["surestep"] |= again if "error" in again else {"warm_first_call_s": again["first_call_s"]}
+        self._figures["surestep"] |= (
+            again if "error" in again else {"warm_first_call_s": again["first_call_s"]}
+        )
 
     def await_compiling(self) -> None:
         if "compile" in self._workers:
@@ -87,6 +102,12 @@ class _Trial:
 
 
 def _describe_machine(device: str) -> dict[str, str]:
-    name = torch.cuda.get_device_name() if device == "cuda" else f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
+    name = (
+        torch.cuda.get_device_name()
+        if device == "cuda"
+        else f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
+    )
     installed = {package.name: package.version for package in metadata.distributions()}
-    return {"device": name} | {package: installed[package] for package in ("torch", "triton", "diffusers") if package in installed}
+    return {"device": name} | {
+        package: installed[package] for package in ("torch", "triton", "diffusers") if package in installed
+    }

@@ -24,7 +24,11 @@ def describe_workload(name: str, methods: dict[str, Any]) -> str:
     if "warm_first_call_s" in ours:
         lines.append(f"  surestep's first call from a warm cache: {ours['warm_first_call_s']:.1f} s")
     if "new_size_s" in ours:
-        lines.append(f"  a new size: {ours['new_size_s']:.2f} s extra, {ours['new_size_kernels']} kernels compiled")
+        lines.append(
+            f"  a new size: {ours['new_size_s']:.2f} s extra, {ours['new_size_kernels']} kernels compiled"
+        )
     lines += [f"  {ms:9.3f} ms  {count:5}×  {kernel}" for kernel, count, ms in ours.get("profile", ())]
-    lines += [f"  {method} failed: {figures['error']}" for method, figures in methods.items() if "error" in figures]
+    lines += [
+        f"  {method} failed: {figures['error']}" for method, figures in methods.items() if "error" in figures
+    ]
     return "\n".join(lines)

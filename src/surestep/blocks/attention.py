@@ -34,7 +34,9 @@ def understands(call: Call, attn: Any, context: Any) -> bool:
     return reason is None
 
 
-def attend(call: Call, attn: Any, x: Tensor, context: Any = None, lanes: int | None = None) -> tuple[Tensor, Tensor | None]:
+def attend(
+    call: Call, attn: Any, x: Tensor, context: Any = None, lanes: int | None = None
+) -> tuple[Tensor, Tensor | None]:
     """The layer's output, and the bias that the caller still has to add."""
     pictures: Sequence[Tensor] = ()
     if isinstance(context, tuple):
@@ -98,7 +100,11 @@ def _why_unusual(call: Call, attn: Any, context: Any) -> str | None:
     if attn.to_out[1] in call.foreign:
         return f"its dropout {call.foreign[attn.to_out[1]]}"
     if type(processor) is not IPAdapterAttnProcessor2_0:
-        return None if context is None or (isinstance(context, Tensor) and context.dim() == 3) else "has an unusual context"
+        return (
+            None
+            if context is None or (isinstance(context, Tensor) and context.dim() == 3)
+            else "has an unusual context"
+        )
     if not isinstance(context, tuple) or len(context[1]) != len(processor.scale):
         return "was not given one embedding for each IP-Adapter"
     if not all(isinstance(scale, int | float) for scale in processor.scale):

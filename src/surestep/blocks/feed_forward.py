@@ -31,7 +31,9 @@ def add_feed_forward(
         return total + last(_gated(call, projection, hidden))
     # Rows are independent, so any split saves the memory that `enable_forward_chunking` asks to save.
     chunks = 1 if block._chunk_size is None else _MOST_CHUNKS
-    for rows, sums in zip(hidden.flatten(0, 1).chunk(chunks), total.view(-1, x.shape[2]).chunk(chunks), strict=True):
+    for rows, sums in zip(
+        hidden.flatten(0, 1).chunk(chunks), total.view(-1, x.shape[2]).chunk(chunks), strict=True
+    ):
         sums.addmm_(_gated(call, projection, rows), last.weight.T)
     return total
 

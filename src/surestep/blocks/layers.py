@@ -36,17 +36,21 @@ def pointwise_apart(call: Call, layer: Any, x: Tensor) -> tuple[Tensor, Tensor |
     return layer(x.flatten(1, 2)).unflatten(1, x.shape[1:3]).clone(), None
 
 
-def conv(call: Call, layer: Any, x: Tensor, residual: Tensor | None = None, extra_bias: Tensor | None = None) -> Picture:
+def conv(
+    call: Call, layer: Any, x: Tensor, residual: Tensor | None = None, extra_bias: Tensor | None = None
+) -> Picture:
     """`layer(x) + extra_bias + residual`."""
     if not _is_plain_conv(call, layer):
         return ops.finish(_call_on_picture(layer, x), extra_bias, residual)
-    return ops.conv(x, layer.weight, add_biases(layer.bias, extra_bias), layer.stride, layer.padding, residual)
+    return ops.conv(
+        x, layer.weight, add_biases(layer.bias, extra_bias), layer.stride, layer.padding, residual
+    )
 
 
 def conv_apart(call: Call, layer: Any, x: Tensor) -> tuple[Picture, Tensor | None]:
     """The convolution, which is our own to overwrite, and the bias still to add."""
-    if not _is_plain_conv(call, layer):
-        return Picture(_call_on_picture(layer, x)), None
+    if ops.bias_is_free(x) or not _is_plain_conv(call, layer):
+        return conv(call, layer, x), None
     return ops.conv(x, layer.weight, None, layer.stride, layer.padding), layer.bias
 
 

@@ -12,7 +12,9 @@ from surestep.blocks import layers
 from surestep.blocks.call import Call, Noise, NotUnderstoodError, Rewrite, Specimen, refuse_extras
 
 
-def _upsample(call: Call, block: Any, hidden_states: Tensor, output_size: Any = None, *args: Any, **kwargs: Any) -> Tensor:
+def _upsample(
+    call: Call, block: Any, hidden_states: Tensor, output_size: Any = None, *args: Any, **kwargs: Any
+) -> Tensor:
     refuse_extras(args, kwargs)
     if block.norm is not None or block.use_conv_transpose or not (block.interpolate and block.use_conv):
         raise NotUnderstoodError("is not an interpolation followed by a convolution")

@@ -13,12 +13,18 @@ from surestep.blocks.call import Call, Noise, NotUnderstoodError, Rewrite, Speci
 from surestep.ops import Picture
 
 
-def _resnet(call: Call, block: Any, input_tensor: Tensor, temb: Tensor | None, *args: Any, **kwargs: Any) -> Tensor:
+def _resnet(
+    call: Call, block: Any, input_tensor: Tensor, temb: Tensor | None, *args: Any, **kwargs: Any
+) -> Tensor:
     refuse_extras(args, kwargs)
     call.require_plain(block.dropout)
     # A VAE's blocks have the kind "group", and no time embedding.
     usual_kinds = ("default", "group") if block.time_emb_proj is None else ("default",)
-    if block.upsample is not None or block.downsample is not None or block.time_embedding_norm not in usual_kinds:
+    if (
+        block.upsample is not None
+        or block.downsample is not None
+        or block.time_embedding_norm not in usual_kinds
+    ):
         raise NotUnderstoodError("resamples, or scales by the time embedding")
     if temb is not None and block.time_emb_proj is None:
         raise NotUnderstoodError("was given a time embedding that it does not project")
@@ -51,7 +57,11 @@ def _time_bias(call: Call, block: Any, temb: Any) -> Tensor:
 
 
 def _spatio_temporal_resnet(
-    call: Call, block: Any, hidden_states: Tensor, temb: Tensor | None = None, image_only_indicator: Any = None
+    call: Call,
+    block: Any,
+    hidden_states: Tensor,
+    temb: Tensor | None = None,
+    image_only_indicator: Any = None,
 ) -> Tensor:
     temporal = block.temporal_res_block
     _require_usual_temporal(call, temporal)
@@ -59,7 +69,9 @@ def _spatio_temporal_resnet(
     frames = image_only_indicator.shape[-1]
 
     def normalise(norm: Any, x: Picture, **options: Any) -> Tensor:
-        return ops.group_norm(x, norm.weight, norm.bias, norm.num_groups, norm.eps, frames=frames, silu=True, **options)
+        return ops.group_norm(
+            x, norm.weight, norm.bias, norm.num_groups, norm.eps, frames=frames, silu=True, **options
+        )
 
     x = call.picture(block.spatial_res_block(hidden_states, temb))
     inner = ops.conv_over_frames(normalise(temporal.norm1, x), temporal.conv1.weight, None, frames)
@@ -76,7 +88,11 @@ def _require_usual_temporal(call: Call, block: Any) -> None:
     call.require_plain(block, *block.children())
     kinds = tuple(map(type, (block, block.norm1, block.norm2, block.conv1, block.conv2, block.nonlinearity)))
     usual = (TemporalResnetBlock, nn.GroupNorm, nn.GroupNorm, nn.Conv3d, nn.Conv3d, nn.SiLU)
-    if kinds != usual or block.conv_shortcut is not None or not all(map(_slides_over_frames, (block.conv1, block.conv2))):
+    if (
+        kinds != usual
+        or block.conv_shortcut is not None
+        or not all(map(_slides_over_frames, (block.conv1, block.conv2)))
+    ):
         raise NotUnderstoodError("has unusual layers over frames")
 
 
@@ -87,7 +103,11 @@ def _slides_over_frames(conv: nn.Conv3d) -> bool:
 
 def temporal_share(call: Call, mixer: Any, image_only_indicator: Tensor) -> Tensor:
     """The weight that `mixer` gives its temporal input, in fp32, for each frame of each clip."""
-    if not call.owns(mixer, AlphaBlender) or mixer.merge_strategy not in ("fixed", "learned", "learned_with_images"):
+    if not call.owns(mixer, AlphaBlender) or mixer.merge_strategy not in (
+        "fixed",
+        "learned",
+        "learned_with_images",
+    ):
         raise NotUnderstoodError("has an unusual time mixer")
     alpha = mixer.mix_factor.float()
     if mixer.merge_strategy != "fixed":

@@ -34,7 +34,9 @@ def _block(
 
     def is_ours(attn: Any, context: Any, mask: Tensor | None) -> bool:
         if mask is not None or extras:
-            call.fallbacks[attn] = "was given a mask" if mask is not None else f"was given {', '.join(extras)}"
+            call.fallbacks[attn] = (
+                "was given a mask" if mask is not None else f"was given {', '.join(extras)}"
+            )
             return False
         return attention.understands(call, attn, context)
 
@@ -45,11 +47,15 @@ def _block(
 
     context = encoder_hidden_states
     x, hidden = layers.layer_norm(call, block.norm1, hidden_states)
-    update, bias = attend(block.attn1, hidden, context if block.only_cross_attention else None, attention_mask)
+    update, bias = attend(
+        block.attn1, hidden, context if block.only_cross_attention else None, attention_mask
+    )
     del hidden
     cross = block.attn2
     if cross is not None:
-        if is_ours(cross, context, encoder_attention_mask) and attention.is_one_key(call, cross, block.norm2, context):
+        if is_ours(cross, context, encoder_attention_mask) and attention.is_one_key(
+            call, cross, block.norm2, context
+        ):
             bias = layers.add_biases(bias, attention.attend_to_one_key(call, cross, context))
         else:
             x, hidden = layers.layer_norm(call, block.norm2, x, update, bias)
@@ -110,7 +116,9 @@ def _block_specimen(block: Any) -> Specimen:
         "attention_head_dim": block.attention_head_dim,
         "cross_attention_dim": 32,
     }
-    return Specimen(settings, {"hidden_states": Noise((2, 30, block.dim)), "encoder_hidden_states": Noise((2, 7, 32))})
+    return Specimen(
+        settings, {"hidden_states": Noise((2, 30, block.dim)), "encoder_hidden_states": Noise((2, 7, 32))}
+    )
 
 
 def _model_specimen(model: Any) -> Specimen:

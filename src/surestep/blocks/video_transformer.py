@@ -32,7 +32,9 @@ def _model(
     context = encoder_hidden_states[::frames]
     for block in model.temporal_transformer_blocks:
         _require_usual(call, block, context)
-    share = temporal_share(call, model.time_mixer, image_only_indicator).view(-1, 1, 1).to(hidden_states.dtype)
+    share = (
+        temporal_share(call, model.time_mixer, image_only_indicator).view(-1, 1, 1).to(hidden_states.dtype)
+    )
 
     x = call.picture(hidden_states)
     tokens = to_tokens(call, model, x)

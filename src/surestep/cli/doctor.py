@@ -27,12 +27,16 @@ def doctor() -> None:
 
     device = torch.device("cuda", torch.cuda.current_device()) if has_card else torch.device("cpu")
     if not has_card and versions["triton"] and not os.environ.get("SURESTEP_KERNELS"):
-        advice.append("To check the kernels without a card, set TRITON_INTERPRET=1 and SURESTEP_KERNELS=triton.")
+        advice.append(
+            "To check the kernels without a card, set TRITON_INTERPRET=1 and SURESTEP_KERNELS=triton."
+        )
     reason = why_no_kernels(device)
     print(f"\nChecking the PyTorch forms, since {reason}:" if reason else "\nChecking the Triton kernels:")
     passed = _print_checks(device)
     if not passed:
-        advice.append("A check failed. Set SURESTEP_KERNELS=torch to do without the kernels, and report this output.")
+        advice.append(
+            "A check failed. Set SURESTEP_KERNELS=torch to do without the kernels, and report this output."
+        )
     if has_card and reason:
         advice.append(f"For full speed surestep needs Triton 3.6 and an Ampere or newer card, but {reason}.")
     print("", *advice or ["All is well."], sep="\n")

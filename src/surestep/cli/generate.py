@@ -25,7 +25,9 @@ class Request(NamedTuple):
 
 
 def generate(
-    model: Annotated[str, typer.Argument(help="A diffusers pipeline: a folder, or a name on the Hub.")] = DEFAULT_MODEL,
+    model: Annotated[
+        str, typer.Argument(help="A diffusers pipeline: a folder, or a name on the Hub.")
+    ] = DEFAULT_MODEL,
     prompt: Annotated[str | None, typer.Option(help="What to draw.")] = None,
     image: Annotated[Path | None, typer.Option(help="A picture to animate or to start from.")] = None,
     steps: Annotated[int | None, typer.Option(help="Denoising steps.")] = None,
@@ -73,4 +75,6 @@ def _open_image(path: Path | None) -> Any:
             white = Image.new("RGBA", upright.size, "white")
             return Image.alpha_composite(white, upright.convert("RGBA")).convert("RGB")
     except (OSError, Image.DecompressionBombError) as error:
-        raise SurestepError(f"cannot read {path}: {getattr(error, 'strerror', None) or 'it is no usable picture'}") from error
+        raise SurestepError(
+            f"cannot read {path}: {getattr(error, 'strerror', None) or 'it is no usable picture'}"
+        ) from error

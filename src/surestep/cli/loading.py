@@ -32,7 +32,7 @@ def parameters_of(kind: Any) -> dict[str, inspect.Parameter]:
 def load(kind: Any, model: str) -> Any:
     device, dtype = ("cuda", torch.float16) if torch.cuda.is_available() else ("cpu", torch.float32)
     try:
-        pipe = kind.from_pretrained(model, torch_dtype=dtype, variant=_only_variant(model))
+        pipe = kind.from_pretrained(model, dtype=dtype, variant=_only_variant(model))
     except (OSError, ValueError) as error:
         raise SurestepError(f"cannot load {model}: {one_line(error)}") from error
     return pipe.to(device)

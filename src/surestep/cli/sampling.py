@@ -40,7 +40,10 @@ def sample(request: Request) -> Path:
 
 def _arguments(request: Request, kind: Any) -> dict[str, Any]:
     takes = loading.parameters_of(kind)
-    arguments: dict[str, Any] = {"generator": torch.Generator().manual_seed(request.seed), "output_type": "pil"}
+    arguments: dict[str, Any] = {
+        "generator": torch.Generator().manual_seed(request.seed),
+        "output_type": "pil",
+    }
     if "batch_size" in takes:
         arguments |= {"num_inference_steps": _UNCONDITIONAL_STEPS, "batch_size": _UNCONDITIONAL_COUNT}
     if "decode_chunk_size" in takes:

@@ -10,7 +10,9 @@ _BLOCK = 512
 
 
 @triton.jit
-def _merge(first: tl.tensor, middle: tl.tensor, last: tl.tensor, PHASE: tl.constexpr, TAP: tl.constexpr) -> tl.tensor:
+def _merge(
+    first: tl.tensor, middle: tl.tensor, last: tl.tensor, PHASE: tl.constexpr, TAP: tl.constexpr
+) -> tl.tensor:
     """The sum of those of three taps that fall on one source pixel."""
     if TAP == 0:
         merged = first + middle if PHASE else first
@@ -20,7 +22,9 @@ def _merge(first: tl.tensor, middle: tl.tensor, last: tl.tensor, PHASE: tl.const
 
 
 @triton.jit
-def _merge_row(taps: tl.tensor, step: tl.tensor, live: tl.tensor, PHASE: tl.constexpr, TAP: tl.constexpr) -> tl.tensor:
+def _merge_row(
+    taps: tl.tensor, step: tl.tensor, live: tl.tensor, PHASE: tl.constexpr, TAP: tl.constexpr
+) -> tl.tensor:
     first = tl.load(taps, live).to(tl.float32)
     middle = tl.load(taps + step, live).to(tl.float32)
     return _merge(first, middle, tl.load(taps + 2 * step, live).to(tl.float32), PHASE, TAP)

@@ -5,7 +5,7 @@ A kernel is chosen by the model's shape and the card, never by the input's size,
 """
 
 from surestep.ops.attend import attention
-from surestep.ops.convolve import conv, conv_over_frames, upsample_conv
+from surestep.ops.convolve import bias_is_free, conv, conv_over_frames, upsample_conv
 from surestep.ops.gating import gate, geglu
 from surestep.ops.norms import Picture, add_terms, finish, group_norm, layer_norm
 
@@ -13,6 +13,7 @@ __all__ = [
     "Picture",
     "add_terms",
     "attention",
+    "bias_is_free",
     "conv",
     "conv_over_frames",
     "finish",

@@ -22,7 +22,9 @@ def attention(
     """
     samples, rows, channels = q.shape
     width = channels // heads
-    require(k.shape == v.shape and (len(k), k.shape[2]) == (samples, heads * width), "keys do not fit queries")
+    require(
+        k.shape == v.shape and (len(k), k.shape[2]) == (samples, heads * width), "keys do not fit queries"
+    )
     require(rows % (lanes or 1) == 0 and k.shape[1] % (lanes or 1) == 0, "the lanes are uneven")
     if q.dtype in HALVES and k.numel() and (kernels := kernels_for(q, k, v)):
         if (few_keys or lanes) and width <= _WIDEST_OWN_HEAD:

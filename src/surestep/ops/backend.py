@@ -50,7 +50,9 @@ def own_products(*tensors: Tensor) -> bool:
 
 @cache
 def is_hopper(device: torch.device) -> bool:
-    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device)[0] == 9
+    return (
+        device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device)[0] == 9
+    )
 
 
 def require(holds: bool, message: str) -> None:

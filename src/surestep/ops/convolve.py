@@ -28,9 +28,14 @@ def conv(
         if kernels := _own_kernels(x, weight, bias, residual):
             check_finish((*x.shape[:3], len(weight)), bias, residual, None)
             return _own_conv(kernels, x, weight, bias, (1, 1), _PICTURE_TILING, residual, None)
-    if residual is None and len(weight) % 8:  # A model's last layer: no norm follows.
-        return Picture(_library_conv(x, weight, bias, stride, padding))
+    if bias_is_free(x) or len(weight) % 8:  # Such few channels are a model's output: no norm follows.
+        return finish(_library_conv(x, weight, bias, stride, padding), None, residual)
     return finish(_library_conv(x, weight, None, stride, padding), bias, residual)
+
+
+def bias_is_free(x: Tensor) -> bool:
+    """Whether PyTorch adds a bias within the convolution. After cuDNN it takes a pass of its own."""
+    return not x.is_cuda and not kernels_for(x)
 
 
 def conv_over_frames(
@@ -73,13 +78,20 @@ def upsample_conv(x: Tensor, weight: Tensor, bias: Tensor | None) -> Picture:
         for phase in range(4):
             down, across = divmod(phase, 2)
             place, padding = out[:, down::2, across::2], (1 - down, 1 - across)
-            kernels.conv.conv(x, filters[phase], dense(bias), padding, place, moments, tiling, phase=(phase, 4))
+            kernels.conv.conv(
+                x, filters[phase], dense(bias), padding, place, moments, tiling, phase=(phase, 4)
+            )
         return Picture(out, moments)
-    phases = _library_conv(x, filters.flatten(0, 1).permute(0, 3, 1, 2), None, (1, 1), (1, 1))
+    early_bias = None
+    if bias is not None and bias_is_free(x):
+        early_bias, bias = bias.repeat(4), None
+    phases = _library_conv(x, filters.flatten(0, 1).permute(0, 3, 1, 2), early_bias, (1, 1), (1, 1))
     # The lower and right phases look one pixel further, so they are read one row or column on.
     pixel, row = 4 * channels, 4 * channels * (width + 1)
     shape = (samples, height, 2, width, 2, channels)
-    woven = phases.as_strided(shape, (row * (height + 1), row, row + 2 * channels, pixel, pixel + channels, 1))
+    woven = phases.as_strided(
+        shape, (row * (height + 1), row, row + 2 * channels, pixel, pixel + channels, 1)
+    )
     torch.add(woven, 0 if bias is None else bias, out=out.view(shape))
     return Picture(out)
 
@@ -89,7 +101,9 @@ def _phase_filters(weight: Tensor) -> Tensor:
     if kernels := kernels_for(weight):
         is_dense = weight.is_contiguous(memory_format=torch.channels_last)
         return kernels.upsample.phase_filters(weight if is_dense else weight.contiguous())
-    taps = weight.permute(2, 3, 0, 1).to(torch.promote_types(weight.dtype, torch.float32), memory_format=torch.contiguous_format)
+    taps = weight.permute(2, 3, 0, 1).to(
+        torch.promote_types(weight.dtype, torch.float32), memory_format=torch.contiguous_format
+    )
     filters = weight.new_empty((2, 2, len(weight), 2, 2, weight.shape[1]))
     for y, row in enumerate(_merge_taps(taps)):
         for x, merged in enumerate(_merge_taps(row)):

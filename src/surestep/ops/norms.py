@@ -63,9 +63,13 @@ def group_norm(
     """
     values = x.values
     samples, height, width, channels = values.shape
-    require(gamma.shape == beta.shape == (channels,) and channels % groups == 0, "the norm has other channels")
+    require(
+        gamma.shape == beta.shape == (channels,) and channels % groups == 0, "the norm has other channels"
+    )
     require(samples % frames == 0, "the batch is not a whole number of clips")
-    require(bias is None or bias.shape in ((channels,), (1, channels), (samples, channels)), "a bias is amiss")
+    require(
+        bias is None or bias.shape in ((channels,), (1, channels), (samples, channels)), "a bias is amiss"
+    )
     if kernels := kernels_for(values, gamma, beta, bias):
         values = values.contiguous()
         moments = kernels.moments.take_moments(values) if x.moments is None else x.moments

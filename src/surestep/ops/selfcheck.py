@@ -41,7 +41,10 @@ _PICTURE, _FILTER, _TOKENS = (2, 5, 7, 64), (128, 64, 3, 3), (2, 35, 64)
 _CASES: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
     "group norm": (lambda x, g: _normed(ops.Picture(x), g), [_PICTURE, (64,)]),
     "bias and residual": (lambda x, r, g: _normed(ops.finish(x, g, r), g), [_PICTURE, _PICTURE, (64,)]),
-    "layer norm": (lambda x, u, g: torch.cat(ops.layer_norm(x, g, g, 1e-5, u, g, g)), [_TOKENS, _TOKENS, (64,)]),
+    "layer norm": (
+        lambda x, u, g: torch.cat(ops.layer_norm(x, g, g, 1e-5, u, g, g)),
+        [_TOKENS, _TOKENS, (64,)],
+    ),
     "convolution": (lambda x, w, g: _normed(ops.conv(x, w, g), g), [_PICTURE, _FILTER, (128,)]),
     "convolution over frames": (
         lambda x, w, g: _normed(ops.conv_over_frames(x, w, g, 2, x), g),

@@ -17,7 +17,10 @@ class ModelForward(patching.Patch):
     __slots__ = ("engine",)
 
     def __init__(
-        self, module: nn.Module, pickle_format: int = patching.PICKLE_FORMAT, options: dict[str, Any] | None = None
+        self,
+        module: nn.Module,
+        pickle_format: int = patching.PICKLE_FORMAT,
+        options: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(module, pickle_format)
         self.engine = None if options is None else Engine(Options(**options))

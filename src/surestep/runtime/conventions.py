@@ -42,7 +42,9 @@ def timestep_as_tensor(model: nn.Module, named: dict[str, Any]) -> None:
     timestep = named.get("timestep")
     if isinstance(timestep, int | float):
         exact = isinstance(timestep, float) and not isinstance(model, UNet2DModel)
-        named["timestep"] = torch.tensor(timestep, dtype=torch.float64 if exact else torch.int64, device="cpu")
+        named["timestep"] = torch.tensor(
+            timestep, dtype=torch.float64 if exact else torch.int64, device="cpu"
+        )
 
 
 def take_output_scale(model: nn.Module, named: dict[str, Any]) -> float:

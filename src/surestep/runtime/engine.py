@@ -161,7 +161,9 @@ class Engine:
                 self._refuse_graph("a block fell back")
         return _scaled(output, arguments.largest_magnitudes(output), scale)
 
-    def _graph_key(self, model: nn.Module, args: Any, kwargs: Any, sample: Tensor) -> tuple[Hashable, Any, float]:
+    def _graph_key(
+        self, model: nn.Module, args: Any, kwargs: Any, sample: Tensor
+    ) -> tuple[Hashable, Any, float]:
         """The key, the arguments and the output's scale, or no key if the call is not one for a graph."""
         if self.options.graphs is False or not sample.is_cuda:
             return None, None, 1.0
@@ -176,7 +178,9 @@ class Engine:
             self._refuse_graph(f"it {error}")
             return None, None, 1.0
 
-    def _capture(self, model: nn.Module, survey: Survey, key: Hashable, named: Any, sample: Tensor) -> graphs.Graph | None:
+    def _capture(
+        self, model: nn.Module, survey: Survey, key: Hashable, named: Any, sample: Tensor
+    ) -> graphs.Graph | None:
         def run(own: dict[str, Any]) -> Any:
             return self._run_blocks(model, survey, True, sample, (), own)[0]
 
@@ -205,7 +209,9 @@ class Engine:
             if reason := probe.why_distrusted(model, rewrite, sample.device, sample.dtype):
                 barred = barred | {model: reason}
         assert self._scales is not None
-        call = Call(survey.foreign, trusted, self._scales.tensors if trusted else {}, dict(survey.unreachable))
+        call = Call(
+            survey.foreign, trusted, self._scales.tensors if trusted else {}, dict(survey.unreachable)
+        )
         state = Running(call, rewrites, barred, set())
         # Only outside inference mode do tensors count the writes to them, which `Call.recall` relies on.
         with torch.inference_mode(False) if trusted else nullcontext(), torch.no_grad(), running(state):
@@ -225,7 +231,9 @@ class Engine:
 def _why_untrusted(survey: Survey) -> str:
     for module, reason in survey.foreign.items():
         return f"{survey.names[module]} {reason}"
-    return f"it {survey.model_alteration}" if survey.model_alteration else "an adapter's scale is not a number"
+    return (
+        f"it {survey.model_alteration}" if survey.model_alteration else "an adapter's scale is not a number"
+    )
 
 
 def _scaled(output: Any, magnitudes: Tensor, scale: float) -> tuple[Any, Tensor]:

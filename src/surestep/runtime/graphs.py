@@ -86,7 +86,9 @@ class Graphs:
             graphs.popitem(last=False)
         graph = Graph(run, named, device, next(iter(graphs.values())).graph.pool() if graphs else None)
         # A replay starts before the model is checked, so it must never meet a freed weight.
-        self._watchers = [weakref.ref(weight.untyped_storage(), lambda _: graphs.clear()) for weight in weights]
+        self._watchers = [
+            weakref.ref(weight.untyped_storage(), lambda _: graphs.clear()) for weight in weights
+        ]
         graphs[key] = graph
         return graph
 
@@ -100,7 +102,9 @@ def key_for(named: dict[str, Any]) -> Hashable:
     return (
         arguments.describe(named),
         forced_backend(),
-        (matmul.fp32_precision, cudnn.conv.fp32_precision) if newer_flags else (matmul.allow_tf32, cudnn.allow_tf32),  # type: ignore[attr-defined]
+        (matmul.fp32_precision, cudnn.conv.fp32_precision)
+        if newer_flags
+        else (matmul.allow_tf32, cudnn.allow_tf32),  # type: ignore[attr-defined]
         getattr(matmul, "allow_fp16_accumulation", False),
         matmul.allow_fp16_reduced_precision_reduction,
         matmul.allow_bf16_reduced_precision_reduction,

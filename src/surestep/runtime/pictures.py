@@ -24,7 +24,12 @@ class Postprocess:
     def __call__(self, image: Any, output_type: str = "pil", *args: Any, **kwargs: Any) -> Any:
         processor: Any = self._processor()
         own = type(processor).postprocess
-        if output_type == "pil" and isinstance(image, Tensor) and image.dim() == 4 and image.shape[1] in (3, 4):
+        if (
+            output_type == "pil"
+            and isinstance(image, Tensor)
+            and image.dim() == 4
+            and image.shape[1] in (3, 4)
+        ):
             pictures = own(processor, image, "pt", *args, **kwargs)
             # Out of range, what a cast to bytes gives depends on the device.
             if pictures.numel() and bool(((pictures >= 0) & (pictures <= 1)).all()):

@@ -25,7 +25,9 @@ _NOISE_PERIOD = 65_537
 _verdicts: dict[tuple[Any, ...], str | None] = {}
 
 
-def why_distrusted(block: nn.Module, rewrite: Rewrite, device: torch.device, dtype: torch.dtype) -> str | None:
+def why_distrusted(
+    block: nn.Module, rewrite: Rewrite, device: torch.device, dtype: torch.dtype
+) -> str | None:
     if rewrite.specimen is None:
         return None
     try:
@@ -41,7 +43,9 @@ def why_distrusted(block: nn.Module, rewrite: Rewrite, device: torch.device, dty
     return _verdicts[key]
 
 
-def _judge(kind: type, rewrite: Rewrite, specimen: Specimen, device: torch.device, dtype: torch.dtype) -> str | None:
+def _judge(
+    kind: type, rewrite: Rewrite, specimen: Specimen, device: torch.device, dtype: torch.dtype
+) -> str | None:
     try:
         with torch.inference_mode(False), torch.no_grad():
             distance = _compare(kind, rewrite, specimen, _NoiseSource(device, dtype))

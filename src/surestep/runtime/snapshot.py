@@ -36,7 +36,9 @@ class Snapshot:
         # Live views: reading them again is one pass in C, where walking the tree would take milliseconds.
         self._views: list[Iterable[Any]] = [vars(module).values() for module in self._modules]
         for module in (model, *self._modules):
-            unread = _BOOKKEEPING | {scales.attribute_of(module)} | (_AROUND_MODEL if module is model else set())
+            unread = (
+                _BOOKKEEPING | {scales.attribute_of(module)} | (_AROUND_MODEL if module is model else set())
+            )
             for name, value in vars(module).items():
                 if name not in unread:
                     self._watch(value)

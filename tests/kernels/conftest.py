@@ -1,0 +1,41 @@
+import pytest
+import torch
+
+from surestep.ops.selfcheck import distance
+
+# Two or three roundings of the result's type.
+TOLERANCES = {torch.float16: 1e-3, torch.bfloat16: 8e-3, torch.float32: 1e-5}
+
+
+@pytest.fixture(params=list(TOLERANCES), ids=str)
+def dtype(request, kernel_device):
+    if request.param == torch.bfloat16 and kernel_device.type == "cpu":
+        pytest.skip("Triton's interpreter has no bf16")
+    return request.param
+
+
+@pytest.fixture
+def draw(kernel_device, dtype):
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(*shape, scale=1.0, mean=0.0):
+        return (torch.randn(shape, generator=generator) * scale + mean).to(kernel_device, dtype)
+
+    return draw
+
+
+@pytest.fixture
+def assert_close(dtype):
+    def assert_close(result, reference):
+        assert (result.shape, result.dtype) == (reference.shape, dtype)
+        assert reference.dtype == torch.float64
+        assert distance(result, reference) < TOLERANCES[dtype]
+
+    return assert_close
+
+
+@pytest.fixture
+def has_own_products(kernel_device, dtype):
+    """Our convolution and GEGLU product serve half precision on Hopper, and in the interpreter."""
+    is_hopper = kernel_device.type == "cpu" or torch.cuda.get_device_capability()[0] == 9
+    return is_hopper and dtype != torch.float32

@@ -1,0 +1,81 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from surestep import ops
+from surestep.ops.selfcheck import distance
+
+
+def group_norm_in_float64(x, gamma, beta, groups, frames=1):
+    clips = x.double().reshape(len(x) // frames, -1, x.shape[3]).transpose(1, 2).contiguous()
+    return F.group_norm(clips, groups, gamma.double(), beta.double(), 1e-5).transpose(1, 2).reshape(x.shape)
+
+
+@pytest.mark.parametrize(
+    ("shape", "groups", "frames"),
+    [
+        ((1, 1, 1, 32), 2, 1),  # one position
+        ((3, 7, 11, 80), 8, 1),  # groups that straddle blocks of channels
+        ((4, 3, 5, 96), 4, 2),  # statistics over a clip
+        ((1, 37, 41, 6), 3, 1),  # many tiles, and channels that no vector load fits
+    ],
+)
+def test_group_norm_with_bias_and_silu(shape, groups, frames, draw, assert_close, launches):
+    x, bias, gamma, beta = draw(*shape), draw(shape[0], shape[3]), draw(shape[3]), draw(shape[3])
+    out = ops.group_norm(ops.Picture(x), gamma, beta, groups, 1e-5, bias=bias, frames=frames, silu=True)
+    biased = x.double() + bias.double()[:, None, None]
+    assert_close(out, F.silu(group_norm_in_float64(biased, gamma, beta, groups, frames)))
+    assert launches == ["moments", "merge_moments", "affine"]
+
+
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+def test_group_norm_keeps_the_variance_under_a_large_mean(backend, kernel_device, monkeypatch):
+    monkeypatch.setenv("SURESTEP_KERNELS", backend)
+    x = torch.randn(1, 40, 40, 16, generator=torch.Generator().manual_seed(0)).to(kernel_device) + 1000
+    gamma, beta = x.new_ones(16), x.new_zeros(16)
+    out = ops.group_norm(ops.Picture(x), gamma, beta, 2, 1e-5)
+    # fp32 itself resolves these inputs to 6e-5. Raw squares would be off by a tenth.
+    assert distance(out, group_norm_in_float64(x, gamma, beta, 2)) < 2e-4
+
+
+def test_flat_input_normalises_to_beta(draw, assert_close):
+    beta = draw(16)
+    out = ops.group_norm(ops.Picture(draw(1, 9, 9, 16, scale=0)), draw(16), beta, 2, 1e-5)
+    assert_close(out, beta.double().expand(1, 9, 9, 16))
+
+
+def test_finish_leaves_moments_for_the_next_norm(draw, assert_close, launches):
+    x, residual, bias, gamma = draw(3, 9, 15, 72), draw(3, 9, 15, 72), draw(72), draw(72)
+    scale = torch.tensor([0.5, 0.0, -2.0], device=x.device)
+    expected = (x.double() + bias.double()) * scale.view(3, 1, 1, 1) + residual.double()
+    picture = ops.finish(x, bias, residual, scale)
+    assert_close(picture.values, expected)
+    assert_close(
+        ops.group_norm(picture, gamma, bias, 4, 1e-5), group_norm_in_float64(expected, gamma, bias, 4)
+    )
+    assert launches.count("moments") == 1
+
+
+@pytest.mark.parametrize("channels", [10, 320, 1280])
+@pytest.mark.parametrize("given", ["", "u", "bn", "ubn"])
+def test_layer_norm_with_additions(channels, given, draw, assert_close, launches):
+    x, gamma, beta = draw(2, 5, channels, mean=3), draw(channels), draw(channels)
+    terms = {"u": draw(2, 5, channels), "b": draw(2, 1, channels), "n": draw(channels)}
+    total, out = ops.layer_norm(
+        x, gamma, beta, 1e-5, *(terms[key] if key in given else None for key in "ubn")
+    )
+    expected = x.double() + sum(terms[key].double() for key in given if key != "n")
+    assert_close(out, F.layer_norm(expected, (channels,), gamma.double(), beta.double()))
+    assert_close(total, expected + (terms["n"].double() if "n" in given else 0))
+    assert launches == ["layer_norm"]
+
+
+def test_mismatched_shapes_raise_before_any_launch(draw, launches):
+    x, short = draw(2, 3, 3, 16), draw(8)
+    with pytest.raises(ValueError, match="other channels"):
+        ops.group_norm(ops.Picture(x), short, short, 2, 1e-5)
+    with pytest.raises(ValueError, match="other channels"):
+        ops.layer_norm(x, short, short, 1e-5)
+    with pytest.raises(ValueError, match="another shape"):
+        ops.finish(x, None, x[:1])
+    assert launches == []

@@ -1,0 +1,77 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from surestep import ops
+from surestep.ops.selfcheck import check_kernels
+
+
+def attention_in_float64(q, k, v, heads, lanes=1):
+    q, k, v = (
+        t.double().view(len(t), -1, lanes * heads, t.shape[2] // heads).transpose(1, 2) for t in (q, k, v)
+    )
+    mixed = (q @ k.transpose(2, 3) * q.shape[3] ** -0.5).softmax(3) @ v
+    return mixed.transpose(1, 2).reshape(len(q), -1, heads * q.shape[3])
+
+
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns"), [(1, 8, 8), (131, 72, 200), (300, 448, 136), (2200, 8, 72)]
+)
+def test_geglu(rows, depth, columns, draw, assert_close, launches, has_own_products):
+    x, weight, bias = draw(1, rows, depth), draw(2 * columns, depth, scale=2 * depth**-0.5), draw(2 * columns)
+    value, opening = F.linear(x.double(), weight.double(), bias.double()).chunk(2, -1)
+    assert_close(ops.geglu(x, weight, bias), value * F.gelu(opening))
+    assert launches == ["geglu" if has_own_products else "gate"]
+
+
+def test_geglu_is_right_far_into_both_tails(draw, assert_close):
+    x = draw(1, 64, 8, scale=0)
+    x[0, :, 0] = torch.tensor([sign * 1.38**power for sign in (-1, 1) for power in range(32)])
+    weight, bias = draw(16, 8, scale=0), draw(16, scale=0)
+    weight[8:, 0], bias[:8] = 1, 1
+    out = ops.geglu(x, weight, bias)[0, :, 0]
+    assert_close(out, F.gelu(x[0, :, 0].double()))
+    assert out[8:32].abs().max() < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "heads", "width"), [(1, 1, 1, 8), (70, 77, 3, 40), (65, 33, 2, 64), (9, 154, 2, 80)]
+)
+def test_attention_to_a_prompt(queries, keys, heads, width, draw, dtype, assert_close, launches):
+    q, (k, v) = draw(2, queries, heads * width), draw(2, keys, 2 * heads * width).chunk(2, -1)
+    assert_close(
+        ops.attention(q, k, v, heads, few_keys=True),
+        attention_in_float64(q, k.contiguous(), v.contiguous(), heads),
+    )
+    assert launches == ["attention"] * (dtype != torch.float32)
+
+
+@pytest.mark.parametrize("frames", [1, 25, 33])
+def test_attention_over_frames(frames, draw, dtype, assert_close, launches):
+    q, k, v = draw(2, frames * 3, 3 * 128).chunk(3, -1)
+    expected = attention_in_float64(q.contiguous(), k.contiguous(), v.contiguous(), 2, lanes=3)
+    assert_close(ops.attention(q, k, v, 2, lanes=3), expected)
+    assert launches == ["attention"] * (dtype != torch.float32)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(21, 21), (2, 8300)])
+def test_wide_attention(queries, keys, draw, dtype, assert_close, launches):
+    q, k, v = draw(2, queries, 264), draw(2, keys, 264), draw(2, keys, 264)
+    assert_close(ops.attention(q, k, v, 1), attention_in_float64(q, k, v, 1))
+    assert launches == ["softmax"] * 2 * (dtype != torch.float32)
+
+
+@pytest.mark.parametrize(("width", "options"), [(64, {"few_keys": True}), (64, {"lanes": 2}), (512, {})])
+def test_attention_survives_scores_beyond_fp16(width, options, draw, assert_close):
+    q, v = draw(1, 12, width, scale=200), draw(1, 12, width)
+    assert (q.double() @ q.double().transpose(1, 2)).max() > 65_504
+    assert_close(
+        ops.attention(q, q, v, 1, **options), attention_in_float64(q, q, v, 1, options.get("lanes", 1))
+    )
+
+
+def test_the_self_check_passes_and_covers_every_kernel(kernel_device, launches):
+    assert [check for check in check_kernels(kernel_device, (torch.float16,)) if not check.ok] == []
+    assert {"moments", "merge_moments", "affine", "layer_norm", "gate", "attention", "softmax"} <= set(
+        launches
+    )

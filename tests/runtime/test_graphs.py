@@ -1,0 +1,87 @@
+import pytest
+import torch
+from tiny_models import CASES, Twins, noise
+
+import surestep
+from surestep.runtime.graphs import MOST_GRAPHS
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_replay_follows_its_inputs_and_launches_nothing_from_python(name, launches):
+    twins = Twins(name, "cuda", torch.float16, graphs=True)
+    twins.agree(calls=2)
+    assert twins.report.graphs_captured == 1 and launches
+    launches.clear()
+    key, tensor = next(iter(twins.case.inputs(2, 8, 12).items()))
+    twins.agree(**{key: -tensor})
+    assert launches == []
+
+
+@pytest.mark.parametrize("timesteps", [(1, 500, 999), (0.5, 20.25, 700.5), tuple(torch.tensor([3, 60, 900]))])
+@pytest.mark.parametrize("name", ["ddpm", "sd15"])
+def test_one_graph_serves_every_timestep(name, timesteps):
+    twins = Twins(name, "cuda")
+    for timestep in timesteps:
+        twins.agree(timestep=timestep)
+    assert twins.report.graphs_captured == 1
+
+
+def test_graphs_are_used_only_where_asked_or_where_launches_dominate():
+    for twins in (Twins("sd15", "cuda", graphs=False), Twins("vae-decode", "cuda")):
+        twins.agree(calls=3)
+        assert twins.report.graphs_captured == 0
+
+
+def test_an_earlier_output_is_not_overwritten():
+    unet = surestep.accelerate(CASES["ddpm"].build("cuda"), strict=True)
+    sample = noise(1, 3, 8, 8).cuda()
+    outputs = [unet(sample, 1).sample for _ in range(3)]
+    unet(-sample, 1)
+    assert torch.equal(outputs[0], outputs[2]) and surestep.report(unet).graphs_captured == 1
+
+
+def test_graphs_are_bounded_and_old_sizes_still_work():
+    twins = Twins("ddpm", "cuda")
+    for batch in [*range(1, MOST_GRAPHS + 2), 3, 1]:
+        twins.agree((batch, 4, 4), calls=2)
+    # The first was dropped for the last, and captured again.
+    assert twins.report.graphs_captured == MOST_GRAPHS + 2
+
+
+def test_a_graph_never_reads_freed_weights():
+    twins = Twins("sd15", "cuda")
+    twins.agree(calls=3)
+    twins.fast.cpu()
+    torch.cuda.empty_cache()
+    twins.fast.cuda()
+    twins.agree(calls=3)
+    assert twins.report.graphs_captured == 2
+
+
+def test_restore_frees_the_graphs():
+    twins = Twins("sd15", "cuda")
+    twins.agree(calls=3)
+    held = torch.cuda.memory_allocated()
+    surestep.restore(twins.fast)
+    assert torch.cuda.memory_allocated() < held
+
+
+def test_a_new_size_compiles_nothing():
+    from surestep import kernels
+    from surestep.kernels.launch import Kernel
+
+    modules = [getattr(kernels, name) for name in kernels.__all__]
+    every = [value for module in modules for value in vars(module).values() if isinstance(value, Kernel)]
+
+    def count_compiled():
+        return sum(len(cache[0]) for kernel in every for cache in kernel.jitted.device_caches.values())
+
+    for name in ("sdxl", "svd", "video-vae-decode"):
+        twins = Twins(name, "cuda", torch.float16)
+        twins.agree((2, 16, 16))
+        compiled = count_compiled()
+        twins.agree((1, 7, 9))
+        twins.agree((3, 2, 34))
+        assert count_compiled() == compiled > 0
