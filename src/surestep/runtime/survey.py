@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from surestep.blocks import is_block, rewrite_for
+from surestep.blocks import is_block, lora, rewrite_for
 from surestep.blocks.call import Rewrite
 from surestep.ops.backend import forced_backend
 from surestep.runtime import layout, patching, probe
@@ -57,7 +57,7 @@ class Survey:
             self.foreign[module] = reason
         rewrite = rewrite_for(module, name)
         # A hook runs around a block's forward, so the block itself may still be rewritten.
-        if rewrite and not (reason and (why_altered(module) or not is_block(module))):
+        if rewrite and not (reason and (why_altered(module) or lora.is_lora(module))):
             if patching.installed(module) or patching.install(module, BlockForward(module)):
                 self.rewrites[module] = rewrite
                 return
