@@ -33,7 +33,7 @@ def test_conv_with_residual(size, draw, assert_picture, launches, has_own_produc
         draw(*size, 256),
     )
     picture = ops.conv(x, weight, bias, residual=residual)
-    assert launches == ["conv" if has_own_products else "moments"]
+    assert launches == (["conv", "coarsen"] if has_own_products else ["moments"])
     assert_picture(picture, conv_in_float64(x, weight, bias) + residual.double())
 
 
@@ -48,7 +48,7 @@ def test_conv_over_frames(frames, height, channels, draw, assert_picture, launch
     weight, bias = draw(channels, channels, 3, 1, 1, scale=(3 * channels) ** -0.5), draw(channels)
     scale = torch.linspace(0, 1, 2 * frames, device=x.device)
     picture = ops.conv_over_frames(x, weight, bias, frames, residual, scale)
-    assert launches == ["conv" if has_own_products else "moments"]
+    assert launches == (["conv", "coarsen"] if has_own_products else ["moments"])
     clips = x.double().unflatten(0, (2, frames)).permute(0, 4, 1, 2, 3)
     out = (
         F.conv3d(clips, weight.double(), bias.double(), padding=(1, 0, 0))
@@ -64,5 +64,6 @@ def test_upsample_conv(size, channels, layout, draw, assert_picture, launches, h
     x, bias = draw(*size, 64), draw(channels)
     weight = draw(channels, 64, 3, 3, scale=0.04).contiguous(memory_format=layout)
     picture = ops.upsample_conv(x, weight, bias)
-    assert launches == ["phase_filters", *["conv"] * 4 * (has_own_products and channels == 128)]
+    is_own = has_own_products and channels == 128
+    assert launches == ["phase_filters", *(["conv"] * 4 + ["coarsen"] if is_own else ["weave"])]
     assert_picture(picture, conv_in_float64(x.repeat_interleave(2, 1).repeat_interleave(2, 2), weight, bias))

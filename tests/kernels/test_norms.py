@@ -28,6 +28,22 @@ def test_group_norm_with_bias_and_silu(shape, groups, frames, draw, assert_close
     assert launches == ["moments", "merge_moments", "affine"]
 
 
+def test_group_norm_of_joined_pictures_with_a_group_across_the_seam(draw, assert_close):
+    x, joined, gamma, beta = draw(2, 20, 21, 80, mean=2), draw(2, 20, 21, 16), draw(96), draw(96)
+    out = ops.group_norm(ops.Picture(x), gamma, beta, 4, 1e-5, joined=ops.Picture(joined))
+    assert_close(out, group_norm_in_float64(torch.cat([x, joined], 3), gamma, beta, 4))
+
+
+def test_coarsened_moments_give_the_same_norm(draw, assert_close):
+    from surestep.kernels.moments import coarsen, take_moments
+
+    x = draw(2, 70, 3, 40) + draw(2, 70, 1, 1, scale=3)
+    gamma, beta = draw(40), draw(40)
+    tile_for_each_row = take_moments(x.view(140, 1, 3, 40)).view(2, 70, -1, 2)
+    out = ops.group_norm(ops.Picture(x, coarsen(tile_for_each_row)), gamma, beta, 4, 1e-5)
+    assert_close(out, group_norm_in_float64(x, gamma, beta, 4))
+
+
 @pytest.mark.parametrize("backend", ["triton", "torch"])
 def test_group_norm_keeps_the_variance_under_a_large_mean(backend, kernel_device, monkeypatch):
     monkeypatch.setenv("SURESTEP_KERNELS", backend)

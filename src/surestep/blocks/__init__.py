@@ -2,7 +2,16 @@
 
 from torch import nn
 
-from surestep.blocks import attention, layers, lora, resampling, resnet, transformer, video_transformer
+from surestep.blocks import (
+    attention,
+    layers,
+    lora,
+    resampling,
+    resnet,
+    transformer,
+    up_blocks,
+    video_transformer,
+)
 from surestep.blocks.call import Rewrite
 
 REWRITES: dict[type, Rewrite] = {
@@ -10,6 +19,7 @@ REWRITES: dict[type, Rewrite] = {
     **resampling.REWRITES,
     **resnet.REWRITES,
     **transformer.REWRITES,
+    **up_blocks.REWRITES,
     **video_transformer.REWRITES,
 }
 

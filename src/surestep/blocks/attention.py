@@ -80,7 +80,8 @@ def _project(call: Call, attn: Any, x: Tensor, context: Tensor | None) -> tuple[
         return layers.linear(call, attn.to_q, x), *layers.linear(call, attn.to_kv, context).chunk(2, -1)
     if context is None:
         return _linears(call, (attn.to_q, attn.to_k, attn.to_v), x)
-    return layers.linear(call, attn.to_q, x), *_linears(call, (attn.to_k, attn.to_v), context)
+    q = layers.linear(call, attn.to_q, x)
+    return q, *call.aside(lambda: _linears(call, (attn.to_k, attn.to_v), context), context)
 
 
 def _linears(call: Call, group: Sequence[Any], x: Tensor) -> tuple[Tensor, ...]:

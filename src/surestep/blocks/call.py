@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from surestep.blocks.side_stream import Result, SideStream
 from surestep.ops import Picture
 
 ScaleKey = tuple[nn.Module, Any]
@@ -41,11 +42,14 @@ class Call:
 
     # Layers that run code we do not know (a hook, a wrapper, a processor), each with the reason.
     foreign: Mapping[nn.Module, str]
+    # Blocks whose rewrite failed its probe, each with the reason.
+    barred: Mapping[nn.Module, str] = field(default_factory=dict)
     # No unknown code runs in this call, so nothing changes between blocks behind our backs.
     trusted: bool = False
     scales: Mapping[ScaleKey, Tensor] = field(default_factory=dict)
     fallbacks: dict[nn.Module, str] = field(default_factory=dict)
-    _derived: dict[str, tuple[weakref.ref[Tensor], int, Any]] = field(default_factory=dict)
+    side_stream: SideStream | None = None
+    _derived: dict[tuple[str, int], tuple[weakref.ref[Tensor], int, Any]] = field(default_factory=dict)
 
     def owns(self, layer: nn.Module, kind: type) -> bool:
         """Whether `layer` is a plain `kind`, whose work we may do ourselves instead of calling it."""
@@ -63,13 +67,17 @@ class Call:
         """An adapter's strength: in a trusted call a tensor, so that a graph follows its changes."""
         return self.scales.get(key, value)
 
+    def aside(self, work: Callable[[], Result], source: Tensor) -> Result:
+        """Do `work`, which reads only weights and `source`. In a graph it runs beside the main branch."""
+        return work() if self.side_stream is None else self.side_stream.run(work, source)
+
     def remember(self, name: str, source: Tensor, derived: Any) -> None:
-        """Keep something derived from `source` for the next block that is handed the same tensor."""
+        """Keep something derived from `source` for later blocks that are handed the same tensor."""
         if self.trusted and not source.is_inference():
-            self._derived[name] = (weakref.ref(source), source._version, derived)
+            self._derived[name, id(source)] = (weakref.ref(source), source._version, derived)
 
     def recall(self, name: str, source: Tensor) -> Any:
-        kept = self._derived.get(name)
+        kept = self._derived.get((name, id(source)))
         return kept[2] if kept and kept[0]() is source and kept[1] == source._version else None
 
     def picture(self, x: Tensor) -> Picture:

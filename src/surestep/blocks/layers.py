@@ -21,14 +21,14 @@ def linear_apart(call: Call, layer: Any, x: Tensor) -> tuple[Tensor, Tensor | No
 
 def pointwise(call: Call, layer: Any, x: Tensor) -> Tensor:
     """A linear layer or a 1×1 convolution, on a picture."""
-    if _is_pointwise(call, layer):
+    if is_pointwise(call, layer):
         return F.linear(x, layer.weight.flatten(1), layer.bias)
     return pointwise_apart(call, layer, x)[0]
 
 
 def pointwise_apart(call: Call, layer: Any, x: Tensor) -> tuple[Tensor, Tensor | None]:
     """The product, which is our own to overwrite, and the bias still to add."""
-    if _is_pointwise(call, layer):
+    if is_pointwise(call, layer):
         return F.linear(x, layer.weight.flatten(1)), layer.bias
     # Wrappers such as LoRA's are told apart by what they wrap.
     if any(isinstance(inner, nn.Conv2d) for inner in layer.modules()):
@@ -60,6 +60,10 @@ def is_same_conv(call: Call, layer: Any) -> bool:
     return _is_plain_conv(call, layer) and (layer.kernel_size, layer.stride, layer.padding) == shape
 
 
+def is_affine_group_norm(call: Call, norm: Any) -> bool:
+    return call.owns(norm, nn.GroupNorm) and norm.weight is not None and norm.bias is not None
+
+
 def group_norm(
     call: Call,
     norm: Any,
@@ -67,13 +71,22 @@ def group_norm(
     activation: nn.Module | None = None,
     bias: Tensor | None = None,
     overwrite: bool = False,
+    joined: Picture | None = None,
 ) -> Tensor:
-    """`activation(norm(x + bias))`."""
+    """`activation(norm(x + bias))`. Only a plain norm takes `joined`, as `ops.group_norm` does."""
     fused = False
-    if call.owns(norm, nn.GroupNorm) and norm.weight is not None and norm.bias is not None:
+    if is_affine_group_norm(call, norm):
         fused = activation is not None and call.owns(activation, nn.SiLU)
         out = ops.group_norm(
-            x, norm.weight, norm.bias, norm.num_groups, norm.eps, bias=bias, silu=fused, overwrite=overwrite
+            x,
+            norm.weight,
+            norm.bias,
+            norm.num_groups,
+            norm.eps,
+            bias=bias,
+            silu=fused,
+            overwrite=overwrite,
+            joined=joined,
         )
     else:
         channels = x.values.shape[3]
@@ -110,7 +123,7 @@ def _is_plain_conv(call: Call, layer: Any) -> bool:
     return True
 
 
-def _is_pointwise(call: Call, layer: Any) -> bool:
+def is_pointwise(call: Call, layer: Any) -> bool:
     if call.owns(layer, nn.Linear):
         return True
     shape = ((1, 1), (1, 1), (0, 0))
@@ -130,7 +143,7 @@ def _lone_conv(call: Call, layer: nn.Conv2d, input: Tensor) -> Tensor:
 
 
 def _lone_group_norm(call: Call, norm: Any, input: Tensor) -> Tensor:
-    if input.dim() != 4 or not call.owns(norm, nn.GroupNorm) or norm.weight is None or norm.bias is None:
+    if input.dim() != 4 or not is_affine_group_norm(call, norm):
         return type(norm).forward(norm, input)
     out = ops.group_norm(call.picture(input), norm.weight, norm.bias, norm.num_groups, norm.eps)
     return call.hand_on(Picture(out))

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-import torch
 import torch.nn.functional as F
-from diffusers.models.resnet import AlphaBlender, ResnetBlock2D, SpatioTemporalResBlock, TemporalResnetBlock
+from diffusers.models.resnet import ResnetBlock2D, SpatioTemporalResBlock, TemporalResnetBlock
 from torch import Tensor, nn
 
 from surestep import ops
 from surestep.blocks import layers
 from surestep.blocks.call import Call, Noise, NotUnderstoodError, Rewrite, Specimen, refuse_extras
+from surestep.blocks.time_mixer import require_usual_mixer, temporal_share
 from surestep.ops import Picture
 
 
@@ -17,43 +17,8 @@ def _resnet(
     call: Call, block: Any, input_tensor: Tensor, temb: Tensor | None, *args: Any, **kwargs: Any
 ) -> Tensor:
     refuse_extras(args, kwargs)
-    call.require_plain(block.dropout)
-    # A VAE's blocks have the kind "group", and no time embedding.
-    usual_kinds = ("default", "group") if block.time_emb_proj is None else ("default",)
-    if (
-        block.upsample is not None
-        or block.downsample is not None
-        or block.time_embedding_norm not in usual_kinds
-    ):
-        raise NotUnderstoodError("resamples, or scales by the time embedding")
-    if temb is not None and block.time_emb_proj is None:
-        raise NotUnderstoodError("was given a time embedding that it does not project")
-    x = call.picture(input_tensor)
-    hidden = layers.group_norm(call, block.norm1, x, block.nonlinearity)
-    inner, bias = layers.conv_apart(call, block.conv1, hidden)
-    del hidden
-    if block.time_emb_proj is not None:
-        bias = layers.add_biases(bias, _time_bias(call, block, temb))
-    hidden = layers.group_norm(call, block.norm2, inner, block.nonlinearity, bias, overwrite=True)
-    del inner
-    shortcut, shortcut_bias = x.values, None
-    if block.conv_shortcut is not None:
-        shortcut, shortcut_bias = layers.pointwise_apart(call, block.conv_shortcut, shortcut)
-    out = layers.conv(call, block.conv2, hidden, shortcut, shortcut_bias)
-    if block.output_scale_factor != 1:
-        out = Picture(out.values.div_(block.output_scale_factor))
-    return call.hand_on(out)
-
-
-def _time_bias(call: Call, block: Any, temb: Any) -> Tensor:
-    if getattr(block, "skip_time_act", False):
-        activated = temb
-    elif not call.owns(block.nonlinearity, nn.SiLU):
-        activated = block.nonlinearity(temb)
-    elif (activated := call.recall("time", temb)) is None:
-        activated = F.silu(temb)
-        call.remember("time", temb, activated)
-    return layers.linear(call, block.time_emb_proj, activated)
+    _require_usual(call, block, temb)
+    return _over_picture(call, block, input_tensor, None, temb)
 
 
 def _spatio_temporal_resnet(
@@ -63,28 +28,111 @@ def _spatio_temporal_resnet(
     temb: Tensor | None = None,
     image_only_indicator: Any = None,
 ) -> Tensor:
-    temporal = block.temporal_res_block
-    _require_usual_temporal(call, temporal)
-    share = temporal_share(call, block.time_mixer, image_only_indicator)
-    frames = image_only_indicator.shape[-1]
+    _require_usual_temporal(call, block)
+    return _over_frames(call, block, block.spatial_res_block(hidden_states, temb), temb, image_only_indicator)
+
+
+def joins(call: Call, block: Any, temb: Tensor | None) -> bool:
+    """Whether `run_joined` may stand in for calling `block`."""
+    if call.foreign or call.barred:
+        return False
+    try:
+        if type(block) is SpatioTemporalResBlock:
+            _require_usual_temporal(call, block)
+            block = block.spatial_res_block
+        if type(block) is not ResnetBlock2D:
+            return False
+        _require_usual(call, block, temb)
+    except NotUnderstoodError:
+        return False
+    return layers.is_affine_group_norm(call, block.norm1) and layers.is_pointwise(call, block.conv_shortcut)
+
+
+def run_joined(
+    call: Call, block: Any, x: Tensor, skip: Tensor, temb: Tensor | None, image_only_indicator: Any
+) -> Tensor:
+    """`block` on the channels of `x` followed by those of `skip`."""
+    if type(block) is ResnetBlock2D:
+        return _over_picture(call, block, x, skip, temb)
+    spatial = _over_picture(call, block.spatial_res_block, x, skip, temb)
+    return _over_frames(call, block, spatial, temb, image_only_indicator)
+
+
+def _over_picture(
+    call: Call, block: Any, first: Tensor, second: Tensor | None, temb: Tensor | None
+) -> Tensor:
+    x, joined = call.picture(first), None if second is None else call.picture(second)
+    hidden = layers.group_norm(call, block.norm1, x, block.nonlinearity, joined=joined)
+    inner, bias = layers.conv_apart(call, block.conv1, hidden)
+    del hidden
+    bias = _add_time(call, block, bias, temb)
+    hidden = layers.group_norm(call, block.norm2, inner, block.nonlinearity, bias, overwrite=True)
+    del inner
+    shortcut, shortcut_bias, projection = x.values, None, block.conv_shortcut
+    if joined is not None:
+        shortcut = ops.joined_product(x.values, joined.values, projection.weight.flatten(1))
+        shortcut_bias = projection.bias
+    elif projection is not None:
+        shortcut, shortcut_bias = layers.pointwise_apart(call, projection, shortcut)
+    out = layers.conv(call, block.conv2, hidden, shortcut, shortcut_bias)
+    if block.output_scale_factor != 1:
+        out = Picture(out.values.div_(block.output_scale_factor))
+    return call.hand_on(out)
+
+
+def _over_frames(
+    call: Call, block: Any, spatial: Tensor, temb: Tensor | None, image_only_indicator: Tensor
+) -> Tensor:
+    temporal, frames = block.temporal_res_block, image_only_indicator.shape[-1]
 
     def normalise(norm: Any, x: Picture, **options: Any) -> Tensor:
-        return ops.group_norm(
-            x, norm.weight, norm.bias, norm.num_groups, norm.eps, frames=frames, silu=True, **options
-        )
+        settings = (norm.weight, norm.bias, norm.num_groups, norm.eps)
+        return ops.group_norm(x, *settings, frames=frames, silu=True, **options)
 
-    x = call.picture(block.spatial_res_block(hidden_states, temb))
+    x = call.picture(spatial)
     inner = ops.conv_over_frames(normalise(temporal.norm1, x), temporal.conv1.weight, None, frames)
-    bias = temporal.conv1.bias
-    if temporal.time_emb_proj is not None:
-        bias = layers.add_biases(bias, _time_bias(call, temporal, temb))
+    bias = _add_time(call, temporal, temporal.conv1.bias, temb)
     hidden = normalise(temporal.norm2, inner, bias=bias, overwrite=True)
     # Blending x with x + h is x + share × h.
+    share = temporal_share(block.time_mixer, image_only_indicator)
     out = ops.conv_over_frames(hidden, temporal.conv2.weight, temporal.conv2.bias, frames, x.values, share)
     return call.hand_on(out)
 
 
-def _require_usual_temporal(call: Call, block: Any) -> None:
+def _add_time(call: Call, block: Any, bias: Tensor | None, temb: Any) -> Tensor | None:
+    """`bias` plus the block's projection of the time embedding."""
+    projection = block.time_emb_proj
+    if projection is None:
+        return bias
+
+    def add() -> Tensor | None:
+        if getattr(block, "skip_time_act", False):
+            activated = temb
+        elif not call.owns(block.nonlinearity, nn.SiLU):
+            activated = block.nonlinearity(temb)
+        elif (activated := call.recall("SiLU", temb)) is None:
+            activated = F.silu(temb)
+            call.remember("SiLU", temb, activated)
+        return layers.add_biases(bias, layers.linear(call, projection, activated))
+
+    return call.aside(add, temb)
+
+
+def _require_usual(call: Call, block: Any, temb: Tensor | None) -> None:
+    call.require_plain(block.dropout)
+    is_timed = block.time_emb_proj is not None
+    if block.upsample is not None or block.downsample is not None:
+        raise NotUnderstoodError("resamples")
+    # A VAE's blocks have the kind "group", and no time embedding.
+    if block.time_embedding_norm != "default" and (is_timed or block.time_embedding_norm != "group"):
+        raise NotUnderstoodError("does not simply add the time embedding")
+    if temb is not None and not is_timed:
+        raise NotUnderstoodError("was given a time embedding that it does not project")
+
+
+def _require_usual_temporal(call: Call, pair: Any) -> None:
+    require_usual_mixer(call, pair.time_mixer)
+    block = pair.temporal_res_block
     call.require_plain(block, *block.children())
     kinds = tuple(map(type, (block, block.norm1, block.norm2, block.conv1, block.conv2, block.nonlinearity)))
     usual = (TemporalResnetBlock, nn.GroupNorm, nn.GroupNorm, nn.Conv3d, nn.Conv3d, nn.SiLU)
@@ -99,23 +147,6 @@ def _require_usual_temporal(call: Call, block: Any) -> None:
 def _slides_over_frames(conv: nn.Conv3d) -> bool:
     settings = (conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.groups, conv.padding_mode)
     return settings == ((3, 1, 1), (1, 1, 1), (1, 0, 0), (1, 1, 1), 1, "zeros")
-
-
-def temporal_share(call: Call, mixer: Any, image_only_indicator: Tensor) -> Tensor:
-    """The weight that `mixer` gives its temporal input, in fp32, for each frame of each clip."""
-    if not call.owns(mixer, AlphaBlender) or mixer.merge_strategy not in (
-        "fixed",
-        "learned",
-        "learned_with_images",
-    ):
-        raise NotUnderstoodError("has an unusual time mixer")
-    alpha = mixer.mix_factor.float()
-    if mixer.merge_strategy != "fixed":
-        alpha = alpha.sigmoid()
-    if mixer.merge_strategy == "learned_with_images":
-        alpha = torch.where(image_only_indicator.flatten() != 0, 1.0, alpha)
-    share = alpha if mixer.switch_spatial_to_temporal_mix else 1 - alpha
-    return share.expand(image_only_indicator.numel())
 
 
 def _resnet_specimen(block: Any) -> Specimen:

@@ -16,7 +16,7 @@ from torch import Tensor
 from surestep.blocks import attention, layers
 from surestep.blocks.call import Call, Noise, NotUnderstoodError, Rewrite, Specimen
 from surestep.blocks.feed_forward import add_feed_forward
-from surestep.blocks.resnet import temporal_share
+from surestep.blocks.time_mixer import require_usual_mixer, temporal_share
 from surestep.blocks.transformer import from_tokens, to_tokens
 
 
@@ -32,10 +32,9 @@ def _model(
     context = encoder_hidden_states[::frames]
     for block in model.temporal_transformer_blocks:
         _require_usual(call, block, context)
-    share = (
-        temporal_share(call, model.time_mixer, image_only_indicator).view(-1, 1, 1).to(hidden_states.dtype)
-    )
+    require_usual_mixer(call, model.time_mixer)
 
+    share = temporal_share(model.time_mixer, image_only_indicator).view(-1, 1, 1).to(hidden_states.dtype)
     x = call.picture(hidden_states)
     tokens = to_tokens(call, model, x)
     frame_numbers = torch.arange(frames, device=tokens.device).repeat(clips)

@@ -8,16 +8,20 @@ from surestep.kernels.launch import Kernel, await_inputs, ceil_div
 from surestep.kernels.moments import MOMENT_PADDING
 
 _ROWS, _CHANNELS = 64, 64
+MERGE = (1024, 16)
 
 
 @Kernel
 def merge_moments_kernel(
     moments: tl.tensor,
+    joined_moments: tl.tensor,
     bias: tl.tensor,
     gamma: tl.tensor,
     beta: tl.tensor,
     affine: tl.tensor,
-    tiles: tl.int32,
+    x_tiles: tl.int32,
+    joined_tiles: tl.int32,
+    x_channels: tl.int32,
     frames: tl.int32,
     bias_stride: tl.int32,
     channels: tl.int32,
@@ -37,14 +41,19 @@ def merge_moments_kernel(
     count = tl.zeros((BLOCK,), tl.float32)
     mean = tl.zeros((BLOCK,), tl.float32)
     squares = tl.zeros((BLOCK,), tl.float32)
-    for start in range(0, frames * tiles * width, BLOCK):
+    for start in range(0, frames * tl.maximum(x_tiles, joined_tiles) * width, BLOCK):
         pair = start + tl.arange(0, BLOCK)
         tile, channel = pair // width, first_channel + pair % width
+        in_x = channel < x_channels
+        tiles = tl.where(in_x, x_tiles, joined_tiles)
+        columns = tl.where(in_x, x_channels, channels - x_channels)
+        column = tl.where(in_x, channel, channel - x_channels)
         live = tile < frames * tiles
-        record = moments + (first_sample * tiles + tile) * (channels + PADDING) * 2
-        part_count = tl.load(record + channels * 2, live, 0.0)
-        part_mean = tl.load(record + channel * 2, live, 0.0)
-        part_squares = tl.load(record + channel * 2 + 1, live, 0.0)
+        place = (first_sample * tiles + tile) * (columns + PADDING) * 2
+        record = tl.where(in_x, moments + place, joined_moments + place)
+        part_count = tl.load(record + columns * 2, live, 0.0)
+        part_mean = tl.load(record + column * 2, live, 0.0)
+        part_squares = tl.load(record + column * 2 + 1, live, 0.0)
         sample = first_sample + tile // tiles
         part_mean += tl.load(bias + sample * bias_stride + channel, live & has_bias, 0.0).to(tl.float32)
         share = part_count / tl.maximum(count + part_count, 1.0)
@@ -71,11 +80,14 @@ def merge_moments_kernel(
 @Kernel
 def affine_kernel(
     x: tl.tensor,
+    joined: tl.tensor,
     affine: tl.tensor,
     out: tl.tensor,
     rows: tl.int32,
     silu: tl.int32,
+    x_channels: int,
     channels: int,
+    JOINS: tl.constexpr,
     ROWS: tl.constexpr,
     CHANNELS: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -87,20 +99,25 @@ def affine_kernel(
     sample = (tile // tiles).to(tl.int64)
     channel = tl.program_id(0) % channel_blocks * CHANNELS + tl.arange(0, CHANNELS)[None, :]
     row = tile % tiles * ROWS + tl.arange(0, ROWS)[:, None]
-    offset = (sample * rows + row) * channels + channel
     live = (row < rows) & (channel < channels)
-    value = tl.load(x + offset, live).to(tl.float32)
+    position = sample * rows + row
+    value = tl.load(x + position * x_channels + channel, live & (channel < x_channels))
+    if JOINS:
+        joined += position * (channels - x_channels) + channel - x_channels
+        value = tl.where(channel < x_channels, value, tl.load(joined, live & (channel >= x_channels)))
     scale = tl.load(affine + sample * 2 * channels + channel, channel < channels)
     shift = tl.load(affine + (sample * 2 + 1) * channels + channel, channel < channels)
-    value = value * scale + shift
+    value = value.to(tl.float32) * scale + shift
     if silu:
         value = value / (1.0 + tl.exp(-value))
-    tl.store(out + offset, value, live)
+    tl.store(out + position * channels + channel, value, live)
 
 
 def group_norm(
     x: Tensor,
     moments: Tensor,
+    joined: Tensor,
+    joined_moments: Tensor,
     gamma: Tensor,
     beta: Tensor,
     groups: int,
@@ -110,8 +127,12 @@ def group_norm(
     silu: bool,
     out: Tensor,
 ) -> Tensor:
-    """Normalise `x + bias` over each group and each run of `frames` samples. `out` may be `x`."""
-    samples, height, width, channels = x.shape
+    """Normalise `x + bias` over each group and each run of `frames` samples. `out` may be `x`.
+
+    Those of `out`'s channels that `x` lacks come from `joined`.
+    """
+    samples, height, width, channels = out.shape
+    x_channels = x.shape[3]
     rows, device = height * width, x.device
     affine = torch.empty((samples, 2, channels), dtype=torch.float32, device=device)
     # A negative stride stands for no bias, which spares compiling a second variant.
@@ -119,16 +140,16 @@ def group_norm(
     merge_moments_kernel(
         device,
         samples // frames * groups,
-        (moments, gamma if bias is None else bias, gamma, beta, affine),
-        (moments.shape[1], frames, bias_stride, channels, groups),
-        (eps, 1024, MOMENT_PADDING),
-        warps=16,
+        (moments, joined_moments, gamma if bias is None else bias, gamma, beta, affine),
+        (moments.shape[1], joined_moments.shape[1], x_channels, frames, bias_stride, channels, groups),
+        (eps, MERGE[0], MOMENT_PADDING),
+        warps=MERGE[1],
     )
     affine_kernel(
         device,
         samples * ceil_div(rows, _ROWS) * ceil_div(channels, _CHANNELS),
-        (x, affine, out),
+        (x, joined, affine, out),
         (rows, int(silu)),
-        (channels, _ROWS, _CHANNELS),
+        (x_channels, channels, x_channels < channels, _ROWS, _CHANNELS),
     )
     return out

@@ -5,8 +5,6 @@ from torch import Tensor
 
 from surestep.kernels.launch import Kernel, await_inputs, ceil_div, given, next_power_of_two
 
-TILE, WARPS = 2048, 4
-
 
 @Kernel
 def layer_norm_kernel(
@@ -64,13 +62,14 @@ def layer_norm(
     flags = given(update, bias, next_bias)
     total = x.new_empty(x.shape) if any(flags) else x
     out = x.new_empty(x.shape)
-    block_rows = max(1, TILE // block)
+    warps = 2 if block <= 1024 else 4
+    block_rows = max(1, warps * 1024 // block)
     layer_norm_kernel(
         x.device,
         ceil_div(rows, block_rows),
         (x, *(x if term is None else term for term in (update, bias, next_bias)), gamma, beta, total, out),
         (rows, 1 if bias is None else x.numel() // bias.numel(), *flags),
         (channels, eps, any(flags), block, block_rows),
-        WARPS,
+        warps,
     )
     return total, out

@@ -14,7 +14,8 @@ from surestep.kernels.launch import Kernel, await_inputs, ceil_div, count_proces
 
 MOMENT_PADDING = 4  # One column is used; four keep the rows aligned to memory sectors.
 _ROWS, _CHANNELS = 64, 64
-_MOST_STEPS = 16
+_MOST_STEPS, _PROGRAMS_A_PROCESSOR = 16, 8
+_COARSENING = 64
 
 
 def empty_moments(samples: int, tiles: int, channels: int, device: torch.device) -> Tensor:
@@ -86,6 +87,47 @@ def _fold(values: tl.tensor, ROWS: tl.constexpr, CHANNELS: tl.constexpr) -> tl.t
     return tl.sum(values.reshape(4, ROWS // 4, CHANNELS), 0)
 
 
+@Kernel
+def coarsen_kernel(
+    fine: tl.tensor,
+    coarse: tl.tensor,
+    tiles: tl.int32,
+    channels: tl.int32,
+    TILES: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    PADDING: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    await_inputs(OVERLAP)
+    channel_blocks, runs = tl.cdiv(channels, CHANNELS), tl.cdiv(tiles, TILES)
+    run = (tl.program_id(0) // channel_blocks).to(tl.int64)
+    channel = tl.program_id(0) % channel_blocks * CHANNELS + tl.arange(0, CHANNELS)[None, :]
+    tile = run % runs * TILES + tl.arange(0, TILES)[:, None]
+    live = (tile < tiles) & (channel < channels)
+    fine += (run // runs * tiles + tile) * (channels + PADDING) * 2
+    counts = tl.load(fine + channels * 2, tile < tiles, 0.0)
+    means = tl.load(fine + channel * 2, live, 0.0)
+    squares = tl.load(fine + channel * 2 + 1, live, 0.0)
+    count = tl.sum(counts)
+    mean = tl.sum(means * counts, 0, keep_dims=True) / count
+    squares += counts * (means - mean) * (means - mean)
+    coarse += run * (channels + PADDING) * 2
+    tl.store(coarse + channel * 2, mean, channel < channels)
+    tl.store(coarse + channel * 2 + 1, tl.sum(squares, 0, keep_dims=True), channel < channels)
+    tl.store(coarse + channels * 2, count)
+
+
+def coarsen(fine: Tensor) -> Tensor:
+    """The same moments in fewer tiles. A convolution leaves thousands, and their merge has few programs."""
+    samples, tiles, channels = len(fine), fine.shape[1], fine.shape[2] - MOMENT_PADDING
+    coarse = empty_moments(samples, ceil_div(tiles, _COARSENING), channels, fine.device)
+    programs = samples * coarse.shape[1] * ceil_div(channels, 32)
+    coarsen_kernel(
+        fine.device, programs, (fine, coarse), (tiles, channels), (_COARSENING, 32, MOMENT_PADDING)
+    )
+    return coarse
+
+
 def take_moments(
     x: Tensor, bias: Tensor | None = None, scale: Tensor | None = None, residual: Tensor | None = None
 ) -> Tensor:
@@ -94,7 +136,7 @@ def take_moments(
     samples, height, width, channels = x.shape
     rows, device = height * width, x.device
     channel_blocks = ceil_div(channels, _CHANNELS)
-    tiles_to_fill_card = ceil_div(8 * count_processors(device), samples * channel_blocks)
+    tiles_to_fill_card = ceil_div(_PROGRAMS_A_PROCESSOR * count_processors(device), samples * channel_blocks)
     tile_rows = _ROWS * min(ceil_div(rows, _ROWS * tiles_to_fill_card), _MOST_STEPS)
     tiles = ceil_div(rows, tile_rows)
     moments = empty_moments(samples, tiles, channels, device)

@@ -1,10 +1,10 @@
-"""The four 2×2 filters that stand for a 3×3 convolution of a picture doubled by nearest neighbours."""
+"""A 3×3 convolution of a doubled picture as four 2×2 ones: their filters, and the weaving of their results."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from surestep.kernels.launch import Kernel, await_inputs, ceil_div
+from surestep.kernels.launch import Kernel, await_inputs, ceil_div, given
 
 _BLOCK = 512
 
@@ -61,4 +61,44 @@ def phase_filters(weight: Tensor) -> Tensor:
     out = weight.new_empty((4, channels, 2, 2, depth))
     constants = (channels, depth, weight.stride(1), weight.stride(3), _BLOCK)
     phase_filters_kernel(weight.device, ceil_div(channels * depth, _BLOCK), (weight, out), (), constants)
+    return out
+
+
+@Kernel
+def weave_kernel(
+    phases: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    height: tl.int32,
+    width: tl.int32,
+    has_bias: tl.int32,
+    channels: int,
+    PIXELS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    await_inputs(OVERLAP)
+    channel_blocks, runs = tl.cdiv(channels, CHANNELS), tl.cdiv(width, PIXELS)
+    channel = tl.program_id(0) % channel_blocks * CHANNELS + tl.arange(0, CHANNELS)[None, :]
+    x = tl.program_id(0) // channel_blocks % runs * PIXELS + tl.arange(0, PIXELS)[:, None]
+    line = (tl.program_id(0) // channel_blocks // runs).to(tl.int64)
+    y = line % height
+    # The lower and right phases look one pixel further, so they are read one row or column on.
+    source = (line // height * (height // 2 + 1) + (y + 1) // 2) * (width // 2 + 1) + (x + 1) // 2
+    live = (x < width) & (channel < channels)
+    value = tl.load(phases + (source * 4 + y % 2 * 2 + x % 2) * channels + channel, live).to(tl.float32)
+    value += tl.load(bias + channel, (channel < channels) & (has_bias > 0), 0.0)
+    tl.store(out + (line * width + x) * channels + channel, value, live)
+
+
+def weave(phases: Tensor, bias: Tensor | None, out: Tensor) -> Tensor:
+    """From [samples, h + 1, w + 1, 4 × channels] to `out`, [samples, 2 h, 2 w, channels]."""
+    samples, height, width, channels = out.shape
+    weave_kernel(
+        out.device,
+        samples * height * ceil_div(width, 16) * ceil_div(channels, 128),
+        (phases, out if bias is None else bias, out),
+        (height, width, *given(bias)),
+        (channels, 16, 128),
+    )
     return out

@@ -5,7 +5,7 @@ A kernel is chosen by the model's shape and the card, never by the input's size,
 """
 
 from surestep.ops.attend import attention
-from surestep.ops.convolve import bias_is_free, conv, conv_over_frames, upsample_conv
+from surestep.ops.convolve import bias_is_free, conv, conv_over_frames, joined_product, upsample_conv
 from surestep.ops.gating import gate, geglu
 from surestep.ops.norms import Picture, add_terms, finish, group_norm, layer_norm
 
@@ -20,6 +20,7 @@ __all__ = [
     "gate",
     "geglu",
     "group_norm",
+    "joined_product",
     "layer_norm",
     "upsample_conv",
 ]

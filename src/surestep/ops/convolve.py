@@ -27,7 +27,8 @@ def conv(
     if (weight.shape[2:], stride, padding) == ((3, 3), (1, 1), (1, 1)) and _suits_pictures(weight):
         if kernels := _own_kernels(x, weight, bias, residual):
             check_finish((*x.shape[:3], len(weight)), bias, residual, None)
-            return _own_conv(kernels, x, weight, bias, (1, 1), _PICTURE_TILING, residual, None)
+            out, moments = _own_conv(kernels, x, weight, bias, (1, 1), _PICTURE_TILING, residual, None)
+            return Picture(out, kernels.moments.coarsen(moments))
     if bias_is_free(x) or len(weight) % 8:  # Such few channels are a model's output: no norm follows.
         return finish(_library_conv(x, weight, bias, stride, padding), None, residual)
     return finish(_library_conv(x, weight, None, stride, padding), bias, residual)
@@ -57,8 +58,9 @@ def conv_over_frames(
             residual = residual.reshape(*clips.shape[:3], -1)
         tiling = _NARROW_CLIP_TILING if len(weight) <= 128 else _CLIP_TILING
         out, moments = _own_conv(kernels, clips, weight, bias, (1, 0), tiling, residual, dense(scale))
-        assert moments is not None
-        return Picture(out.view(shape), moments.view(samples, -1, *moments.shape[2:]))
+        return Picture(
+            out.view(shape), kernels.moments.coarsen(moments.view(samples, -1, *moments.shape[2:]))
+        )
     return finish(_library_conv(clips, weight, None, (1, 1), (1, 0)).view(shape), bias, residual, scale)
 
 
@@ -81,11 +83,14 @@ def upsample_conv(x: Tensor, weight: Tensor, bias: Tensor | None) -> Picture:
             kernels.conv.conv(
                 x, filters[phase], dense(bias), padding, place, moments, tiling, phase=(phase, 4)
             )
-        return Picture(out, moments)
+        return Picture(out, kernels.moments.coarsen(moments))
     early_bias = None
     if bias is not None and bias_is_free(x):
         early_bias, bias = bias.repeat(4), None
     phases = _library_conv(x, filters.flatten(0, 1).permute(0, 3, 1, 2), early_bias, (1, 1), (1, 1))
+    if kernels := kernels_for(phases, bias):
+        check_finish(out.shape, bias, None, None)
+        return Picture(kernels.upsample.weave(phases, dense(bias), out))
     # The lower and right phases look one pixel further, so they are read one row or column on.
     pixel, row = 4 * channels, 4 * channels * (width + 1)
     shape = (samples, height, 2, width, 2, channels)
@@ -94,6 +99,12 @@ def upsample_conv(x: Tensor, weight: Tensor, bias: Tensor | None) -> Picture:
     )
     torch.add(woven, 0 if bias is None else bias, out=out.view(shape))
     return Picture(out)
+
+
+def joined_product(x: Tensor, joined: Tensor, weight: Tensor) -> Tensor:
+    """A 1×1 convolution of the channels of `x` followed by those of `joined`, with `weight` as a matrix."""
+    first, second = weight.T.split((x.shape[3], joined.shape[3]))
+    return torch.mm(x.flatten(0, 2), first).addmm_(joined.flatten(0, 2), second).view(*x.shape[:3], -1)
 
 
 def _phase_filters(weight: Tensor) -> Tensor:
@@ -138,13 +149,13 @@ def _own_conv(
     tile_shape: tuple[int, ...],
     residual: Tensor | None,
     scale: Tensor | None,
-) -> Picture:
+) -> tuple[Tensor, Tensor]:
     tiling = kernels.conv.Tiling(*tile_shape)
     out = x.new_empty((*x.shape[:3], len(weight)))
     moments = kernels.conv.moments_for(x, len(weight), tiling)
     filters = weight.permute(0, 2, 3, 1).contiguous()
     kernels.conv.conv(x, filters, dense(bias), padding, out, moments, tiling, residual, scale)
-    return Picture(out, moments)
+    return out, moments
 
 
 def _library_conv(

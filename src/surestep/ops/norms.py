@@ -1,6 +1,6 @@
 """Normalisation, with the additions around it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -56,13 +56,17 @@ def group_norm(
     frames: int = 1,
     silu: bool = False,
     overwrite: bool = False,
+    joined: Picture | None = None,
 ) -> Tensor:
     """Normalise `x + bias` over each group and each run of `frames` samples, then apply SiLU if asked.
 
-    `bias` is [channels], [1, channels] or [samples, channels].
+    `joined`'s channels follow those of `x`. `bias` is [channels], [1, channels] or [samples, channels].
     """
-    values = x.values
+    values, others = x.values, None if joined is None else joined.values
     samples, height, width, channels = values.shape
+    if others is not None:
+        require(others.shape[:3] == (samples, height, width), "the joined pictures differ in size")
+        channels += others.shape[3]
     require(
         gamma.shape == beta.shape == (channels,) and channels % groups == 0, "the norm has other channels"
     )
@@ -70,13 +74,17 @@ def group_norm(
     require(
         bias is None or bias.shape in ((channels,), (1, channels), (samples, channels)), "a bias is amiss"
     )
-    if kernels := kernels_for(values, gamma, beta, bias):
-        values = values.contiguous()
-        moments = kernels.moments.take_moments(values) if x.moments is None else x.moments
-        out = values if overwrite else torch.empty_like(values)
-        return kernels.group_norm.group_norm(
-            values, moments, dense(gamma), dense(beta), groups, eps, dense(bias), frames, silu, out
+    if kernels := kernels_for(values, others, gamma, beta, bias):
+        first = _with_moments(kernels, x)
+        second = first if joined is None else _with_moments(kernels, joined)
+        out = (
+            first[0] if overwrite and joined is None else values.new_empty((samples, height, width, channels))
         )
+        return kernels.group_norm.group_norm(
+            *first, *second, dense(gamma), dense(beta), groups, eps, dense(bias), frames, silu, out
+        )
+    if others is not None:
+        values, overwrite = torch.cat([values, others], 3), True
     if values.dtype == torch.float32:
         bias = _centring(values, bias, groups, frames)
     if bias is not None:
@@ -85,6 +93,11 @@ def group_norm(
     clips = values.reshape(samples // frames, frames * height, width, channels).permute(0, 3, 1, 2)
     out = F.group_norm(clips, groups, gamma, beta, eps).permute(0, 2, 3, 1).contiguous().view(values.shape)
     return F.silu(out, inplace=True) if silu else out
+
+
+def _with_moments(kernels: Any, x: Picture) -> tuple[Tensor, Tensor]:
+    values = x.values.contiguous()
+    return values, kernels.moments.take_moments(values) if x.moments is None else x.moments
 
 
 def _centring(x: Tensor, bias: Tensor | None, groups: int, frames: int) -> Tensor:

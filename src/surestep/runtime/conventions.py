@@ -1,9 +1,7 @@
 """The models that we attach to, and what their arguments mean."""
 
-import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 from typing import Any
 
 import torch
@@ -18,15 +16,6 @@ MODELS = (*DENOISERS, Encoder, Decoder, TemporalDecoder)
 
 # Four guided SDXL pictures of 1024². Beyond it the card is the bottleneck, and a graph only holds memory.
 _MOST_LAUNCH_BOUND_POSITIONS = 8 * 128 * 128
-
-
-def by_name(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """All arguments as keywords."""
-    names = _parameter_names(type(model).forward)
-    named = dict(zip(names, args, strict=False))
-    if len(named) < len(args) or named.keys() & kwargs.keys():
-        raise TypeError("was given arguments that it does not take")
-    return named | kwargs
 
 
 def launches_dominate(model: nn.Module, named: dict[str, Any]) -> bool:
@@ -69,9 +58,3 @@ def lora_scale_applied(model: nn.Module, kwargs: dict[str, Any]) -> Iterator[dic
         yield kwargs | {"cross_attention_kwargs": extras}
     finally:
         unscale_lora_layers(model, scale)
-
-
-@cache
-def _parameter_names(forward: Any) -> list[str]:
-    parameters = list(inspect.signature(forward).parameters.values())[1:]
-    return [parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]

@@ -15,8 +15,6 @@ from surestep.runtime.patching import Patch
 class Running(NamedTuple):
     call: Call
     rewrites: Mapping[nn.Module, Rewrite]
-    # Blocks whose rewrite failed its probe, each with the reason.
-    barred: Mapping[nn.Module, str]
     declined: set[nn.Module]
 
 
@@ -35,7 +33,7 @@ def running(state: Running | None) -> Iterator[None]:
 def run_block(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     state = _running.get()
     if state is not None and module in state.rewrites and not torch.is_grad_enabled():
-        reason = state.barred.get(module)
+        reason = state.call.barred.get(module)
         if reason is None:
             try:
                 return state.rewrites[module].forward(state.call, module, *args, **kwargs)

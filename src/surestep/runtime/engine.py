@@ -13,6 +13,7 @@ from torch.nn.modules import module as torch_module
 
 from surestep.blocks import is_block, rewrite_for
 from surestep.blocks.call import Call
+from surestep.blocks.signatures import by_name
 from surestep.errors import NonFiniteError, SurestepError, one_line
 from surestep.ops.backend import why_no_kernels
 from surestep.runtime import arguments, conventions, graphs, probe
@@ -168,7 +169,7 @@ class Engine:
         if self.options.graphs is False or not sample.is_cuda:
             return None, None, 1.0
         try:
-            named = conventions.by_name(model, args, kwargs)
+            named = by_name(model, args, kwargs)
             if self.options.graphs == "auto" and not conventions.launches_dominate(model, named):
                 return None, None, 1.0
             conventions.timestep_as_tensor(model, named)
@@ -209,10 +210,16 @@ class Engine:
             if reason := probe.why_distrusted(model, rewrite, sample.device, sample.dtype):
                 barred = barred | {model: reason}
         assert self._scales is not None
+        scales = self._scales.tensors if trusted else {}
         call = Call(
-            survey.foreign, trusted, self._scales.tensors if trusted else {}, dict(survey.unreachable)
+            survey.foreign,
+            barred,
+            trusted,
+            scales,
+            dict(survey.unreachable),
+            graphs.side_stream(sample.device),
         )
-        state = Running(call, rewrites, barred, set())
+        state = Running(call, rewrites, set())
         # Only outside inference mode do tensors count the writes to them, which `Call.recall` relies on.
         with torch.inference_mode(False) if trusted else nullcontext(), torch.no_grad(), running(state):
             output = run_block(model, arguments.fresh(args), arguments.fresh(kwargs))

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from surestep.blocks.side_stream import SideStream
 from surestep.ops.backend import forced_backend
 from surestep.runtime import arguments
 
@@ -29,7 +30,7 @@ class Graph:
             self._inputs = arguments.tensors_in(own)
             self.graph = torch.cuda.CUDAGraph()
             torch.cuda.synchronize()
-            with torch.cuda.stream(_capture_stream(device)):
+            with torch.cuda.stream(_stream(device, "main")):
                 self.graph.capture_begin(pool, capture_error_mode="thread_local")
                 try:
                     self._output = run(own)
@@ -113,7 +114,13 @@ def key_for(named: dict[str, Any]) -> Hashable:
     )
 
 
+def side_stream(device: torch.device) -> SideStream | None:
+    """Only within a capture: outside one, switching streams costs the host more than it saves the card."""
+    is_capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    return SideStream(_stream(device, "side")) if is_capturing else None
+
+
 @cache
-def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    # One for the process: cuBLAS keeps a workspace for every stream that it meets.
+def _stream(device: torch.device, role: str) -> torch.cuda.Stream:
+    # The same ones for the whole process: cuBLAS keeps a workspace for every stream that it meets.
     return torch.cuda.Stream(device)

@@ -103,4 +103,6 @@ def _fill(block: nn.Module, noise: _NoiseSource) -> None:
 def _make_input(value: Any, noise: _NoiseSource) -> Any:
     if isinstance(value, Noise):
         return noise.draw(value)
+    if isinstance(value, tuple):
+        return tuple(_make_input(item, noise) for item in value)
     return noise.period.new_tensor(value) if isinstance(value, list) else value
