@@ -18,19 +18,19 @@ def attention_in_float64(q, k, v, heads, lanes=1):
     ("rows", "depth", "columns"), [(1, 8, 8), (131, 72, 200), (300, 448, 136), (2200, 8, 72)]
 )
 def test_geglu(rows, depth, columns, draw, assert_close, launches, has_own_products):
-    x, weight, bias = draw(1, rows, depth), draw(2 * columns, depth, scale=2 * depth**-0.5), draw(2 * columns)
+    x, weight, bias = draw(rows, depth), draw(2 * columns, depth, scale=2 * depth**-0.5), draw(2 * columns)
     value, opening = F.linear(x.double(), weight.double(), bias.double()).chunk(2, -1)
     assert_close(ops.geglu(x, weight, bias), value * F.gelu(opening))
     assert launches == ["geglu" if has_own_products else "gate"]
 
 
 def test_geglu_is_right_far_into_both_tails(draw, assert_close):
-    x = draw(1, 64, 8, scale=0)
-    x[0, :, 0] = torch.tensor([sign * 1.38**power for sign in (-1, 1) for power in range(32)])
+    x = draw(64, 8, scale=0)
+    x[:, 0] = torch.tensor([sign * 1.38**power for sign in (-1, 1) for power in range(32)])
     weight, bias = draw(16, 8, scale=0), draw(16, scale=0)
     weight[8:, 0], bias[:8] = 1, 1
-    out = ops.geglu(x, weight, bias)[0, :, 0]
-    assert_close(out, F.gelu(x[0, :, 0].double()))
+    out = ops.geglu(x, weight, bias)[:, 0]
+    assert_close(out, F.gelu(x[:, 0].double()))
     assert out[8:32].abs().max() < 1e-6
 
 

@@ -58,6 +58,7 @@ def is_one_key(call: Call, attn: Any, norm: nn.Module, context: Any) -> bool:
     return (
         isinstance(context, Tensor)
         and context.shape[1] == 1
+        and type(attn) is Attention
         and type(attn.processor) is AttnProcessor2_0
         and not any(layer in call.foreign for layer in (norm, attn.to_q, attn.to_k, attn.to_out[0]))
     )
@@ -85,10 +86,10 @@ def _project(call: Call, attn: Any, x: Tensor, context: Tensor | None) -> tuple[
 
 
 def _linears(call: Call, group: Sequence[Any], x: Tensor) -> tuple[Tensor, ...]:
-    if all(call.owns(layer, nn.Linear) and layer.bias is None for layer in group):
-        weight = packed([layer.weight for layer in group])
-        if weight is not None:
-            return F.linear(x, weight).chunk(len(group), -1)
+    found = [call.weights(layer, nn.Linear) for layer in group]
+    weights = [pair[0] for pair in found if pair and pair[1] is None]
+    if len(weights) == len(group) and (joint := packed(weights)) is not None:
+        return F.linear(x, joint).chunk(len(group), -1)
     return tuple(layers.linear(call, layer, x) for layer in group)
 
 
@@ -96,9 +97,9 @@ def _why_unusual(call: Call, attn: Any, context: Any) -> str | None:
     processor = attn.processor
     if type(processor) not in PROCESSORS:
         return f"has the processor {type(processor).__name__}"
-    if any(norm is not None for norm in (attn.spatial_norm, attn.norm_q, attn.norm_k, attn.norm_cross)):
+    if (attn.spatial_norm, attn.norm_q, attn.norm_k, attn.norm_cross) != (None,) * 4:
         return "has extra norms"
-    if attn.to_out[1] in call.foreign:
+    if call.foreign and attn.to_out[1] in call.foreign:
         return f"its dropout {call.foreign[attn.to_out[1]]}"
     if type(processor) is not IPAdapterAttnProcessor2_0:
         return (

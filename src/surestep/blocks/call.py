@@ -11,6 +11,7 @@ from surestep.blocks.side_stream import Result, SideStream
 from surestep.ops import Picture
 
 ScaleKey = tuple[nn.Module, Any]
+Weights = tuple[Tensor, Tensor | None]
 
 
 class NotUnderstoodError(Exception):
@@ -57,6 +58,15 @@ class Call:
             self.fallbacks[layer] = self.foreign[layer]
             return False
         return type(layer) is kind
+
+    def weights(self, layer: nn.Module, kind: type) -> Weights | None:
+        """The weight and bias of `layer`, if it is a plain `kind` that has them."""
+        if not self.owns(layer, kind):
+            return None
+        # Not as attributes: without a graph the host is the bottleneck, and `Module.__getattr__` is slow.
+        parameters = layer._parameters
+        weight = parameters.get("weight")
+        return (weight, parameters["bias"]) if weight is not None and "bias" in parameters else None
 
     def require_plain(self, *layers: nn.Module) -> None:
         for layer in layers:

@@ -6,62 +6,80 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from surestep import ops
-from surestep.blocks.call import Call, Rewrite
+from surestep.blocks.call import Call, Rewrite, Weights
 from surestep.ops import Picture
 
 
 def linear(call: Call, layer: Any, x: Tensor) -> Tensor:
-    return F.linear(x, layer.weight, layer.bias) if call.owns(layer, nn.Linear) else layer(x)
+    weights = call.weights(layer, nn.Linear)
+    return F.linear(x, *weights) if weights else layer(x)
 
 
 def linear_apart(call: Call, layer: Any, x: Tensor) -> tuple[Tensor, Tensor | None]:
     """The product, and the bias that the caller still has to add."""
-    return (F.linear(x, layer.weight), layer.bias) if call.owns(layer, nn.Linear) else (layer(x), None)
+    weights = call.weights(layer, nn.Linear)
+    return (F.linear(x, weights[0]), weights[1]) if weights else (layer(x), None)
 
 
 def pointwise(call: Call, layer: Any, x: Tensor) -> Tensor:
     """A linear layer or a 1×1 convolution, on a picture."""
-    if is_pointwise(call, layer):
-        return F.linear(x, layer.weight.flatten(1), layer.bias)
-    return pointwise_apart(call, layer, x)[0]
+    weights = pointwise_weights(call, layer)
+    return F.linear(x, *weights) if weights else pointwise_apart(call, layer, x)[0]
 
 
 def pointwise_apart(call: Call, layer: Any, x: Tensor) -> tuple[Tensor, Tensor | None]:
     """The product, which is our own to overwrite, and the bias still to add."""
-    if is_pointwise(call, layer):
-        return F.linear(x, layer.weight.flatten(1)), layer.bias
+    if weights := pointwise_weights(call, layer):
+        return F.linear(x, weights[0]), weights[1]
     # Wrappers such as LoRA's are told apart by what they wrap.
     if any(isinstance(inner, nn.Conv2d) for inner in layer.modules()):
         return _call_on_picture(layer, x), None
     return layer(x.flatten(1, 2)).unflatten(1, x.shape[1:3]).clone(), None
 
 
+def pointwise_weights(call: Call, layer: Any) -> Weights | None:
+    """The matrix and bias of a plain linear layer or 1×1 convolution."""
+    if weights := conv_weights(call, layer, size=1):
+        return weights[0].flatten(1), weights[1]
+    return call.weights(layer, nn.Linear)
+
+
 def conv(
     call: Call, layer: Any, x: Tensor, residual: Tensor | None = None, extra_bias: Tensor | None = None
 ) -> Picture:
     """`layer(x) + extra_bias + residual`."""
-    if not _is_plain_conv(call, layer):
-        return ops.finish(_call_on_picture(layer, x), extra_bias, residual)
-    return ops.conv(
-        x, layer.weight, add_biases(layer.bias, extra_bias), layer.stride, layer.padding, residual
-    )
+    if weights := conv_weights(call, layer):
+        return ops.conv(
+            x, weights[0], add_biases(weights[1], extra_bias), layer.stride, layer.padding, residual
+        )
+    return ops.finish(_call_on_picture(layer, x), extra_bias, residual)
 
 
 def conv_apart(call: Call, layer: Any, x: Tensor) -> tuple[Picture, Tensor | None]:
     """The convolution, which is our own to overwrite, and the bias still to add."""
-    if ops.bias_is_free(x) or not _is_plain_conv(call, layer):
-        return conv(call, layer, x), None
-    return ops.conv(x, layer.weight, None, layer.stride, layer.padding), layer.bias
+    if not ops.bias_is_free(x) and (weights := conv_weights(call, layer)):
+        return ops.conv(x, weights[0], None, layer.stride, layer.padding), weights[1]
+    return conv(call, layer, x), None
 
 
-def is_same_conv(call: Call, layer: Any) -> bool:
-    """Whether `layer` is a plain 3×3 convolution that keeps the size."""
-    shape = ((3, 3), (1, 1), (1, 1))
-    return _is_plain_conv(call, layer) and (layer.kernel_size, layer.stride, layer.padding) == shape
+def conv_weights(call: Call, layer: Any, size: int | None = None) -> Weights | None:
+    """Those of a plain convolution. With `size`, only of one with such a filter that keeps a picture's size."""
+    weights = call.weights(layer, nn.Conv2d)
+    if weights is None:
+        return None
+    usual = (layer.padding_mode, layer.groups, layer.dilation) == ("zeros", 1, (1, 1))
+    if not usual or isinstance(layer.padding, str):
+        call.fallbacks[layer] = "has an unusual padding, grouping or dilation"
+        return None
+    if size and (layer.kernel_size, layer.stride, layer.padding) != ((size, size), (1, 1), (size // 2,) * 2):
+        return None
+    return weights
 
 
-def is_affine_group_norm(call: Call, norm: Any) -> bool:
-    return call.owns(norm, nn.GroupNorm) and norm.weight is not None and norm.bias is not None
+def affine_weights(call: Call, norm: Any, kind: type) -> tuple[Tensor, Tensor] | None:
+    """Those of a plain norm that has both."""
+    weights = call.weights(norm, kind)
+    return (weights[0], weights[1]) if weights and weights[1] is not None else None
 
 
 def group_norm(
@@ -75,19 +93,10 @@ def group_norm(
 ) -> Tensor:
     """`activation(norm(x + bias))`. Only a plain norm takes `joined`, as `ops.group_norm` does."""
     fused = False
-    if is_affine_group_norm(call, norm):
+    if weights := affine_weights(call, norm, nn.GroupNorm):
         fused = activation is not None and call.owns(activation, nn.SiLU)
-        out = ops.group_norm(
-            x,
-            norm.weight,
-            norm.bias,
-            norm.num_groups,
-            norm.eps,
-            bias=bias,
-            silu=fused,
-            overwrite=overwrite,
-            joined=joined,
-        )
+        settings = (*weights, norm.num_groups, norm.eps)
+        out = ops.group_norm(x, *settings, bias=bias, silu=fused, overwrite=overwrite, joined=joined)
     else:
         channels = x.values.shape[3]
         out = _call_on_picture(norm, x.values if bias is None else x.values + bias.view(-1, 1, 1, channels))
@@ -103,31 +112,14 @@ def layer_norm(
     next_bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """As `ops.layer_norm`."""
-    if call.owns(norm, nn.LayerNorm) and norm.weight is not None and norm.bias is not None:
-        return ops.layer_norm(x, norm.weight, norm.bias, norm.eps, update, bias, next_bias)
+    if weights := affine_weights(call, norm, nn.LayerNorm):
+        return ops.layer_norm(x, *weights, norm.eps, update, bias, next_bias)
     total = ops.add_terms(x, update, bias)
     return ops.add_terms(total, None, next_bias), norm(total)
 
 
 def add_biases(first: Tensor | None, second: Tensor | None) -> Tensor | None:
     return second if first is None else first if second is None else first + second
-
-
-def _is_plain_conv(call: Call, layer: Any) -> bool:
-    if not call.owns(layer, nn.Conv2d):
-        return False
-    usual = (layer.padding_mode, layer.groups, layer.dilation) == ("zeros", 1, (1, 1))
-    if not usual or isinstance(layer.padding, str):
-        call.fallbacks[layer] = "has an unusual padding, grouping or dilation"
-        return False
-    return True
-
-
-def is_pointwise(call: Call, layer: Any) -> bool:
-    if call.owns(layer, nn.Linear):
-        return True
-    shape = ((1, 1), (1, 1), (0, 0))
-    return _is_plain_conv(call, layer) and (layer.kernel_size, layer.stride, layer.padding) == shape
 
 
 def _call_on_picture(layer: Any, x: Tensor) -> Tensor:
@@ -137,16 +129,15 @@ def _call_on_picture(layer: Any, x: Tensor) -> Tensor:
 
 
 def _lone_conv(call: Call, layer: nn.Conv2d, input: Tensor) -> Tensor:
-    if input.dim() != 4 or not _is_plain_conv(call, layer):
+    if input.dim() != 4 or not conv_weights(call, layer):
         return type(layer).forward(layer, input)
     return call.hand_on(conv(call, layer, call.picture(input).values))
 
 
-def _lone_group_norm(call: Call, norm: Any, input: Tensor) -> Tensor:
-    if input.dim() != 4 or not is_affine_group_norm(call, norm):
+def _lone_group_norm(call: Call, norm: nn.GroupNorm, input: Tensor) -> Tensor:
+    if input.dim() != 4 or not affine_weights(call, norm, nn.GroupNorm):
         return type(norm).forward(norm, input)
-    out = ops.group_norm(call.picture(input), norm.weight, norm.bias, norm.num_groups, norm.eps)
-    return call.hand_on(Picture(out))
+    return call.hand_on(Picture(group_norm(call, norm, call.picture(input))))
 
 
 # For the layers that a model calls itself, so that data is channels-last from its first layer to its last.

@@ -10,31 +10,31 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-# By address. A buffer lives as long as any weight that lies in it.
-_buffers: weakref.WeakValueDictionary[int, torch.UntypedStorage] = weakref.WeakValueDictionary()
+# By the storage of the first weight, so that a matrix is let go together with the weights that lie in it.
+_matrices: weakref.WeakKeyDictionary[torch.UntypedStorage, Tensor] = weakref.WeakKeyDictionary()
 
 
 def pack(weights: Sequence[Tensor]) -> None:
-    buffer = torch.cat([weight.detach() for weight in weights]).untyped_storage()
-    _buffers[buffer.data_ptr()] = buffer
-    start = 0
+    matrix = torch.cat([weight.detach() for weight in weights])
+    buffer, start = matrix.untyped_storage(), 0
     for weight in weights:
         weight.data = weight.new_empty(0).set_(buffer[start : start + weight.nbytes], 0, weight.shape)
         start += weight.nbytes
+    _matrices[weights[0].untyped_storage()] = matrix
 
 
 def packed(weights: Sequence[Tensor]) -> Tensor | None:
     """The weights as one matrix, if they lie end to end. Copying or moving a model unpacks them."""
-    first = weights[0]
-    address = first.data_ptr()
-    buffer = _buffers.get(address)
-    if buffer is None or buffer.nbytes() != first.nbytes * len(weights):
+    matrix = _matrices.get(weights[0].untyped_storage())
+    if matrix is None:
         return None
+    address, (rows, depth) = matrix.data_ptr(), matrix.shape
+    shape, step = (rows // len(weights), depth), matrix.nbytes // len(weights)
     for weight in weights:
-        if weight.data_ptr() != address or weight.shape != first.shape or not weight.is_contiguous():
+        if weight.data_ptr() != address or weight.shape != shape or not weight.is_contiguous():
             return None
-        address += first.nbytes
-    return first.new_empty(0).set_(buffer, 0, (len(first) * len(weights), first.shape[1]))
+        address += step
+    return matrix
 
 
 def unpack(weights: Sequence[Tensor]) -> None:

@@ -22,8 +22,8 @@ def _upsample(
     x = call.picture(hidden_states).values
     doubled = (2 * x.shape[1], 2 * x.shape[2])
     size = doubled if output_size is None else tuple(output_size)
-    if size == doubled and layers.is_same_conv(call, conv):
-        return call.hand_on(ops.upsample_conv(x, conv.weight, conv.bias))
+    if size == doubled and (weights := layers.conv_weights(call, conv, size=3)):
+        return call.hand_on(ops.upsample_conv(x, *weights))
     # PyTorch's channels-last interpolation stops at 2³¹ elements.
     too_large = len(x) * size[0] * size[1] * x.shape[3] >= 2**31
     enlarged = F.interpolate(hidden_states.contiguous() if too_large else hidden_states, size, mode="nearest")

@@ -45,7 +45,8 @@ def joins(call: Call, block: Any, temb: Tensor | None) -> bool:
         _require_usual(call, block, temb)
     except NotUnderstoodError:
         return False
-    return layers.is_affine_group_norm(call, block.norm1) and layers.is_pointwise(call, block.conv_shortcut)
+    has_plain_norm = layers.affine_weights(call, block.norm1, nn.GroupNorm) is not None
+    return has_plain_norm and layers.pointwise_weights(call, block.conv_shortcut) is not None
 
 
 def run_joined(

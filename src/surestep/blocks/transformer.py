@@ -53,8 +53,8 @@ def _block(
     del hidden
     cross = block.attn2
     if cross is not None:
-        if is_ours(cross, context, encoder_attention_mask) and attention.is_one_key(
-            call, cross, block.norm2, context
+        if attention.is_one_key(call, cross, block.norm2, context) and is_ours(
+            cross, context, encoder_attention_mask
         ):
             bias = layers.add_biases(bias, attention.attend_to_one_key(call, cross, context))
         else:

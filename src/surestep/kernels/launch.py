@@ -20,11 +20,6 @@ def count_processors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
-@cache
-def _overlaps_launches(device: torch.device) -> bool:
-    return torch.cuda.get_device_capability(device)[0] == 9
-
-
 def ceil_div(count: int, block: int) -> int:
     return (count + block - 1) // block
 
@@ -68,35 +63,43 @@ class Kernel:
         if not isinstance(self.jitted, JITFunction):
             self.jitted[(programs,)](*buffers, *sizes, *constants, False)
             return
-        if device.index != torch.cuda.current_device():
+        index = device.index
+        if index != torch._C._cuda_getDevice():
             with torch.cuda.device(device):
                 self(device, programs, buffers, sizes, constants, warps, stages)
             return
-        overlap = _overlaps_launches(device)
-        key = (device.index, warps, stages, constants, *map(_buffer_kind, buffers))
-        variant = self._variants.get(key)
-        if variant is None:
-            self._variants[key] = self.jitted[(programs,)](
+        # Triton's own dispatch, and its check of each pointer, cost the host more than most of these kernels
+        # cost the card.
+        key, addresses = [index, warps, stages, constants], []
+        for buffer in buffers:
+            if type(buffer) is TensorDescriptor:  # Its block shape follows from the constants.
+                key.append(buffer.base.dtype)
+                addresses.append(buffer)
+            else:
+                address = buffer.data_ptr()
+                key.append((buffer.dtype, "unaligned") if address % 16 else buffer.dtype)
+                addresses.append(address)
+        known = self._variants.get(tuple(key))
+        if known is None:
+            overlap = torch.cuda.get_device_capability(device)[0] == 9
+            variant = self.jitted[(programs,)](
                 *buffers, *sizes, *constants, overlap, num_warps=warps, num_stages=stages, launch_pdl=overlap
             )
+            self._variants[tuple(key)] = (
+                variant.run,
+                (variant.function, variant.packed_metadata),
+                overlap,
+                variant,
+            )
             return
-        # Triton's own dispatch would cost the host more than most of these kernels cost the card.
-        stream = torch._C._cuda_getCurrentRawStream(device.index)
-        variant.run(
-            *(programs, 1, 1, stream, variant.function, variant.packed_metadata, None, None, None),
-            *(*buffers, *sizes, *constants, overlap),
-        )
-
-
-def _buffer_kind(buffer: Any) -> Any:
-    if isinstance(buffer, torch.Tensor):
-        return buffer.dtype, buffer.data_ptr() % 16 == 0
-    return buffer.base.dtype  # a tensor descriptor, whose block shape follows from the constants
+        run, handles, overlap, _ = known
+        stream = torch._C._cuda_getCurrentRawStream(index)
+        run(programs, 1, 1, stream, *handles, None, None, None, *addresses, *sizes, *constants, overlap)
 
 
 def given(*buffers: torch.Tensor | None) -> list[int]:
     """Flags for optional buffers. With a stand-in for each absent one, a single variant serves every use."""
-    return [int(buffer is not None) for buffer in buffers]
+    return [0 if buffer is None else 1 for buffer in buffers]
 
 
 def tiles_of(tensor: torch.Tensor, block: tuple[int, ...]) -> Any:

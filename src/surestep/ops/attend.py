@@ -23,7 +23,7 @@ def attention(
     samples, rows, channels = q.shape
     width = channels // heads
     require(
-        k.shape == v.shape and (len(k), k.shape[2]) == (samples, heads * width), "keys do not fit queries"
+        k.shape == v.shape and (k.shape[0], k.shape[2]) == (samples, heads * width), "keys do not fit queries"
     )
     require(rows % (lanes or 1) == 0 and k.shape[1] % (lanes or 1) == 0, "the lanes are uneven")
     if q.dtype in HALVES and k.numel() and (kernels := kernels_for(q, k, v)):
@@ -48,15 +48,21 @@ def _even_rows(tokens: Tensor) -> Tensor:
 
 
 def _library_attention(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
-    if len(q) > _LARGEST_LIBRARY_BATCH:
+    if q.shape[0] > _LARGEST_LIBRARY_BATCH:
         slices = zip(*(t.split(_LARGEST_LIBRARY_BATCH) for t in (q, k, v)), strict=True)
         return torch.cat([_library_attention(*tensors, heads) for tensors in slices])
-    q, k, v = (t.unflatten(2, (heads, -1)).transpose(1, 2) for t in (q, k, v))
+    q, k, v = _by_head(q, heads), _by_head(k, heads), _by_head(v, heads)
     if _suits_cudnn(q, k):
         out = torch._scaled_dot_product_cudnn_attention(q, k, v, None, False)[0]
     else:
         out = F.scaled_dot_product_attention(q, k, v)
     return out.transpose(1, 2).flatten(2)
+
+
+def _by_head(tokens: Tensor, heads: int) -> Tensor:
+    (samples, rows, channels), (sample_step, row_step, step) = tokens.shape, tokens.stride()
+    width = channels // heads
+    return tokens.as_strided((samples, heads, rows, width), (sample_step, width * step, row_step, step))
 
 
 def _suits_cudnn(q: Tensor, k: Tensor) -> bool:

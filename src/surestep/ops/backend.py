@@ -2,6 +2,9 @@
 
 import importlib
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
@@ -15,11 +18,26 @@ _DTYPES = (*HALVES, torch.float32)
 _OLDEST_TRITON = (3, 6)
 
 
+_pinned: ContextVar[str | None] = ContextVar("surestep_backend", default=None)
+
+
 def forced_backend() -> str:
-    choice = os.environ.get("SURESTEP_KERNELS", "")
-    if choice not in ("", "triton", "torch"):
-        raise SurestepError(f"SURESTEP_KERNELS must be triton or torch, not {choice!r}")
+    choice = _pinned.get()
+    if choice is None:
+        choice = os.environ.get("SURESTEP_KERNELS", "")
+        if choice not in ("", "triton", "torch"):
+            raise SurestepError(f"SURESTEP_KERNELS must be triton or torch, not {choice!r}")
     return choice
+
+
+@contextmanager
+def pinned_backend() -> Iterator[None]:
+    """Read the environment once for a whole call of a model, and not for each of its operations."""
+    token = _pinned.set(forced_backend())
+    try:
+        yield
+    finally:
+        _pinned.reset(token)
 
 
 def why_no_kernels(device: torch.device) -> str | None:
@@ -29,11 +47,11 @@ def why_no_kernels(device: torch.device) -> str | None:
 
 def kernels_for(x: Tensor, *others: Tensor | None) -> Any:
     """The `surestep.kernels` package if it can serve these tensors, else `None`."""
-    device, dtype = x.device, x.dtype
-    if dtype not in _DTYPES or why_no_kernels(device) or not x.numel():
+    dtype, index = x.dtype, x.get_device()
+    if dtype not in _DTYPES or _why_no_kernels(x.device, forced_backend()) or not x.numel():
         return None
     for other in others:
-        if other is not None and (other.dtype != dtype or other.device != device):
+        if other is not None and (other.dtype is not dtype or other.get_device() != index):
             return None
     return _kernels()
 
@@ -43,9 +61,9 @@ def own_products(*tensors: Tensor) -> bool:
     x = tensors[0]
     if x.dtype not in HALVES or (x.is_cuda and not is_hopper(x.device)):
         return False
-    if x.dtype == torch.float16 and getattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False):
+    if x.dtype == torch.float16 and torch._C._get_cublas_allow_fp16_accumulation():
         return False
-    return all(tensor.data_ptr() % 16 == 0 for tensor in tensors)
+    return not any(tensor.data_ptr() % 16 for tensor in tensors)
 
 
 @cache

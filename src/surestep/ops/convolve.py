@@ -26,10 +26,10 @@ def conv(
     """`conv2d(x) + residual`."""
     if (weight.shape[2:], stride, padding) == ((3, 3), (1, 1), (1, 1)) and _suits_pictures(weight):
         if kernels := _own_kernels(x, weight, bias, residual):
-            check_finish((*x.shape[:3], len(weight)), bias, residual, None)
+            check_finish((*x.shape[:3], weight.shape[0]), bias, residual, None)
             out, moments = _own_conv(kernels, x, weight, bias, (1, 1), _PICTURE_TILING, residual, None)
             return Picture(out, kernels.moments.coarsen(moments))
-    if bias_is_free(x) or len(weight) % 8:  # Such few channels are a model's output: no norm follows.
+    if bias_is_free(x) or weight.shape[0] % 8:  # Such few channels are a model's output: no norm follows.
         return finish(_library_conv(x, weight, bias, stride, padding), None, residual)
     return finish(_library_conv(x, weight, None, stride, padding), bias, residual)
 
@@ -49,14 +49,14 @@ def conv_over_frames(
 ) -> Picture:
     """`conv3d(x) × scale + residual` for a (3, 1, 1) filter, over each run of `frames` samples."""
     samples, height, width, depth = x.shape
-    shape = (samples, height, width, len(weight))
+    shape = (samples, height, width, weight.shape[0])
     clips = x.reshape(samples // frames, frames, height * width, depth)
     weight = weight.squeeze(4)
-    if len(weight) <= _WIDEST_CLIP and (kernels := _own_kernels(clips, weight, bias, residual)):
+    if weight.shape[0] <= _WIDEST_CLIP and (kernels := _own_kernels(clips, weight, bias, residual)):
         check_finish(shape, bias, residual, scale)
         if residual is not None:
             residual = residual.reshape(*clips.shape[:3], -1)
-        tiling = _NARROW_CLIP_TILING if len(weight) <= 128 else _CLIP_TILING
+        tiling = _NARROW_CLIP_TILING if weight.shape[0] <= 128 else _CLIP_TILING
         out, moments = _own_conv(kernels, clips, weight, bias, (1, 0), tiling, residual, dense(scale))
         return Picture(
             out.view(shape), kernels.moments.coarsen(moments.view(samples, -1, *moments.shape[2:]))
@@ -70,7 +70,7 @@ def upsample_conv(x: Tensor, weight: Tensor, bias: Tensor | None) -> Picture:
     Each of the four pixels that a source pixel becomes (its phase) sees only 2×2 source pixels.
     """
     samples, height, width, _ = x.shape
-    channels = len(weight)
+    channels = weight.shape[0]
     filters = _phase_filters(weight)
     out = x.new_empty((samples, 2 * height, 2 * width, channels))
     if _suits_pictures(weight) and (kernels := _own_kernels(x, weight, bias, None)):
@@ -115,7 +115,7 @@ def _phase_filters(weight: Tensor) -> Tensor:
     taps = weight.permute(2, 3, 0, 1).to(
         torch.promote_types(weight.dtype, torch.float32), memory_format=torch.contiguous_format
     )
-    filters = weight.new_empty((2, 2, len(weight), 2, 2, weight.shape[1]))
+    filters = weight.new_empty((2, 2, weight.shape[0], 2, 2, weight.shape[1]))
     for y, row in enumerate(_merge_taps(taps)):
         for x, merged in enumerate(_merge_taps(row)):
             filters[y // 2, x // 2, :, y % 2, x % 2] = merged
@@ -129,13 +129,13 @@ def _merge_taps(taps: Tensor) -> tuple[Tensor, ...]:
 
 
 def _suits_pictures(weight: Tensor) -> bool:
-    return len(weight) % 128 == 0 and len(weight) <= _WIDEST_PICTURE and weight.shape[1] % 64 == 0
+    return weight.shape[0] % 128 == 0 and weight.shape[0] <= _WIDEST_PICTURE and weight.shape[1] % 64 == 0
 
 
 def _own_kernels(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None) -> Any:
     require(x.shape[3] == weight.shape[1], "the convolution has other channels")
     pictures = (x,) if residual is None else (x, residual)
-    if len(weight) % 8 or x.shape[3] % 8 or not all(picture.is_contiguous() for picture in pictures):
+    if weight.shape[0] % 8 or x.shape[3] % 8 or not all(picture.is_contiguous() for picture in pictures):
         return None
     return own_products(*pictures, weight) and kernels_for(x, weight, bias, residual)
 
@@ -151,8 +151,8 @@ def _own_conv(
     scale: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     tiling = kernels.conv.Tiling(*tile_shape)
-    out = x.new_empty((*x.shape[:3], len(weight)))
-    moments = kernels.conv.moments_for(x, len(weight), tiling)
+    out = x.new_empty((*x.shape[:3], weight.shape[0]))
+    moments = kernels.conv.moments_for(x, weight.shape[0], tiling)
     filters = weight.permute(0, 2, 3, 1).contiguous()
     kernels.conv.conv(x, filters, dense(bias), padding, out, moments, tiling, residual, scale)
     return out, moments

@@ -7,14 +7,14 @@ from surestep.ops.backend import kernels_for, own_products, require
 
 
 def geglu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`gate(linear(x))`."""
+    """`gate(linear(x))`, for `x` of [rows, channels]."""
     outputs, depth = weight.shape
     kernels = kernels_for(x, weight, bias)
     if kernels and bias is not None and depth % 8 == 0 and outputs % 16 == 0:
-        require(x.shape[-1] == depth and bias.shape == (outputs,), "the projection has other channels")
+        require(x.shape[1:] == (depth,) and bias.shape == (outputs,), "the projection has other channels")
         x, weight = x.contiguous(), weight.contiguous()
         if own_products(x, weight):
-            return kernels.geglu.geglu(x.view(-1, depth), weight, bias.contiguous()).view(*x.shape[:-1], -1)
+            return kernels.geglu.geglu(x, weight, bias.contiguous())
     return gate(F.linear(x, weight, bias))
 
 

@@ -51,7 +51,7 @@ _CASES: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
         [_PICTURE, (64, 64, 3, 1, 1), (64,)],
     ),
     "upsampling": (lambda x, w, g: _normed(ops.upsample_conv(x, w, g), g), [_PICTURE, _FILTER, (128,)]),
-    "GEGLU": (ops.geglu, [_TOKENS, (144, 64), (144,)]),
+    "GEGLU": (ops.geglu, [(70, 64), (144, 64), (144,)]),
     "gate": (ops.gate, [_TOKENS]),
     "attention to a prompt": (partial(ops.attention, heads=2, few_keys=True), [_TOKENS] * 3),
     "attention over frames": (partial(ops.attention, heads=1, lanes=5), [_TOKENS] * 3),

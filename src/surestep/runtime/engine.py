@@ -15,7 +15,7 @@ from surestep.blocks import is_block, rewrite_for
 from surestep.blocks.call import Call
 from surestep.blocks.signatures import by_name
 from surestep.errors import NonFiniteError, SurestepError, one_line
-from surestep.ops.backend import why_no_kernels
+from surestep.ops.backend import pinned_backend, why_no_kernels
 from surestep.runtime import arguments, conventions, graphs, probe
 from surestep.runtime.dispatch import Running, run_block, running
 from surestep.runtime.scales import Scales
@@ -54,11 +54,11 @@ class Engine:
             self._survey = self._scales = None
             self._graphs.reset()
 
-    def survey(self, model: nn.Module) -> Survey:
+    def survey(self, model: nn.Module, for_graph: bool = False) -> Survey:
         """The model as it is now. Graphs of any other state are dropped."""
         with self._lock:
             old = self._survey
-            if old is not None and old.snapshot.holds(model):
+            if old is not None and old.snapshot.holds(model, every_weight=for_graph):
                 return old
             on_card = self.device is not None and self.device.type == "cuda"
             self._survey = new = Survey(model, self.options.ignored, arranges=on_card)
@@ -74,7 +74,7 @@ class Engine:
         if reason := self._why_plain(model, inputs):
             self._fall_back("", reason, is_failure=reason != _NEEDS_GRADIENTS)
             return self._run_plain(model, args, kwargs)
-        with self._lock, torch.no_grad():
+        with self._lock, torch.no_grad(), pinned_backend():
             try:
                 with conventions.lora_scale_applied(model, kwargs) as unscaled:
                     output, magnitudes = self._run_fast(model, args, unscaled, inputs[0])
@@ -135,11 +135,11 @@ class Engine:
         # Replay first and check the model while the card works. A change drops the graph, and its result.
         if graph is not None and self._scales is not None and self._scales.refresh():
             output, magnitudes = graph.replay(named)
-            self.survey(model)
+            self.survey(model, for_graph=True)
             if self._graphs.get(key) is graph:
                 return _scaled(output, magnitudes, scale)
         del graph
-        survey = self.survey(model)
+        survey = self.survey(model, for_graph=key is not None)
         if self._scales is None or not self._scales.refresh():
             self._graphs.reset()
             self._scales = Scales(survey.names, sample.device)

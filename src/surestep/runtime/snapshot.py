@@ -1,6 +1,6 @@
 """Everything about a model that its forward can read, in a form that is quick to compare."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from itertools import chain
 from operator import attrgetter, is_
 from typing import Any
@@ -22,6 +22,8 @@ _BOOKKEEPING = set(vars(nn.Module())) - {
 # What wraps the model's forward runs outside ours, and holding it would keep the model alive.
 _AROUND_MODEL = {"forward", "_old_forward", "_surestep", "_hf_hook", "_diffusers_hook"}
 _AROUND_MODEL |= {"_forward_hooks", "_forward_pre_hooks"}
+_SAMPLING = 31
+_END = object()
 _code_of = attrgetter("forward", "__call__")
 
 
@@ -34,7 +36,7 @@ class Snapshot:
         processors = (module.processor for module in self._modules if isinstance(module, Attention))
         self._processor_classes = list({type(processor): None for processor in processors})
         # Live views: reading them again is one pass in C, where walking the tree would take milliseconds.
-        self._views: list[Iterable[Any]] = [vars(module).values() for module in self._modules]
+        self._views: list[Collection[Any]] = [vars(module).values() for module in self._modules]
         for module in (model, *self._modules):
             unread = (
                 _BOOKKEEPING | {scales.attribute_of(module)} | (_AROUND_MODEL if module is model else set())
@@ -42,15 +44,24 @@ class Snapshot:
             for name, value in vars(module).items():
                 if name not in unread:
                     self._watch(value)
-        self._values = self._read(model)
+        # Most hook tables are empty, and checking that they still are is cheaper than reading them.
+        self._empty = [view for view in self._views if not view]
+        self._views = [view for view in self._views if view]
+        self._values = list(self._read(model))
         self.tensors = [value for value in self._values if is_plain_tensor(value)] if watches_weights else []
-        self._placement = self._read_placement()
+        self._placement = _placement(self.tensors)
+        self._sampled_placement = _placement(self.tensors[::_SAMPLING])
 
-    def holds(self, model: nn.Module) -> bool:
-        """Whether nothing has changed. The contents of weights may have: nothing is derived from them."""
-        values = self._read(model)
-        unchanged = len(values) == len(self._values) and all(map(is_, values, self._values))
-        return unchanged and self._read_placement() == self._placement
+    def holds(self, model: nn.Module, every_weight: bool) -> bool:
+        """Whether nothing has changed. The contents of weights may have: nothing is derived from them.
+
+        Only a graph depends on where each weight lies. Otherwise a few show whether the model was moved.
+        """
+        if any(self._empty) or not all(map(is_, self._read(model), self._values)):
+            return False
+        if every_weight:
+            return _placement(self.tensors) == self._placement
+        return _placement(self.tensors[::_SAMPLING]) == self._sampled_placement
 
     def equals(self, other: "Snapshot") -> bool:
         """Whether the two differ only in which of several equal objects they saw."""
@@ -63,16 +74,20 @@ class Snapshot:
             for inner in view:
                 self._watch(inner)
 
-    def _read(self, model: nn.Module) -> list[Any]:
-        values = [value for name, value in vars(model).items() if name not in _AROUND_MODEL]
-        values += chain.from_iterable(self._views)
-        values += map(type, self._modules)
-        values += chain.from_iterable(map(_code_of, self._classes))
-        values += [kind.__call__ for kind in self._processor_classes]
-        return values
+    def _read(self, model: nn.Module) -> Iterable[Any]:
+        """Ends in a mark, so that a reading of another length differs somewhere."""
+        return chain(
+            (value for name, value in vars(model).items() if name not in _AROUND_MODEL),
+            chain.from_iterable(self._views),
+            map(type, self._modules),
+            chain.from_iterable(map(_code_of, self._classes)),
+            (kind.__call__ for kind in self._processor_classes),
+            [_END],
+        )
 
-    def _read_placement(self) -> tuple[list[Any], ...]:
-        return list(map(Tensor.data_ptr, self.tensors)), list(map(Tensor.stride, self.tensors))
+
+def _placement(tensors: list[Tensor]) -> tuple[list[Any], ...]:
+    return list(map(Tensor.data_ptr, tensors)), list(map(Tensor.stride, tensors))
 
 
 def _are_alike(first: Any, second: Any) -> bool:
