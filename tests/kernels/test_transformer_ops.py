@@ -35,7 +35,8 @@ def test_geglu_is_right_far_into_both_tails(draw, assert_close):
 
 
 @pytest.mark.parametrize(
-    ("queries", "keys", "heads", "width"), [(1, 1, 1, 8), (70, 77, 3, 40), (65, 33, 2, 64), (9, 154, 2, 80)]
+    ("queries", "keys", "heads", "width"),
+    [(1, 1, 1, 8), (70, 77, 3, 40), (65, 33, 2, 64), (9, 154, 2, 80), (66, 77, 2, 160)],
 )
 def test_attention_to_a_prompt(queries, keys, heads, width, draw, dtype, assert_close, launches):
     q, (k, v) = draw(2, queries, heads * width), draw(2, keys, 2 * heads * width).chunk(2, -1)

@@ -11,7 +11,6 @@ from tiny_models import CASES, Case, Twins, noise
 
 import surestep
 from surestep import blocks, ops
-from surestep.ops.selfcheck import distance
 
 RESNET = "down_blocks.0.resnets.0"
 TRANSFORMER = "down_blocks.0.attentions.0"

@@ -44,15 +44,11 @@ def pointwise_weights(call: Call, layer: Any) -> Weights | None:
     return call.weights(layer, nn.Linear)
 
 
-def conv(
-    call: Call, layer: Any, x: Tensor, residual: Tensor | None = None, extra_bias: Tensor | None = None
-) -> Picture:
-    """`layer(x) + extra_bias + residual`."""
+def conv(call: Call, layer: Any, x: Tensor, residual: Tensor | None = None) -> Picture:
+    """`layer(x) + residual`."""
     if weights := conv_weights(call, layer):
-        return ops.conv(
-            x, weights[0], add_biases(weights[1], extra_bias), layer.stride, layer.padding, residual
-        )
-    return ops.finish(_call_on_picture(layer, x), extra_bias, residual)
+        return ops.conv(x, *weights, layer.stride, layer.padding, residual)
+    return ops.finish(_call_on_picture(layer, x), None, residual)
 
 
 def conv_apart(call: Call, layer: Any, x: Tensor) -> tuple[Picture, Tensor | None]:

@@ -69,13 +69,12 @@ def _over_picture(
     bias = _add_time(call, block, bias, temb)
     hidden = layers.group_norm(call, block.norm2, inner, block.nonlinearity, bias, overwrite=True)
     del inner
-    shortcut, shortcut_bias, projection = x.values, None, block.conv_shortcut
+    shortcut, projection = x.values, block.conv_shortcut
     if joined is not None:
-        shortcut = ops.joined_product(x.values, joined.values, projection.weight.flatten(1))
-        shortcut_bias = projection.bias
+        shortcut = ops.joined_product(x.values, joined.values, projection.weight.flatten(1), projection.bias)
     elif projection is not None:
-        shortcut, shortcut_bias = layers.pointwise_apart(call, projection, shortcut)
-    out = layers.conv(call, block.conv2, hidden, shortcut, shortcut_bias)
+        shortcut = layers.pointwise(call, projection, shortcut)
+    out = layers.conv(call, block.conv2, hidden, shortcut)
     if block.output_scale_factor != 1:
         out = Picture(out.values.div_(block.output_scale_factor))
     return call.hand_on(out)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from surestep.kernels.launch import Kernel, await_inputs, ceil_div, next_power_of_two
 
-PROMPT, FRAMES = (64, 32, 4, 2), (32, 32, 2, 1)
+_KEYS = 32
 
 
 @Kernel
@@ -64,9 +64,10 @@ def attention_kernel(
 def attention(q: Tensor, k: Tensor, v: Tensor, heads: int, lanes: int | None) -> Tensor:
     """See `ops.attention`. Rows are evenly spaced, and alike in `k` and `v`."""
     samples, rows, channels = q.shape
-    block_queries, _KEYS, warps, stages = PROMPT if lanes is None else FRAMES
+    width = channels // heads
+    block_queries, warps, stages = (64, 4, 2) if lanes is None else (32, 1 if width <= 64 else 4, 1)
     lanes = lanes or 1
-    width, queries = channels // heads, rows // lanes
+    queries = rows // lanes
     out = q.new_empty(q.shape)
     attention_kernel(
         q.device,

@@ -8,7 +8,7 @@ from surestep.kernels.launch import Kernel, await_inputs, ceil_div
 from surestep.kernels.moments import MOMENT_PADDING
 
 _ROWS, _CHANNELS = 64, 64
-MERGE = (1024, 16)
+MERGE = (512, 4)
 
 
 @Kernel

@@ -14,7 +14,7 @@ from surestep.kernels.launch import Kernel, await_inputs, ceil_div, count_proces
 
 MOMENT_PADDING = 4  # One column is used; four keep the rows aligned to memory sectors.
 _ROWS, _CHANNELS = 64, 64
-_MOST_STEPS, _PROGRAMS_A_PROCESSOR = 16, 8
+_MOST_STEPS, _PROGRAMS_A_PROCESSOR = 16, 4
 _COARSENING = 64
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from surestep.ops.backend import HALVES, is_hopper, kernels_for, require
 
-_WIDEST_OWN_HEAD, _WIDEST_FUSED_HEAD = 128, 256
+_WIDEST_FUSED_HEAD = 256
 _LARGEST_LIBRARY_BATCH = 65_535  # PyTorch's attention kernels put the batch on a short grid axis.
 _MOST_SCORES = 2**26
 
@@ -27,7 +27,7 @@ def attention(
     )
     require(rows % (lanes or 1) == 0 and k.shape[1] % (lanes or 1) == 0, "the lanes are uneven")
     if q.dtype in HALVES and k.numel() and (kernels := kernels_for(q, k, v)):
-        if (few_keys or lanes) and width <= _WIDEST_OWN_HEAD:
+        if (few_keys or lanes) and width <= _WIDEST_FUSED_HEAD:
             if k.stride() != v.stride():
                 k, v = k.contiguous(), v.contiguous()
             return kernels.attention.attention(_even_rows(q), _even_rows(k), _even_rows(v), heads, lanes)

@@ -101,10 +101,12 @@ def upsample_conv(x: Tensor, weight: Tensor, bias: Tensor | None) -> Picture:
     return Picture(out)
 
 
-def joined_product(x: Tensor, joined: Tensor, weight: Tensor) -> Tensor:
+def joined_product(x: Tensor, joined: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """A 1×1 convolution of the channels of `x` followed by those of `joined`, with `weight` as a matrix."""
-    first, second = weight.T.split((x.shape[3], joined.shape[3]))
-    return torch.mm(x.flatten(0, 2), first).addmm_(joined.flatten(0, 2), second).view(*x.shape[:3], -1)
+    first, second = weight.split_with_sizes((x.shape[3], joined.shape[3]), 1)
+    return (
+        F.linear(x.flatten(0, 2), first, bias).addmm_(joined.flatten(0, 2), second.t()).view(*x.shape[:3], -1)
+    )
 
 
 def _phase_filters(weight: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from surestep.errors import SurestepError
 from surestep.ops.backend import forced_backend
 from surestep.runtime import attachment, pictures
 from surestep.runtime.attachment import join_names
-from surestep.runtime.engine import Options
+from surestep.runtime.ledger import Options
 from surestep.runtime.reporting import Report, report_on
 from surestep.runtime.survey import is_within
 

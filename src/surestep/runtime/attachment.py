@@ -10,7 +10,8 @@ from torch import nn
 from surestep.blocks import is_block
 from surestep.runtime import layout, patching
 from surestep.runtime.conventions import MODELS
-from surestep.runtime.engine import Engine, Options
+from surestep.runtime.engine import Engine
+from surestep.runtime.ledger import Options
 
 
 class ModelForward(patching.Patch):
@@ -68,7 +69,7 @@ def detach(model: nn.Module) -> None:
     forward = vars(model).pop("_surestep", None)
     if forward is None:
         return
-    device, forward.engine = forward.engine.device, None
+    device, forward.engine = forward.engine.ledger.device, None
     for module in model.modules():
         patching.uninstall(module)
     layout.disarrange(model.modules())

@@ -40,8 +40,7 @@ class Graph:
 
     def replay(self, named: dict[str, Any]) -> tuple[Any, Tensor]:
         """Start the call. Returns a copy of its output, and that output's largest magnitudes."""
-        for own, given in zip(self._inputs, arguments.tensors_in(named), strict=True):
-            own.copy_(given)
+        torch._foreach_copy_(self._inputs, arguments.tensors_in(named))
         self.graph.replay()
         return arguments.map_tensors(Tensor.clone, self._output), self._magnitudes
 
@@ -54,6 +53,13 @@ class Graphs:
         self._sightings: set[Hashable] = set()
         self._watchers: list[weakref.ref[Any]] = []
         self.refused: set[Hashable] = set()
+        self._settings: tuple[Any, ...] = ()
+
+    def follow_settings(self) -> None:
+        settings = _read_settings()
+        if settings != self._settings:
+            self._settings = settings
+            self.reset()
 
     def reset(self) -> None:
         for held in (self._graphs, self._sightings, self._watchers, self.refused):
@@ -94,14 +100,13 @@ class Graphs:
         return graph
 
 
-def key_for(named: dict[str, Any]) -> Hashable:
-    """All that a call depends on, but for the model and the contents of tensors."""
+def _read_settings() -> tuple[Any, ...]:
+    """The process-wide settings that choose kernels."""
     cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
     matmul = cuda.matmul
     # The older flags for TF32 raise once the newer ones have been set.
     newer_flags = hasattr(cudnn, "conv")
     return (
-        arguments.describe(named),
         forced_backend(),
         (matmul.fp32_precision, cudnn.conv.fp32_precision)
         if newer_flags

@@ -70,15 +70,15 @@ def _report_on_part(name: str, part: nn.Module) -> Report:
             why = "has a replaced forward" if is_wrapped(model) else "is not accelerated"
             report._notes[f"{path} {why}".strip()] = None
             continue
-        survey = engine.survey(model)
+        survey, ledger = engine.survey(model), engine.ledger
         taken = [survey.names[block] for block in survey.blocks if block in survey.rewrites]
-        report.blocks_fast += len({*taken, *[""] * is_block(model)} - engine.declined)
-        report.fast_calls += engine.fast_calls
-        report.plain_calls += engine.plain_calls
-        report.graphs_captured += engine.graphs_captured
+        report.blocks_fast += len({*taken, *[""] * is_block(model)} - ledger.declined)
+        report.fast_calls += ledger.fast_calls
+        report.plain_calls += ledger.plain_calls
+        report.graphs_captured += ledger.graphs_captured
         unreachable = {(survey.names[block], reason): None for block, reason in survey.unreachable.items()}
-        for block_name, reason in unreachable | engine.fallbacks:
+        for block_name, reason in unreachable | ledger.fallbacks:
             report.fallbacks.append(Fallback(name, join_names(path, block_name), reason))
-        if engine.device is not None and (no_kernels := why_no_kernels(engine.device)):
+        if ledger.device is not None and (no_kernels := why_no_kernels(ledger.device)):
             report._notes[f"on PyTorch ops: {no_kernels}"] = None
     return report

@@ -41,6 +41,11 @@ class Survey:
         self.snapshot = Snapshot(model, watches_weights=settled)
         self._barred: dict[tuple[Any, ...], dict[nn.Module, str]] = {}
 
+    def why_untrusted(self) -> str | None:
+        if self.model_alteration:
+            return f"it {self.model_alteration}"
+        return next((f"{self.names[module]} {reason}" for module, reason in self.foreign.items()), None)
+
     def barred(self, device: torch.device, dtype: torch.dtype) -> dict[nn.Module, str]:
         """The blocks whose rewrite fails its probe here, each with the reason."""
         key = (device, dtype, forced_backend())
