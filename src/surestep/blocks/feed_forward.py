@@ -17,13 +17,14 @@ def add_feed_forward(
     call: Call, block: Any, norm: nn.Module, ff: Any, x: Tensor, update: Tensor | None, bias: Tensor | None
 ) -> Tensor:
     """With `total = x + update + bias`, return `total + ff(norm(total))` in a new tensor."""
-    projection, last = _usual_layers(call, ff) or (None, None)
-    if last is None:
+    linears = _usual_layers(call, ff)
+    if linears is None:
         total, hidden = layers.layer_norm(call, norm, x, update, bias)
         if block._chunk_size is None:
             return total + ff(hidden)
         return total + _chunked_feed_forward(ff, hidden, block._chunk_dim, block._chunk_size)
 
+    projection, last = linears
     # The norm's pass adds the last layer's bias, and that layer's product adds the residual.
     first, second = call.weights(projection, nn.Linear), call.weights(last, nn.Linear)
     weight, last_bias = second if first and second else (None, None)

@@ -59,7 +59,7 @@ def conv_apart(call: Call, layer: Any, x: Tensor) -> tuple[Picture, Tensor | Non
 
 
 def conv_weights(call: Call, layer: Any, size: int | None = None) -> Weights | None:
-    """Those of a plain convolution. With `size`, only of one with such a filter that keeps a picture's size."""
+    """Those of a plain convolution. With `size`, only of one that wide that keeps a picture's size."""
     weights = call.weights(layer, nn.Conv2d)
     if weights is None:
         return None

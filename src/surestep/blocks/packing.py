@@ -18,7 +18,9 @@ def pack(weights: Sequence[Tensor]) -> None:
     matrix = torch.cat([weight.detach() for weight in weights])
     buffer, start = matrix.untyped_storage(), 0
     for weight in weights:
-        weight.data = weight.new_empty(0).set_(buffer[start : start + weight.nbytes], 0, weight.shape)
+        weight.data = weight.new_empty(0).set_(
+            buffer[start : start + weight.nbytes], 0, weight.shape, (matrix.shape[1], 1)
+        )
         start += weight.nbytes
     _matrices[weights[0].untyped_storage()] = matrix
 

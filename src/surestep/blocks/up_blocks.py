@@ -48,7 +48,7 @@ def _specimen(block: Any) -> Specimen:
     # Narrow, and with no transformer layers: the blocks within have specimens of their own.
     settings: dict[str, Any] = {"in_channels": 64, "prev_output_channel": 128, "out_channels": 32}
     settings |= {"temb_channels": 16, "num_layers": 2, "add_upsample": False}
-    inputs = {
+    inputs: dict[str, Any] = {
         "hidden_states": Noise((2, 128, 5, 6)),
         "res_hidden_states_tuple": (Noise((2, 64, 5, 6)), Noise((2, 32, 5, 6))),
         "temb": Noise((2, 16)),

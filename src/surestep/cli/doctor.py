@@ -55,8 +55,8 @@ def _describe_card() -> str:
     import torch
 
     card = torch.cuda.get_device_properties(torch.cuda.current_device())
-    memory = f"{card.total_memory / 2**30:.0f} GiB"
-    return f"{card.name}, sm_{card.major}{card.minor}, {memory}, CUDA {torch.version.cuda}, cuDNN {torch.backends.cudnn.version()}"
+    libraries = f"CUDA {torch.version.cuda}, cuDNN {torch.backends.cudnn.version()}"
+    return f"{card.name}, sm_{card.major}{card.minor}, {card.total_memory / 2**30:.0f} GiB, {libraries}"
 
 
 def _advice(versions: dict[str, str | None], has_card: bool, built_for_cuda: bool) -> list[str]:

@@ -1,8 +1,9 @@
 """`surestep generate`: its options, and the checks that need no model."""
 
 import re
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 import typer
 
@@ -12,7 +13,8 @@ from surestep.errors import SurestepError
 DEFAULT_MODEL = "google/ddpm-cifar10-32"
 
 
-class Request(NamedTuple):
+@dataclass(frozen=True)
+class Request:
     model: str
     prompt: str | None
     image: Any

@@ -1,7 +1,7 @@
 """Tensor functions, each with a plain PyTorch form and a choice of kernel.
 
 Channels come last: pictures are [samples, height, width, channels], tokens [samples, positions, channels].
-A kernel is chosen by the model's shape and the card, never by the input's size, so a new size compiles nothing.
+The model and the card choose a kernel, never the input's size, so a new size compiles nothing.
 """
 
 from surestep.ops.attend import attention

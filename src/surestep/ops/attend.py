@@ -50,7 +50,7 @@ def _even_rows(tokens: Tensor) -> Tensor:
 def _library_attention(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
     if q.shape[0] > _LARGEST_LIBRARY_BATCH:
         slices = zip(*(t.split(_LARGEST_LIBRARY_BATCH) for t in (q, k, v)), strict=True)
-        return torch.cat([_library_attention(*tensors, heads) for tensors in slices])
+        return torch.cat([_library_attention(q, k, v, heads) for q, k, v in slices])
     q, k, v = _by_head(q, heads), _by_head(k, heads), _by_head(v, heads)
     if _suits_cudnn(q, k):
         out = torch._scaled_dot_product_cudnn_attention(q, k, v, None, False)[0]

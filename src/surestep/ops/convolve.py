@@ -24,11 +24,11 @@ def conv(
     residual: Tensor | None = None,
 ) -> Picture:
     """`conv2d(x) + residual`."""
-    if (weight.shape[2:], stride, padding) == ((3, 3), (1, 1), (1, 1)) and _suits_pictures(weight):
-        if kernels := _own_kernels(x, weight, bias, residual):
-            check_finish((*x.shape[:3], weight.shape[0]), bias, residual, None)
-            out, moments = _own_conv(kernels, x, weight, bias, (1, 1), _PICTURE_TILING, residual, None)
-            return Picture(out, kernels.moments.coarsen(moments))
+    is_ours = _suits_pictures(weight) and (weight.shape[2:], stride, padding) == ((3, 3), (1, 1), (1, 1))
+    if is_ours and (kernels := _own_kernels(x, weight, bias, residual)):
+        check_finish((*x.shape[:3], weight.shape[0]), bias, residual, None)
+        out, moments = _own_conv(kernels, x, weight, bias, (1, 1), _PICTURE_TILING, residual, None)
+        return Picture(out, kernels.moments.coarsen(moments))
     if bias_is_free(x) or weight.shape[0] % 8:  # Such few channels are a model's output: no norm follows.
         return finish(_library_conv(x, weight, bias, stride, padding), None, residual)
     return finish(_library_conv(x, weight, None, stride, padding), bias, residual)

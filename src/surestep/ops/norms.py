@@ -86,12 +86,15 @@ def group_norm(
     if others is not None:
         values, overwrite = torch.cat([values, others], 3), True
     if values.dtype == torch.float32:
-        bias = _centring(values, bias, groups, frames)
-    if bias is not None:
-        bias = bias.view(-1, 1, 1, channels)
-        values = values.add_(bias) if overwrite else values + bias
-    clips = values.reshape(samples // frames, frames * height, width, channels).permute(0, 3, 1, 2)
-    out = F.group_norm(clips, groups, gamma, beta, eps).permute(0, 2, 3, 1).contiguous().view(values.shape)
+        out = _two_pass_group_norm(values, gamma, beta, groups, eps, bias, frames)
+    else:
+        if bias is not None:
+            bias = bias.view(-1, 1, 1, channels)
+            values = values.add_(bias) if overwrite else values + bias
+        clips = values.reshape(samples // frames, frames * height, width, channels).permute(0, 3, 1, 2)
+        out = (
+            F.group_norm(clips, groups, gamma, beta, eps).permute(0, 2, 3, 1).contiguous().view(values.shape)
+        )
     return F.silu(out, inplace=True) if silu else out
 
 
@@ -100,16 +103,21 @@ def _with_moments(kernels: Any, x: Picture) -> tuple[Tensor, Tensor]:
     return values, kernels.moments.take_moments(values) if x.moments is None else x.moments
 
 
-def _centring(x: Tensor, bias: Tensor | None, groups: int, frames: int) -> Tensor:
-    """`bias` less a rough mean of each group, which changes no norm.
+def _two_pass_group_norm(
+    x: Tensor, gamma: Tensor, beta: Tensor, groups: int, eps: float, bias: Tensor | None, frames: int
+) -> Tensor:
+    """PyTorch's channels-last GroupNorm sums raw squares one by one, which loses digits that fp32 has."""
+    samples, _, _, channels = x.shape
 
-    PyTorch's channels-last GroupNorm sums raw squares, and they cancel when the mean is large.
-    """
-    means = x[:, x.shape[1] // 2].mean(1)
-    shifted = means if bias is None else means + bias
-    centres = shifted.view(-1, frames, groups, x.shape[3] // groups).mean((1, 3), keepdim=True)
-    centres = centres.expand(-1, frames, -1, x.shape[3] // groups).reshape(means.shape)
-    return -centres if bias is None else bias - centres
+    def over_group(of_channels: Tensor) -> Tensor:
+        grouped = of_channels.view(-1, frames, groups, channels // groups)
+        return grouped.mean((1, 3), keepdim=True).expand_as(grouped).reshape(samples, 1, 1, channels)
+
+    means = x.mean((1, 2))
+    centre = over_group(means) if bias is None else over_group(means + bias) - bias.view(-1, 1, 1, channels)
+    out = torch.sub(x, centre, out=x.new_empty(x.shape))
+    scale = (over_group(out.square_().mean((1, 2))) + eps).rsqrt_().mul_(gamma)
+    return torch.addcmul(beta - centre * scale, x, scale, out=out)
 
 
 def layer_norm(

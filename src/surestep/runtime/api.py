@@ -30,8 +30,8 @@ def accelerate(
     """Make a diffusers pipeline or a module fast, in place, and return it. Call it again to change options.
 
     `ignore` names parts to leave alone, such as `"vae"` or `["text_encoder", "vae.encoder"]`. `graphs` says
-    when to use CUDA graphs: `"auto"` does where launches dominate. `strict` raises where the default would fall
-    back to diffusers' own code. `fp8` and `step_cache` are reserved, and raise if set.
+    when to use CUDA graphs: `"auto"` does where launches dominate. `strict` raises where the default would
+    fall back to diffusers' own code. `fp8` and `step_cache` are reserved, and raise if set.
     """
     if os.environ.get("SURESTEP_DISABLE", "") not in ("", "0"):
         return target
@@ -42,7 +42,7 @@ def accelerate(
     forced_backend()
     ignored = (ignore,) if isinstance(ignore, str) else tuple(ignore)
     # Within a bare module, names start at its children.
-    parts = {"": target} if isinstance(target, nn.Module) else _parts_of(target)
+    parts: dict[str, nn.Module] = {"": target} if isinstance(target, nn.Module) else _parts_of(target)
     _warn_of_unknown(ignored, parts)
     for part_name, part in parts.items():
         for path, model in attachment.models_in(part).items():

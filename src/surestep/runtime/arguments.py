@@ -1,7 +1,7 @@
 """Walk the containers of tensors that models take and return."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -33,7 +33,7 @@ def fresh(value: Any) -> Any:
     return map_tensors(lambda tensor: tensor, value)
 
 
-def describe(value: Any) -> Hashable:
+def describe(value: Any) -> tuple[Any, ...]:
     """All of `value` but its tensors' contents. Raises `TypeError` for an object that may hide state."""
     if type(value) is Tensor:
         return value.shape, value.dtype, value.device

@@ -1,4 +1,4 @@
-"""One accelerated model: the choice between the fast path and its own forward, and the check of the output."""
+"""One accelerated model: the choice of the fast path or its own forward, and the check of the output."""
 
 import threading
 import warnings

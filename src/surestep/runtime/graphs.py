@@ -102,15 +102,15 @@ class Graphs:
 
 def _read_settings() -> tuple[Any, ...]:
     """The process-wide settings that choose kernels."""
-    cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
-    matmul = cuda.matmul
+    backends: Any = torch.backends
+    cuda, cudnn, matmul = backends.cuda, backends.cudnn, backends.cuda.matmul
     # The older flags for TF32 raise once the newer ones have been set.
     newer_flags = hasattr(cudnn, "conv")
     return (
         forced_backend(),
         (matmul.fp32_precision, cudnn.conv.fp32_precision)
         if newer_flags
-        else (matmul.allow_tf32, cudnn.allow_tf32),  # type: ignore[attr-defined]
+        else (matmul.allow_tf32, cudnn.allow_tf32),
         getattr(matmul, "allow_fp16_accumulation", False),
         matmul.allow_fp16_reduced_precision_reduction,
         matmul.allow_bf16_reduced_precision_reduction,

@@ -19,9 +19,12 @@ def arrange(modules: Iterable[Any]) -> None:
         for module in modules:
             if type(module) in _FORMATS:
                 _make_channels_last(module)
-            elif weights := _joint_weights(module):
-                if packed(weights) is None and all(map(_may_move, weights)):
-                    pack(weights)
+            elif (
+                (weights := _joint_weights(module))
+                and packed(weights) is None
+                and all(map(_may_move, weights))
+            ):
+                pack(weights)
 
 
 def disarrange(modules: Iterable[Any]) -> None:
@@ -62,7 +65,7 @@ def _make_contiguous(conv: Any, *_: Any) -> None:
 
 
 def _may_move(weight: Tensor) -> bool:
-    """Whether nothing else points into the weight's storage: a write through such a view must not get lost."""
+    """Whether nothing else points into the weight's storage: a write through a view must not get lost."""
     if type(weight) is not nn.Parameter or weight.is_inference():
         return False
     storage = weight.untyped_storage()

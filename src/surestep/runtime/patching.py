@@ -1,4 +1,4 @@
-"""Replace a module's `forward` from the inside, leaving its class, its hooks and its signature as they are."""
+"""Replace a module's `forward` from the inside, leaving its class, hooks and signature as they are."""
 
 import inspect
 import weakref

@@ -1,7 +1,7 @@
 """Compare a rewrite with the block's own forward, once for each configuration, type and device.
 
-The comparison runs on a new block with weights and inputs from a private generator, so it needs nothing of the
-user's: no hook fires, no weight has to be loaded, and the random state stays as it is.
+The comparison runs on a new block with weights and inputs from a private generator, so it needs nothing of
+the user's: no hook fires, no weight has to be loaded, and the random state stays as it is.
 """
 
 import math

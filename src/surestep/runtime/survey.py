@@ -62,11 +62,14 @@ class Survey:
             self.foreign[module] = reason
         rewrite = rewrite_for(module, name)
         # A hook runs around a block's forward, so the block itself may still be rewritten.
-        if rewrite and not (reason and (why_altered(module) or lora.is_lora(module))):
-            if patching.installed(module) or patching.install(module, BlockForward(module)):
-                self.rewrites[module] = rewrite
-                return
-        if is_block(module):
+        is_altered = reason and (why_altered(module) or lora.is_lora(module))
+        if (
+            rewrite
+            and not is_altered
+            and (patching.installed(module) or patching.install(module, BlockForward(module)))
+        ):
+            self.rewrites[module] = rewrite
+        elif is_block(module):
             self.unreachable[module] = reason or f"is a {type(module).__name__}, a subclass"
 
 
