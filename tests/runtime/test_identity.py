@@ -17,14 +17,12 @@ from tiny_models import CASES, Twins, noise
 import surestep
 from surestep.blocks.packing import packed
 from surestep.ops.selfcheck import distance
-from surestep.runtime import layout
 
 
 @pytest.fixture
 def twins(device):
-    """After a first run, and with weights laid out as on a card."""
+    """After a first run, which packs and re-lays weights."""
     twins = Twins("sd15", device)
-    layout.arrange(twins.fast.modules())
     twins.agree(calls=3)
     attn = twins.fast.mid_block.attentions[0].transformer_blocks[0].attn1
     assert packed([attn.to_q.weight, attn.to_k.weight, attn.to_v.weight]) is not None
@@ -60,7 +58,6 @@ def test_saving_keeps_every_weight(way, twins, tmp_path):
 def test_a_weight_with_a_view_of_it_is_not_moved(device):
     twins = Twins("sd15", device)
     views = [twins.plain.state_dict(), twins.fast.state_dict()]
-    layout.arrange(twins.fast.modules())
     twins.follow(lambda model: [weight.mul_(1.1) for weight in views[model is twins.fast].values()])
 
 

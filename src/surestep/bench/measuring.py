@@ -62,7 +62,10 @@ class Subject:
         return {}
 
     def measure(self, reference: str) -> dict[str, Any]:
-        is_long = self.workload in PIPELINES and self.workload != "cifar-pipeline"
+        is_long = self.workload in PIPELINES and (self.workload, self.device.type) != (
+            "cifar-pipeline",
+            "cuda",
+        )
         self._release()
         if self.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats()

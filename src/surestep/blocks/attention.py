@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch.nn.functional as F
 from diffusers.models.attention_processor import (
     Attention,
     AttnProcessor2_0,
@@ -89,7 +88,7 @@ def _linears(call: Call, group: Sequence[Any], x: Tensor) -> tuple[Tensor, ...]:
     found = [call.weights(layer, nn.Linear) for layer in group]
     weights = [pair[0] for pair in found if pair and pair[1] is None]
     if len(weights) == len(group) and (joint := packed(weights)) is not None:
-        return F.linear(x, joint).chunk(len(group), -1)
+        return ops.linear(x, joint).chunk(len(group), -1)
     return tuple(layers.linear(call, layer, x) for layer in group)
 
 

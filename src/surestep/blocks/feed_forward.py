@@ -36,7 +36,7 @@ def add_feed_forward(
         # Rows are independent, so any split saves the memory that `enable_forward_chunking` asks to save.
         slices = zip(*(rows.chunk(_CHUNKS) for rows in slices[0]), strict=True)
     for rows, sums in slices:
-        sums.addmm_(ops.geglu(rows, *first), weight.t())
+        ops.add_linear(sums, ops.geglu(rows, *first), weight)
     return total
 
 

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from surestep import ops
@@ -12,25 +11,25 @@ from surestep.ops import Picture
 
 def linear(call: Call, layer: Any, x: Tensor) -> Tensor:
     weights = call.weights(layer, nn.Linear)
-    return F.linear(x, *weights) if weights else layer(x)
+    return ops.linear(x, *weights) if weights else layer(x)
 
 
 def linear_apart(call: Call, layer: Any, x: Tensor) -> tuple[Tensor, Tensor | None]:
     """The product, and the bias that the caller still has to add."""
     weights = call.weights(layer, nn.Linear)
-    return (F.linear(x, weights[0]), weights[1]) if weights else (layer(x), None)
+    return (ops.linear(x, weights[0]), weights[1]) if weights else (layer(x), None)
 
 
 def pointwise(call: Call, layer: Any, x: Tensor) -> Tensor:
     """A linear layer or a 1×1 convolution, on a picture."""
     weights = pointwise_weights(call, layer)
-    return F.linear(x, *weights) if weights else pointwise_apart(call, layer, x)[0]
+    return ops.linear(x, *weights) if weights else pointwise_apart(call, layer, x)[0]
 
 
 def pointwise_apart(call: Call, layer: Any, x: Tensor) -> tuple[Tensor, Tensor | None]:
     """The product, which is our own to overwrite, and the bias still to add."""
     if weights := pointwise_weights(call, layer):
-        return F.linear(x, weights[0]), weights[1]
+        return ops.linear(x, weights[0]), weights[1]
     # Wrappers such as LoRA's are told apart by what they wrap.
     if any(isinstance(inner, nn.Conv2d) for inner in layer.modules()):
         return _call_on_picture(layer, x), None

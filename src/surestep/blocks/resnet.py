@@ -71,7 +71,7 @@ def _over_picture(
     del inner
     shortcut, projection = x.values, block.conv_shortcut
     if joined is not None:
-        shortcut = ops.joined_product(x.values, joined.values, projection.weight.flatten(1), projection.bias)
+        shortcut = ops.joined_linear(x.values, joined.values, projection.weight.flatten(1), projection.bias)
     elif projection is not None:
         shortcut = layers.pointwise(call, projection, shortcut)
     out = layers.conv(call, block.conv2, hidden, shortcut)

@@ -5,12 +5,14 @@ The model and the card choose a kernel, never the input's size, so a new size co
 """
 
 from surestep.ops.attend import attention
-from surestep.ops.convolve import bias_is_free, conv, conv_over_frames, joined_product, upsample_conv
+from surestep.ops.convolve import bias_is_free, conv, conv_over_frames, upsample_conv
 from surestep.ops.gating import gate, geglu
 from surestep.ops.norms import Picture, add_terms, finish, group_norm, layer_norm
+from surestep.ops.products import add_linear, joined_linear, linear
 
 __all__ = [
     "Picture",
+    "add_linear",
     "add_terms",
     "attention",
     "bias_is_free",
@@ -20,7 +22,8 @@ __all__ = [
     "gate",
     "geglu",
     "group_norm",
-    "joined_product",
+    "joined_linear",
     "layer_norm",
+    "linear",
     "upsample_conv",
 ]

@@ -71,6 +71,8 @@ def upsample_conv(x: Tensor, weight: Tensor, bias: Tensor | None) -> Picture:
     """
     samples, height, width, _ = x.shape
     channels = weight.shape[0]
+    if 2 * samples * height * width < channels and not kernels_for(x):  # Deriving filters would cost more.
+        return conv(x.repeat_interleave(2, 1).repeat_interleave(2, 2), weight, bias)
     filters = _phase_filters(weight)
     out = x.new_empty((samples, 2 * height, 2 * width, channels))
     if _suits_pictures(weight) and (kernels := _own_kernels(x, weight, bias, None)):
@@ -99,14 +101,6 @@ def upsample_conv(x: Tensor, weight: Tensor, bias: Tensor | None) -> Picture:
     )
     torch.add(woven, 0 if bias is None else bias, out=out.view(shape))
     return Picture(out)
-
-
-def joined_product(x: Tensor, joined: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """A 1×1 convolution of the channels of `x` followed by those of `joined`, with `weight` as a matrix."""
-    first, second = weight.split_with_sizes((x.shape[3], joined.shape[3]), 1)
-    return (
-        F.linear(x.flatten(0, 2), first, bias).addmm_(joined.flatten(0, 2), second.t()).view(*x.shape[:3], -1)
-    )
 
 
 def _phase_filters(weight: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from surestep.ops.backend import kernels_for, own_products, require
+from surestep.ops.products import linear
 
 
 def geglu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -15,7 +16,7 @@ def geglu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         x, weight = x.contiguous(), weight.contiguous()
         if own_products(x, weight):
             return kernels.geglu.geglu(x, weight, bias.contiguous())
-    return gate(F.linear(x, weight, bias))
+    return gate(linear(x, weight, bias))
 
 
 def gate(x: Tensor) -> Tensor:

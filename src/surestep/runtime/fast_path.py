@@ -55,8 +55,7 @@ class FastPath:
         old, device = self._survey, self._ledger.device
         if old is not None and old.snapshot.holds(model, every_weight=for_graph):
             return old
-        on_card = device is not None and device.type == "cuda"
-        self._survey = new = Survey(model, self._options.ignored, arranges=on_card)
+        self._survey = new = Survey(model, self._options.ignored, arranges=device is not None)
         if old is None or not old.snapshot.equals(new.snapshot):
             self._graphs.reset()
             self._scales = None

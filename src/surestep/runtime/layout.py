@@ -51,9 +51,9 @@ def _joint_weights(module: Any) -> list[Tensor]:
 def _make_channels_last(conv: Any) -> None:
     weight, memory_format = conv.weight, _FORMATS[type(conv)]
     if weight.is_contiguous() and _may_move(weight) and not weight.is_contiguous(memory_format=memory_format):
-        # Within its own storage: new ones would leave the allocator full of holes.
-        relaid = weight.contiguous(memory_format=memory_format)
-        weight.data = weight.data.as_strided(relaid.shape, relaid.stride()).copy_(relaid)
+        weight.data = weight.data.contiguous(memory_format=memory_format)
+        if weight.is_cuda:  # Back into the block just freed, or the allocator is left full of holes.
+            weight.data = weight.data.clone()
         if _make_contiguous not in conv._state_dict_pre_hooks.values():
             conv.register_state_dict_pre_hook(_make_contiguous)
 
@@ -66,7 +66,9 @@ def _make_contiguous(conv: Any, *_: Any) -> None:
 
 def _may_move(weight: Tensor) -> bool:
     """Whether nothing else points into the weight's storage: a write through a view must not get lost."""
-    if type(weight) is not nn.Parameter or weight.is_inference():
+    if type(weight) is not nn.Parameter or weight.is_inference() or weight.is_meta:
+        return False
+    if weight.is_cpu and weight.is_shared():
         return False
     storage = weight.untyped_storage()
     return torch._C._storage_Use_Count(storage._cdata) <= 2  # the weight and `storage`

@@ -83,8 +83,7 @@ def _compare(kind: type, rewrite: Rewrite, specimen: Specimen, noise: _NoiseSour
         block = kind(**specimen.settings).eval()
     _fill(block, noise)
     inputs = {name: _make_input(value, noise) for name, value in specimen.inputs.items()}
-    if noise.period.is_cuda:
-        layout.arrange(block.modules())
+    layout.arrange(block.modules())
     expected = arguments.tensors_in(block(**inputs))[0].float()
     result = arguments.tensors_in(rewrite.forward(Call(foreign={}), block, **inputs))[0].float()
     return ((result - expected).norm() / expected.norm()).item()
