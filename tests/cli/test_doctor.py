@@ -1,0 +1,19 @@
+import torch
+
+from surestep.ops import selfcheck
+
+
+def test_doctor_names_versions_and_checks_every_operation(command):
+    status, output, _ = command("doctor")
+    assert status == 0 and torch.__version__.split("+")[0] in output
+    assert "  ok      GEGLU" in output and "FAILED" not in output
+    assert torch.cuda.is_available() or "No CUDA card" in output
+
+
+def test_doctor_fails_and_advises_when_a_kernel_is_wrong(command, monkeypatch):
+    def wrong_but_in_float64(x):
+        return x if x.dtype == torch.float64 else 1.1 * x
+
+    monkeypatch.setattr(selfcheck, "_CASES", {"broken": (wrong_but_in_float64, [(4, 4)])})
+    status, output, _ = command("doctor")
+    assert status == 1 and "FAILED  broken" in output and "SURESTEP_KERNELS=torch" in output

@@ -1,0 +1,107 @@
+import huggingface_hub
+import numpy as np
+import pytest
+import tiny_pipelines
+from PIL import Image
+
+import surestep
+from surestep.cli import loading
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    for name in ("ddpm", "sd", "sdxl", "svd"):
+        getattr(tiny_pipelines, name)().save_pretrained(folder / name)
+    Image.radial_gradient("L").resize((48, 32)).save(folder / "start.png")
+    return folder
+
+
+@pytest.fixture
+def loaded(monkeypatch):
+    """The pipelines loaded so far."""
+    pipes, load = [], loading.load
+    monkeypatch.setattr(loading, "load", lambda *args: pipes.append(load(*args)) or pipes[-1])
+    return pipes
+
+
+def pixels(path):
+    return np.asarray(Image.open(path))
+
+
+def test_an_unconditional_model_gives_a_grid_that_follows_the_seed(command, models, loaded):
+    for name, seed in (("a.png", 1), ("b.png", 1), ("c.png", 2)):
+        assert (
+            command("generate", models / "ddpm", "--steps", 2, "--count", 5, "--seed", seed, "--out", name)[0]
+            == 0
+        )
+    assert pixels("a.png").shape == (64, 96, 3)
+    assert np.array_equal(pixels("a.png"), pixels("b.png")) and not np.array_equal(
+        pixels("a.png"), pixels("c.png")
+    )
+    assert surestep.report(loaded[0]).fast_calls == 2
+
+
+@pytest.mark.parametrize("name", ["sd", "sdxl"])
+@pytest.mark.parametrize("from_image", [False, True])
+def test_a_prompt_gives_a_picture_of_the_size_asked(name, from_image, command, models, loaded):
+    start = ["--image", models / "start.png"] * from_image
+    status, output, _ = command(
+        "generate", models / name, "--prompt", "a cat", "--size", "40x24", "--steps", 4, *start
+    )
+    assert (status, output) == (0, "Wrote surestep.png\n")
+    assert pixels("surestep.png").shape == (24, 40, 3)
+    assert surestep.report(loaded[0]).parts["vae"].fast_calls == 1 + from_image
+
+
+def test_an_image_gives_a_video(command, models, loaded):
+    av = pytest.importorskip("av")
+    options = ["--image", models / "start.png", "--size", "48x32", "--frames", 4, "--steps", 2]
+    assert command("generate", models / "svd", *options)[0] == 0
+    with av.open("surestep.mp4") as video:
+        assert [(frame.width, frame.height) for frame in video.decode(video=0)] == [(48, 32)] * 4
+    assert surestep.report(loaded[0]).parts["unet"].fast_calls == 2
+
+
+def test_a_folder_with_only_fp16_weights_loads(command, tmp_path):
+    tiny_pipelines.ddpm().save_pretrained(tmp_path / "model", variant="fp16")
+    assert command("generate", "model", "--steps", 1, "--count", 1)[0] == 0
+    assert pixels("surestep.png").shape == (32, 32, 3)
+
+
+@pytest.mark.parametrize(
+    ("words", "saying"),
+    [
+        ("sd --prompt a --size 512", "WIDTHxHEIGHT"),
+        ("sd --prompt a --size 0x8", "WIDTHxHEIGHT"),
+        ("sd --prompt a --size 100x64", "multiples of 8"),
+        ("sd --prompt a --steps 0", "at least 1"),
+        ("sd --prompt a --frames 3", "takes no --frames"),
+        ("sd --prompt a --out missing/a.png", "no folder missing"),
+        ("sd --prompt a --out a.mp4", "name a .png"),
+        ("sd --prompt a --out a.txt", "name a .png or"),
+        ("sd --prompt a --image missing.png", "cannot read missing.png"),
+        ("sd", "needs --prompt"),
+        ("svd", "needs --image"),
+        ("ddpm --size 64x64", "takes no --size"),
+        ("ddpm --prompt a", "takes no --prompt"),
+        ("sd/unet", "no diffusers pipeline"),
+        ("missing", "no model"),
+    ],
+)
+def test_a_bad_request_gets_one_line_before_any_loading(words, saying, assert_refused, models, loaded):
+    model, *options = words.split()
+    assert_refused("generate", models / model, *options, saying=saying)
+    assert loaded == []
+
+
+def test_the_default_model_draws_pictures(command, loaded):
+    try:
+        huggingface_hub.hf_hub_download("google/ddpm-cifar10-32", "model_index.json")
+    except Exception as error:
+        pytest.skip(f"the Hub cannot be reached: {type(error).__name__}")
+    assert command("generate", "--count", 4, "--steps", 10)[0] == 0
+    grid = pixels("surestep.png").astype(float)
+    # Unlike noise, a picture changes little from one pixel to the next.
+    assert np.abs(np.diff(grid, axis=1)).mean() < 0.5 * grid.std()
+    assert surestep.report(loaded[0]).fast_calls == 10
