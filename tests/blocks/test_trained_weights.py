@@ -4,7 +4,6 @@ import copy
 
 import diffusers
 import pytest
-import torch
 from tiny_models import noise
 
 import surestep

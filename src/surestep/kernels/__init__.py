@@ -1,5 +1,25 @@
 """Triton kernels and their launchers. They trust their arguments: `ops` checks shapes and layouts."""
 
-from surestep.kernels import attention, conv, geglu, group_norm, layer_norm, moments, softmax, upsample
+from surestep.kernels import (
+    attention,
+    compiling,
+    conv,
+    geglu,
+    group_norm,
+    layer_norm,
+    moments,
+    softmax,
+    upsample,
+)
 
-__all__ = ["attention", "conv", "geglu", "group_norm", "layer_norm", "moments", "softmax", "upsample"]
+__all__ = [
+    "attention",
+    "compiling",
+    "conv",
+    "geglu",
+    "group_norm",
+    "layer_norm",
+    "moments",
+    "softmax",
+    "upsample",
+]

@@ -1,6 +1,5 @@
 """GroupNorm over channels-last data: merge its moments into one affine for each channel, then apply that."""
 
-import torch
 import triton.language as tl
 from torch import Tensor
 
@@ -8,7 +7,6 @@ from surestep.kernels.launch import Kernel, await_inputs, ceil_div
 from surestep.kernels.moments import MOMENT_PADDING
 
 _ROWS, _CHANNELS = 64, 64
-MERGE = (512, 4)
 
 
 @Kernel
@@ -134,7 +132,7 @@ def group_norm(
     samples, height, width, channels = out.shape
     x_channels = x.shape[3]
     rows, device = height * width, x.device
-    affine = torch.empty((samples, 2, channels), dtype=torch.float32, device=device)
+    affine = moments.new_empty(samples * 2 * channels)
     # A negative stride stands for no bias, which spares compiling a second variant.
     bias_stride = -1 if bias is None else bias.stride(0) if bias.numel() > channels else 0
     merge_moments_kernel(
@@ -142,8 +140,7 @@ def group_norm(
         samples // frames * groups,
         (moments, joined_moments, gamma if bias is None else bias, gamma, beta, affine),
         (moments.shape[1], joined_moments.shape[1], x_channels, frames, bias_stride, channels, groups),
-        (eps, MERGE[0], MOMENT_PADDING),
-        warps=MERGE[1],
+        (eps, 512, MOMENT_PADDING),
     )
     affine_kernel(
         device,

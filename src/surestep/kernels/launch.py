@@ -12,6 +12,8 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.runtime.jit import JITFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from surestep.kernels.compiling import skipped_launches
+
 
 @cache
 def count_processors(device: torch.device) -> int:
@@ -82,15 +84,16 @@ class Kernel:
         known = self._variants.get(tuple(key))
         if known is None:
             overlap = torch.cuda.get_device_capability(device)[0] == 9
-            variant = self.jitted[(programs,)](
-                *buffers, *sizes, *constants, overlap, num_warps=warps, num_stages=stages, launch_pdl=overlap
+            skipped = skipped_launches.get()
+            options = {"num_warps": warps, "num_stages": stages, "launch_pdl": overlap}
+            variant = self.jitted.run(
+                *buffers, *sizes, *constants, overlap, grid=(programs,), warmup=skipped is not None, **options
             )
-            self._variants[tuple(key)] = (
-                variant.run,
-                (variant.function, variant.packed_metadata),
-                overlap,
-                variant,
-            )
+            if skipped is None:
+                handles = variant.function, variant.packed_metadata
+                self._variants[tuple(key)] = variant.run, handles, overlap, variant
+            else:
+                skipped.append(self)
             return
         run, handles, overlap, _ = known
         stream = torch._C._cuda_getCurrentRawStream(index)

@@ -1,5 +1,6 @@
 """LayerNorm, with the additions to the residual stream that surround it in the same pass."""
 
+import torch
 import triton.language as tl
 from torch import Tensor
 
@@ -60,8 +61,8 @@ def layer_norm(
     channels = x.shape[-1]
     rows, block = x.numel() // channels, next_power_of_two(channels)
     flags = given(update, bias, next_bias)
-    total = x.new_empty(x.shape) if any(flags) else x
-    out = x.new_empty(x.shape)
+    total = torch.empty_like(x) if any(flags) else x
+    out = torch.empty_like(x)
     warps = 2 if block <= 1024 else 4
     block_rows = max(1, warps * 1024 // block)
     layer_norm_kernel(

@@ -3,7 +3,7 @@
 import importlib
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import cache
 from typing import Any
@@ -54,6 +54,13 @@ def kernels_for(x: Tensor, *others: Tensor | None) -> Any:
         if other is not None and (other.dtype is not dtype or other.get_device() != index):
             return None
     return _kernels()
+
+
+def rehearsal(device: torch.device) -> AbstractContextManager[list[Any]]:
+    """See `kernels.compiling.rehearsal`. Where nothing is compiled, nothing is skipped."""
+    if device.type != "cuda" or why_no_kernels(device):
+        return nullcontext([])
+    return _kernels().compiling.rehearsal()
 
 
 def own_products(*tensors: Tensor) -> bool:

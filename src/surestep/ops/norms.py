@@ -77,9 +77,10 @@ def group_norm(
     if kernels := kernels_for(values, others, gamma, beta, bias):
         first = _with_moments(kernels, x)
         second = first if joined is None else _with_moments(kernels, joined)
-        out = (
-            first[0] if overwrite and joined is None else values.new_empty((samples, height, width, channels))
-        )
+        if joined is not None:
+            out = values.new_empty((samples, height, width, channels))
+        else:
+            out = first[0] if overwrite else torch.empty_like(first[0])
         return kernels.group_norm.group_norm(
             *first, *second, dense(gamma), dense(beta), groups, eps, dense(bias), frames, silu, out
         )

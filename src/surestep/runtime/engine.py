@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from surestep.errors import NonFiniteError, SurestepError, one_line
-from surestep.ops.backend import pinned_backend
 from surestep.runtime import arguments, conventions
 from surestep.runtime.dispatch import running
 from surestep.runtime.fast_path import FastPath
@@ -44,7 +43,7 @@ class Engine:
             return self._decline(model, args, kwargs, "was given no picture of floating-point numbers")
         if reason := self._why_plain(model, inputs, sample.device.type):
             return self._decline(model, args, kwargs, reason)
-        with self._lock, torch.no_grad(), pinned_backend():
+        with self._lock:
             try:
                 with conventions.lora_scale_applied(model, kwargs) as unscaled:
                     output, magnitudes = self._fast_path.run(model, args, unscaled, sample)

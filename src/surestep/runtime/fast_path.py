@@ -11,7 +11,7 @@ from surestep.blocks import is_block, rewrite_for
 from surestep.blocks.call import Call
 from surestep.blocks.signatures import by_name
 from surestep.errors import one_line
-from surestep.ops.backend import why_no_kernels
+from surestep.ops.backend import pinned_backend, why_no_kernels
 from surestep.runtime import arguments, conventions, graphs, probe
 from surestep.runtime.dispatch import Running, run_block, running
 from surestep.runtime.ledger import Ledger, Options
@@ -146,15 +146,19 @@ class FastPath:
         rewrites, barred = survey.rewrites, survey.barred(device, sample.dtype)
         if is_block(model) and not survey.model_alteration and (rewrite := rewrite_for(model, "")):
             rewrites = rewrites | {model: rewrite}
-            if reason := probe.why_distrusted(model, rewrite, device, sample.dtype):
-                barred = barred | {model: reason}
+            barred = barred | probe.distrusted({model: rewrite}, device, sample.dtype)
         strengths = scales.tensors if scales else {}
         call = Call(
             survey.foreign, barred, trusted, strengths, dict(survey.unreachable), graphs.side_stream(device)
         )
         state = Running(call, rewrites, set())
         # Only outside inference mode do tensors count the writes to them, which `Call.recall` relies on.
-        with torch.inference_mode(False) if trusted else nullcontext(), torch.no_grad(), running(state):
+        with (
+            torch.inference_mode(False) if trusted else nullcontext(),
+            torch.no_grad(),
+            running(state),
+            pinned_backend(),
+        ):
             output = run_block(model, arguments.fresh(args), arguments.fresh(kwargs))
             output = arguments.map_tensors(Tensor.contiguous, output)
         self._ledger.declined = {survey.names.get(block, "") for block in state.declined}

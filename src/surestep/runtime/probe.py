@@ -1,107 +1,112 @@
 """Compare a rewrite with the block's own forward, once for each configuration, type and device.
 
-The comparison runs on a new block with weights and inputs from a private generator, so it needs nothing of
-the user's: no hook fires, no weight has to be loaded, and the random state stays as it is.
+The comparison runs on a specimen, so it needs nothing of the user's: no hook fires, no weight has to be
+loaded, and the random state stays as it is. It is also where the kernels are compiled.
 """
 
-import math
 import warnings
-from functools import cache
-from typing import Any
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from surestep.blocks.call import Call, Noise, Rewrite, Specimen
+from surestep.blocks.call import Call, Rewrite, Specimen
 from surestep.errors import one_line
-from surestep.ops.backend import forced_backend
-from surestep.runtime import arguments, layout
+from surestep.ops.backend import forced_backend, rehearsal
+from surestep.runtime import arguments, specimens
 
 # Some times what rounding alone gives, and far below what a wrong formula does. fp32 leaves room for TF32.
 _TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 6e-2}
 _FULL_PRECISION_TOLERANCE = 5e-3
-_NOISE_PERIOD = 65_537
 
 _verdicts: dict[tuple[Any, ...], str | None] = {}
 
 
-def why_distrusted(
-    block: nn.Module, rewrite: Rewrite, device: torch.device, dtype: torch.dtype
-) -> str | None:
-    if rewrite.specimen is None:
-        return None
-    try:
-        specimen = rewrite.specimen(block)
-    except (AttributeError, KeyError, TypeError) as error:
-        return f"is not built as we expect: {error}"
-    kind = type(block)
-    key = (kind.forward, rewrite, repr(specimen), device, dtype, forced_backend())
-    if key not in _verdicts:
-        _verdicts[key] = verdict = _judge(kind, rewrite, specimen, device, dtype)
-        if verdict:
-            warnings.warn(f"surestep leaves {kind.__name__} to diffusers: it {verdict}", stacklevel=1)
-    return _verdicts[key]
+class _Trial(NamedTuple):
+    kind: Any
+    rewrite: Rewrite
+    specimen: Specimen
 
 
-def _judge(
-    kind: type, rewrite: Rewrite, specimen: Specimen, device: torch.device, dtype: torch.dtype
-) -> str | None:
-    try:
+def distrusted(
+    rewrites: Mapping[nn.Module, Rewrite], device: torch.device, dtype: torch.dtype
+) -> dict[nn.Module, str]:
+    """The blocks whose rewrite fails its probe, each with the reason."""
+    reasons, keys, trials = {}, {}, {}
+    for block, rewrite in rewrites.items():
+        if rewrite.specimen is not None:
+            try:
+                trial = _Trial(type(block), rewrite, rewrite.specimen(block))
+            except (AttributeError, KeyError, TypeError) as error:
+                reasons[block] = f"is not built as we expect: {error}"
+                continue
+            keys[block] = key = (
+                trial.kind.forward,
+                rewrite,
+                repr(trial.specimen),
+                device,
+                dtype,
+                forced_backend(),
+            )
+            if key not in _verdicts:
+                trials[key] = trial
+    if trials:
         with torch.inference_mode(False), torch.no_grad():
-            distance = _compare(kind, rewrite, specimen, _NoiseSource(device, dtype))
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:
-        return f"failed its probe with {one_line(error)}"
-    if distance <= _TOLERANCES.get(dtype, _FULL_PRECISION_TOLERANCE):
-        return None
-    return f"differs from its rewrite by {distance:.1e} on a probe"
+            verdicts = _judge(trials, device, dtype)
+        _verdicts.update(verdicts)
+        if failed := {trials[key].kind.__name__: why for key, why in verdicts.items() if why}:
+            name, why = next(iter(failed.items()))
+            warnings.warn(f"surestep leaves {', '.join(failed)} to diffusers: {name} {why}", stacklevel=1)
+    return reasons | {block: verdict for block, key in keys.items() if (verdict := _verdicts[key])}
 
 
-class _NoiseSource:
-    """Repeats one short random sequence, since drawing millions of numbers takes seconds on a CPU."""
+def _judge(trials: dict[Any, _Trial], device: torch.device, dtype: torch.dtype) -> dict[Any, str | None]:
+    verdicts: dict[Any, str | None] = {}
+    expected, results = {}, {}
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.period = _noise_period().to(device, dtype)
-        self._start = 0
+    @contextmanager
+    def attempt(key: Any) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            verdicts[key] = f"failed its probe with {one_line(error)}"
 
-    def draw(self, shape: tuple[int, ...], deviation: float = 1.0) -> Tensor:
-        count = math.prod(shape)
-        self._start += 7919
-        period = self.period.roll(self._start) * deviation
-        return period.repeat(count // _NOISE_PERIOD + 1).resize_(shape)
-
-
-@cache
-def _noise_period() -> Tensor:
-    generator = torch.Generator("cpu").manual_seed(0)
-    return torch.randn(_NOISE_PERIOD, generator=generator, dtype=torch.float32, device="cpu")
-
-
-def _compare(kind: type, rewrite: Rewrite, specimen: Specimen, noise: _NoiseSource) -> float:
-    with torch.device("meta"):
-        block = kind(**specimen.settings).eval()
-    _fill(block, noise)
-    inputs = {name: _make_input(value, noise) for name, value in specimen.inputs.items()}
-    layout.arrange(block.modules())
-    expected = arguments.tensors_in(block(**inputs))[0].float()
-    result = arguments.tensors_in(rewrite.forward(Call(foreign={}), block, **inputs))[0].float()
-    return ((result - expected).norm() / expected.norm()).item()
-
-
-def _fill(block: nn.Module, noise: _NoiseSource) -> None:
-    for module in block.modules():
-        for name, blank in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
-            if blank.dim() > 1:
-                values = noise.draw(blank.shape, math.prod(blank.shape[1:]) ** -0.5)
-            else:
-                values = noise.draw(blank.shape, 0.3) + (name == "weight")
-            setattr(module, name, nn.Parameter(values) if isinstance(blank, nn.Parameter) else values)
+    with rehearsal(device) as skipped_launches:
+        for key, (kind, rewrite, specimen) in trials.items():
+            with attempt(key):
+                block, inputs = specimens.build(kind, specimen, device, dtype)
+                already_skipped = len(skipped_launches)
+                result = rewrite.forward(Call(foreign={}), block, **inputs)
+                if len(skipped_launches) == already_skipped:
+                    results[key] = result
+                with _TextbookAttention():
+                    expected[key] = _first_tensor(block(**inputs))
+    for key, reference in expected.items():
+        kind, rewrite, specimen = trials[key]
+        with attempt(key):
+            if key not in results:
+                block, inputs = specimens.build(kind, specimen, device, dtype)
+                results[key] = rewrite.forward(Call(foreign={}), block, **inputs)
+            distance = ((_first_tensor(results[key]) - reference).norm() / reference.norm()).item()
+            agrees = distance <= _TOLERANCES.get(dtype, _FULL_PRECISION_TOLERANCE)
+            verdicts[key] = None if agrees else f"differs from its rewrite by {distance:.1e} on a probe"
+    return verdicts
 
 
-def _make_input(value: Any, noise: _NoiseSource) -> Any:
-    if isinstance(value, Noise):
-        return noise.draw(value)
-    if isinstance(value, tuple):
-        return tuple(_make_input(item, noise) for item in value)
-    return noise.period.new_tensor(value) if isinstance(value, list) else value
+def _first_tensor(output: Any) -> Tensor:
+    return arguments.tensors_in(output)[0].cpu().float()
+
+
+class _TextbookAttention(TorchFunctionMode):
+    """cuDNN would build a kernel for each specimen's shape, which takes longer than all the rest."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is F.scaled_dot_product_attention:
+            return torch._scaled_dot_product_attention_math(*args, **kwargs or {})[0]
+        return function(*args, **kwargs or {})

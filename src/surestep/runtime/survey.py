@@ -50,11 +50,7 @@ class Survey:
         """The blocks whose rewrite fails its probe here, each with the reason."""
         key = (device, dtype, forced_backend())
         if key not in self._barred:
-            self._barred[key] = {
-                block: reason
-                for block, rewrite in self.rewrites.items()
-                if (reason := probe.why_distrusted(block, rewrite, device, dtype))
-            }
+            self._barred[key] = probe.distrusted(self.rewrites, device, dtype)
         return self._barred[key]
 
     def _examine(self, module: nn.Module, name: str) -> None:
