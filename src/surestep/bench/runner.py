@@ -4,7 +4,8 @@ import platform
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
-from importlib import metadata
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -33,14 +34,9 @@ def run_benchmarks(
                 _Trial(name, peers, device, Path(folder, name), stack)
                 for name in workloads[start : start + jobs]
             ]
-            for step in (
-                _Trial.start_compiling,
-                _Trial.start_plain,
-                _Trial.start_surestep,
-                _Trial.await_compiling,
-            ):
+            for step in _PREPARATION:
                 for trial in trials:
-                    announce(f"{trial.workload}: preparing")
+                    announce(f"{trial.workload}: {step.__name__.replace('_', ' ')}")
                     step(trial)
             for trial in trials:
                 announce(f"{trial.workload}: timing")
@@ -75,15 +71,17 @@ class _Trial:
 
     def start_surestep(self) -> None:
         self._figures["surestep"] |= self._workers["surestep"].ask("start", "surestep")
+
+    def await_compiling(self) -> None:
+        if "compile" in self._workers:
+            self._figures["compile"] |= self._workers["compile"].receive()
+
+    def start_from_warm_cache(self) -> None:
         again = self._second_start.ask("start", "surestep")
         self._second_start.close()
         self._figures["surestep"] |= (
             again if "error" in again else {"warm_first_call_s": again["first_call_s"]}
         )
-
-    def await_compiling(self) -> None:
-        if "compile" in self._workers:
-            self._figures["compile"] |= self._workers["compile"].receive()
 
     def measure(self, profile: bool) -> Figures:
         for method, worker in self._workers.items():
@@ -101,13 +99,21 @@ class _Trial:
         return self._figures
 
 
+# torch.compile works in the background until it is awaited.
+_PREPARATION = (
+    _Trial.start_compiling,
+    _Trial.start_plain,
+    _Trial.start_surestep,
+    _Trial.await_compiling,
+    _Trial.start_from_warm_cache,
+)
+
+
 def _describe_machine(device: str) -> dict[str, str]:
-    name = (
-        torch.cuda.get_device_name()
-        if device == "cuda"
-        else f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
-    )
-    installed = {package.name: package.version for package in metadata.distributions()}
-    return {"device": name} | {
-        package: installed[package] for package in ("torch", "triton", "diffusers") if package in installed
-    }
+    packages = ["torch", "diffusers"]
+    if device == "cuda":
+        name = torch.cuda.get_device_name()
+        packages += ["triton"] if find_spec("triton") else []
+    else:
+        name = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
+    return {"device": name} | {package: import_module(package).__version__ for package in packages}

@@ -39,8 +39,10 @@ def bench(
         if not has_card and name not in (*catalogue.SMALL, "cifar-pipeline"):
             raise SurestepError(f"{name} needs a CUDA card; `surestep bench small` runs on a CPU")
     failed = False
-    with Console(stderr=True).status("starting") as status:
-        for results in run_benchmarks(names, peers, jobs, profile, status.update):
+    progress = Console(stderr=True, log_path=False)
+    with progress.status("starting") as status:
+        announce = status.update if progress.is_terminal else progress.log
+        for results in run_benchmarks(names, peers, jobs, profile, announce):
             name, methods = list(results["workloads"].items())[-1]
             if name == names[0]:
                 print(", ".join(f"{key} {value}" for key, value in results["machine"].items()))

@@ -36,7 +36,9 @@ class Snapshot:
         processors = (module.processor for module in self._modules if isinstance(module, Attention))
         self._processor_classes = list({type(processor): None for processor in processors})
         # Live views: reading them again is one pass in C, where walking the tree would take milliseconds.
-        self._views: list[Collection[Any]] = [vars(module).values() for module in self._modules]
+        self._views: list[Collection[Any]] = []
+        self._attributes = [vars(module) for module in self._modules]
+        self._attributes_then = [attributes.copy() for attributes in self._attributes]
         for module in (model, *self._modules):
             unread = (
                 _BOOKKEEPING | {scales.attribute_of(module)} | (_AROUND_MODEL if module is model else set())
@@ -48,7 +50,8 @@ class Snapshot:
         self._empty = [view for view in self._views if not view]
         self._views = [view for view in self._views if view]
         self._values = list(self._read(model))
-        self.tensors = [value for value in self._values if is_plain_tensor(value)] if watches_weights else []
+        self._everything = [*self._values, *chain.from_iterable(map(dict.values, self._attributes))]
+        self.tensors = list(filter(is_plain_tensor, self._everything)) if watches_weights else []
         self._placement = _placement(self.tensors)
         self._sampled_placement = _placement(self.tensors[::_SAMPLING])
 
@@ -57,6 +60,11 @@ class Snapshot:
 
         Only a graph depends on where each weight lies. Otherwise a few show whether the model was moved.
         """
+        try:
+            if self._attributes != self._attributes_then:
+                return False
+        except (RuntimeError, ValueError):  # An array was replaced, and comparing it gave another array.
+            return False
         if any(self._empty) or not all(map(is_, self._read(model), self._values)):
             return False
         if every_weight:
@@ -65,7 +73,7 @@ class Snapshot:
 
     def equals(self, other: "Snapshot") -> bool:
         """Whether the two differ only in which of several equal objects they saw."""
-        return self._placement == other._placement and _are_alike(self._values, other._values)
+        return self._placement == other._placement and _are_alike(self._everything, other._everything)
 
     def _watch(self, value: Any) -> None:
         if isinstance(value, dict | list):
