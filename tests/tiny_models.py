@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import diffusers
+import peft
 import torch
 
 import surestep
@@ -42,6 +43,15 @@ def seeded(build, *args, **settings):
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         return enliven(build(*args, **settings))
+
+
+def add_lora(model):
+    config = peft.LoraConfig(r=2, target_modules=["to_q", "to_out.0", "proj", "proj_in", "conv1", "linear_1"])
+    with torch.random.fork_rng(devices=[]):
+        model.add_adapter(config)
+    for name, weight in model.named_parameters():
+        if "lora_" in name:
+            weight.copy_(0.2 * noise(*weight.shape))
 
 
 def text_inputs(batch, height, width):

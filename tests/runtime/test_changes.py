@@ -1,10 +1,9 @@
 """A change after the first run takes effect on the next call. On a card, these run with graphs."""
 
-import peft
 import pytest
 import torch
 from diffusers.models.attention_processor import AttnProcessor2_0, IPAdapterAttnProcessor2_0
-from tiny_models import Twins, noise, seeded
+from tiny_models import Twins, add_lora, noise, seeded
 
 from surestep.ops.selfcheck import distance
 
@@ -44,15 +43,6 @@ def test_adapter_residuals_added_in_place_between_blocks(device):
         distance(twins.agree(calls=3, down_intrablock_additional_residuals=residuals), twins.agree()) > 0.01
     )
     assert twins.report.fallbacks == []
-
-
-def add_lora(model):
-    config = peft.LoraConfig(r=2, target_modules=["to_q", "to_out.0", "proj", "proj_in", "conv1", "linear_1"])
-    with torch.random.fork_rng(devices=[]):
-        model.add_adapter(config)
-    for name, weight in model.named_parameters():
-        if "lora_" in name:
-            weight.copy_(0.2 * noise(*weight.shape))
 
 
 @pytest.mark.parametrize("name", ["sd15", "sdxl"])

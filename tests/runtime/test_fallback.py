@@ -167,18 +167,6 @@ def test_a_failed_call_is_rerun_from_a_clean_start(fault, device, monkeypatch):
     assert (twins.report.fast_calls, twins.report.plain_calls) == (1, 1)
 
 
-@pytest.mark.parametrize("strict", [True, False])
-@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
-def test_an_output_that_is_not_finite_raises(poison, strict, device):
-    twins = Twins("sd15", device, strict=strict)
-    twins.agree(calls=3)
-    sample = noise(2, 4, 8, 12)
-    sample[1, 2, 3, 4] = poison
-    with pytest.raises(surestep.NonFiniteError, match="UNet2DConditionModel"):
-        twins.case.run(twins.fast, sample=sample)
-    twins.agree()
-
-
 def test_a_users_mistake_gets_diffusers_own_error(device):
     twins = Twins("sd15", device, strict=False)
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):

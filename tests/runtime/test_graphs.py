@@ -3,6 +3,7 @@ import torch
 from tiny_models import CASES, Twins, noise
 
 import surestep
+from surestep import ops
 from surestep.runtime.graphs import MOST_GRAPHS
 
 pytestmark = pytest.mark.gpu
@@ -85,3 +86,19 @@ def test_a_new_size_compiles_nothing():
         twins.agree((1, 7, 9))
         twins.agree((3, 2, 34))
         assert count_compiled() == compiled > 0
+
+
+def test_graphs_are_dropped_to_make_room(monkeypatch):
+    twins = Twins("sd15", "cuda")
+    twins.agree(calls=3)
+    upsample, failures = ops.upsample_conv, [torch.OutOfMemoryError("no room")]
+
+    def fail_once(*args):
+        if failures:
+            raise failures.pop()
+        return upsample(*args)
+
+    monkeypatch.setattr(ops, "upsample_conv", fail_once)
+    twins.agree((1, 4, 4))
+    twins.agree(calls=2)
+    assert (failures, twins.report.graphs_captured, twins.report.plain_calls) == ([], 2, 0)

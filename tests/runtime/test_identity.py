@@ -4,6 +4,7 @@ import copy
 import gc
 import inspect
 import pickle
+import pkgutil
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -151,3 +152,26 @@ def test_threads_may_share_a_model(device):
         outputs = list(pool.map(lambda seed: run(twins.fast, seed), range(12)))
     assert all(distance(output, run(twins.plain, seed)) < 1e-5 for seed, output in enumerate(outputs))
     assert twins.report.fast_calls == 12
+
+
+@pytest.mark.parametrize(
+    ("path", "arguments"),
+    [
+        ("surestep.runtime.dispatch:BlockForward", ()),
+        (
+            "surestep.runtime.attachment:ModelForward",
+            ({"ignored": ("a",), "graphs": "auto", "strict": True},),
+        ),
+    ],
+)
+def test_what_pickles_of_format_1_hold_can_still_be_built(path, arguments):
+    layer = torch.nn.Identity()
+    forward = pkgutil.resolve_name(path)(layer, 1, *arguments)
+    assert forward.__reduce__()[1] == (layer, 1, *arguments)
+
+
+def test_torch_compile_traces_the_original_forward():
+    twins = Twins("ddpm")
+    expected = twins.agree()
+    assert distance(twins.case.run(torch.compile(twins.fast, backend="eager")), expected) < 1e-5
+    assert twins.report.fast_calls == 1

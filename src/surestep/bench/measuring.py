@@ -56,11 +56,6 @@ class Subject:
         self._release()
         return figures
 
-    def switch(self, method: str) -> dict[str, Any]:
-        apply_method(method, self.job.target)
-        self.output = None
-        return {}
-
     def measure(self, reference: str) -> dict[str, Any]:
         is_long = self.workload in PIPELINES and (self.workload, self.device.type) != (
             "cifar-pipeline",
@@ -69,7 +64,7 @@ class Subject:
         self._release()
         if self.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats()
-        if self.output is None or not is_long:
+        if not is_long:
             self.output = self.job.result().cpu()
         times = [self._seconds(self.job.run)]
         while not is_long and (len(times) < _FEWEST_REPEATS or sum(times) < _LEAST_SECONDS):

@@ -4,8 +4,20 @@ import json
 from importlib import resources
 from typing import Any
 
-import diffusers
 import torch
+from diffusers import (
+    AutoencoderKL,
+    AutoencoderKLTemporalDecoder,
+    UNet2DConditionModel,
+    UNetSpatioTemporalConditionModel,
+)
+
+_CLASSES = (
+    AutoencoderKL,
+    AutoencoderKLTemporalDecoder,
+    UNet2DConditionModel,
+    UNetSpatioTemporalConditionModel,
+)
 
 # The same blocks but narrower, for a CPU.
 _SMALL: dict[str, dict[str, Any]] = {
@@ -25,7 +37,7 @@ def build_model(name: str, device: torch.device, dtype: torch.dtype, small: bool
     torch.set_default_dtype(usual_dtype(device))
     try:
         with device:
-            model = getattr(diffusers, architecture["class"])(**config)
+            model = next(kind for kind in _CLASSES if kind.__name__ == architecture["class"])(**config)
     finally:
         torch.set_default_dtype(default_dtype)
     # Not diffusers' own `to`, which warns at every cast.

@@ -4,8 +4,14 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-import diffusers
 import torch
+from diffusers import (
+    DDIMScheduler,
+    EulerDiscreteScheduler,
+    StableDiffusionXLPipeline,
+    StableVideoDiffusionPipeline,
+    UNet2DModel,
+)
 from torch import Tensor, nn
 
 from surestep.bench.models import build_model, noise, usual_dtype
@@ -25,10 +31,10 @@ def _job(pipe: Any, sample: Callable[[str], Any]) -> Job:
 
 
 def _sdxl(device: torch.device, dtype: torch.dtype) -> Job:
-    pipe = diffusers.StableDiffusionXLPipeline(
+    pipe = StableDiffusionXLPipeline(
         unet=build_model("sdxl-unet", device, dtype),
         vae=build_model("sdxl-vae", device, dtype),
-        scheduler=diffusers.EulerDiscreteScheduler(**_BETAS, timestep_spacing="leading"),
+        scheduler=EulerDiscreteScheduler(**_BETAS, timestep_spacing="leading"),
         add_watermarker=False,
         **dict.fromkeys(["text_encoder", "text_encoder_2", "tokenizer", "tokenizer_2"]),
     )
@@ -57,7 +63,7 @@ class _FixedEmbedding(nn.Module):
 
 
 def _svd(device: torch.device, dtype: torch.dtype) -> Job:
-    scheduler = diffusers.EulerDiscreteScheduler(
+    scheduler = EulerDiscreteScheduler(
         **_BETAS,
         prediction_type="v_prediction",
         use_karras_sigmas=True,
@@ -66,7 +72,7 @@ def _svd(device: torch.device, dtype: torch.dtype) -> Job:
         timestep_spacing="leading",
         timestep_type="continuous",
     )
-    pipe = diffusers.StableVideoDiffusionPipeline(
+    pipe = StableVideoDiffusionPipeline(
         unet=build_model("svd-unet", device, dtype),
         vae=build_model("svd-vae", device, dtype),
         image_encoder=_FixedEmbedding(noise((1, 1024), device, dtype)),
@@ -85,9 +91,9 @@ def _svd(device: torch.device, dtype: torch.dtype) -> Job:
 
 def _cifar(device: torch.device, dtype: torch.dtype) -> Job:
     """Trained weights. The loop is written out, since diffusers' pipeline takes no starting noise."""
-    unet = diffusers.UNet2DModel.from_pretrained(CIFAR_MODEL, dtype=usual_dtype(device))
+    unet = UNet2DModel.from_pretrained(CIFAR_MODEL, dtype=usual_dtype(device))
     nn.Module.to(unet, device, dtype)
-    scheduler = diffusers.DDIMScheduler.from_pretrained(CIFAR_MODEL)
+    scheduler = DDIMScheduler.from_pretrained(CIFAR_MODEL)
     start = noise((64 if device.type == "cuda" else 4, 3, 32, 32), device, dtype)
 
     def sample() -> Tensor:

@@ -77,23 +77,22 @@ class _Trial:
             self._figures["compile"] |= self._workers["compile"].receive()
 
     def start_from_warm_cache(self) -> None:
-        again = self._second_start.ask("start", "surestep")
-        self._second_start.close()
+        """Without graphs, which a first call does not use: this process can then measure that method too."""
+        again = self._second_start.ask("start", "no-graphs")
         self._figures["surestep"] |= (
             again if "error" in again else {"warm_first_call_s": again["first_call_s"]}
         )
+        if "no-graphs" in self._figures:
+            self._workers["no-graphs"] = self._second_start
+        else:
+            self._second_start.close()
 
     def measure(self, profile: bool) -> Figures:
         for method, worker in self._workers.items():
             self._figures[method] |= worker.ask("measure", self._reference)
-        ours = self._workers["surestep"]
-        self._figures["surestep"] |= ours.ask("resize")
-        if "no-graphs" in self._figures:
-            ours.ask("switch", "no-graphs")
-            self._figures["no-graphs"] |= ours.ask("measure", self._reference)
-        # Last, since a process that has been profiled launches more slowly.
-        if profile:
-            self._figures["surestep"] |= ours.ask("profile")
+        # The profile comes last, since a process that has been profiled launches more slowly.
+        for request in ("resize", "profile") if profile else ("resize",):
+            self._figures["surestep"] |= self._workers["surestep"].ask(request)
         for worker in self._workers.values():
             worker.close()
         return self._figures

@@ -8,11 +8,15 @@ from torch import nn
 
 
 def by_name(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    names = _parameter_names(type(module).forward)
-    named = dict(zip(names, args, strict=False))
+    named = dict(zip(argument_names(module), args, strict=False))
     if len(named) < len(args) or named.keys() & kwargs.keys():
         raise TypeError("was given arguments that it does not take")
     return named | kwargs
+
+
+def argument_names(module: nn.Module) -> list[str]:
+    """Those that may be given by position."""
+    return _parameter_names(type(module).forward)
 
 
 @cache

@@ -57,6 +57,10 @@ def are_finite(magnitudes: Tensor) -> bool:
     return all(map(math.isfinite, magnitudes.tolist()))
 
 
+def is_finite(value: Any) -> bool:
+    return are_finite(largest_magnitudes(value))
+
+
 def _collect(value: Any, found: list[Tensor]) -> None:
     if isinstance(value, Tensor):
         found.append(value)

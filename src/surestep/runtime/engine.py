@@ -2,20 +2,24 @@
 
 import threading
 import warnings
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
+from surestep.blocks.signatures import argument_names
 from surestep.errors import NonFiniteError, SurestepError, one_line
-from surestep.runtime import arguments, conventions
+from surestep.ops.backend import HALVES
+from surestep.runtime import arguments, conventions, rescue
 from surestep.runtime.dispatch import running
-from surestep.runtime.fast_path import FastPath
+from surestep.runtime.fast_path import FastPath, Outcome
 from surestep.runtime.ledger import Ledger, Options
 from surestep.runtime.survey import Survey
 
 _NEEDS_GRADIENTS = "needs gradients"
+_NOT_FINITE = "an output that was not finite"
 
 
 class Engine:
@@ -44,20 +48,34 @@ class Engine:
         if reason := self._why_plain(model, inputs, sample.device.type):
             return self._decline(model, args, kwargs, reason)
         with self._lock:
+            if self.ledger.overflows:
+                self.survey(model)  # Other weights get another chance.
+            if self.ledger.overflows:
+                return self._recover(model, args, kwargs, sample, _NOT_FINITE)
             try:
-                with conventions.lora_scale_applied(model, kwargs) as unscaled:
-                    output, magnitudes = self._fast_path.run(model, args, unscaled, sample)
+                output, magnitudes = self._run_fast(model, args, kwargs, sample)
                 if arguments.are_finite(magnitudes):
                     self.ledger.fast_calls += 1
                     return output
-                failure = "an output that was not finite"
+                del output
+                failure = _NOT_FINITE
             except (SurestepError, torch.OutOfMemoryError):
                 raise
             except Exception as error:
                 if self.options.strict:
                     raise
                 failure = one_line(error)
-            return self._rerun_plain(model, args, kwargs, failure)
+            return self._recover(model, args, kwargs, sample, failure)
+
+    def _run_fast(self, model: nn.Module, args: Any, kwargs: Any, sample: Tensor) -> Outcome:
+        with conventions.lora_scale_applied(model, kwargs) as unscaled:
+            try:
+                return self._fast_path.run(model, args, unscaled, sample)
+            except torch.OutOfMemoryError:
+                if not self._fast_path.drop_graphs():
+                    raise
+            # Past the handler, whose traceback still held the failed call's tensors.
+            return self._fast_path.run(model, args, unscaled, sample)
 
     def _why_plain(self, model: nn.Module, inputs: list[Tensor], device_type: str) -> str | None:
         if torch.is_grad_enabled():
@@ -75,20 +93,41 @@ class Engine:
 
     def _decline(self, model: nn.Module, args: Any, kwargs: Any, reason: str) -> Any:
         self.ledger.fall_back("", reason, is_error=self.options.strict and reason != _NEEDS_GRADIENTS)
-        return self._run_plain(model, args, kwargs)
-
-    def _run_plain(self, model: nn.Module, args: Any, kwargs: Any) -> Any:
         self.ledger.plain_calls += 1
-        with running(None):
-            return type(model).forward(model, *args, **kwargs)
+        return _run_plain(model, args, kwargs)
 
-    def _rerun_plain(self, model: nn.Module, args: Any, kwargs: Any, failure: str) -> Any:
+    def _recover(self, model: nn.Module, args: Any, kwargs: Any, sample: Tensor, failure: str) -> Any:
+        """Rerun with diffusers' own code, in fp32 if half precision gave no finite output."""
         name = type(model).__name__
-        output = None if self.options.strict else self._run_plain(model, args, kwargs)
-        if self.options.strict or not arguments.are_finite(arguments.largest_magnitudes(output)):
-            raise NonFiniteError(f"{name} returned NaN or infinity")
-        reason = f"was rerun by diffusers after {failure}"
+        widens = failure == _NOT_FINITE and sample.dtype in HALVES and not self.options.strict
+
+        def rerun() -> Any:
+            if widens:
+                return rescue.run_widened(partial(_run_plain, model), args, kwargs, sample.dtype)
+            return _run_plain(model, *arguments.fresh((args, kwargs)))
+
+        def not_finite(origin: str) -> NonFiniteError:
+            return NonFiniteError(f"{name} returned NaN or infinity, which began in {origin}")
+
+        if failure == _NOT_FINITE:
+            if origin := rescue.bad_argument(dict(zip(argument_names(model), args, strict=False)) | kwargs):
+                raise not_finite(origin)
+            if self.options.strict:
+                raise not_finite(rescue.first_fault(model, rerun))
+        output = rerun()
+        if not arguments.is_finite(output):
+            if failure != _NOT_FINITE:
+                return self._recover(model, args, kwargs, sample, _NOT_FINITE)
+            raise not_finite(rescue.first_fault(model, rerun))
+        self.ledger.plain_calls += 1
+        self.ledger.overflows = widens
+        reason = f"runs in fp32 after {failure}" if widens else f"was rerun by diffusers after {failure}"
         if ("", reason) not in self.ledger.fallbacks:
             warnings.warn(f"surestep: {name} {reason}", stacklevel=1)
         self.ledger.fall_back("", reason, is_error=False)
         return output
+
+
+def _run_plain(model: nn.Module, args: Any, kwargs: Any) -> Any:
+    with running(None):
+        return type(model).forward(model, *args, **kwargs)

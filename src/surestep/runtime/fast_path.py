@@ -59,8 +59,14 @@ class FastPath:
         if old is None or not old.snapshot.equals(new.snapshot):
             self._graphs.reset()
             self._scales = None
-            self._ledger.forget_blocks()
+            self._ledger.forget_model()
         return new
+
+    def drop_graphs(self) -> bool:
+        """Whether there were any."""
+        had_graphs = bool(self._graphs)
+        self._graphs.reset()
+        return had_graphs
 
     def run(self, model: nn.Module, args: Any, kwargs: Any, sample: Tensor) -> Outcome:
         if sample.device != self._ledger.device:

@@ -55,6 +55,9 @@ class Graphs:
         self.refused: set[Hashable] = set()
         self._settings: tuple[Any, ...] = ()
 
+    def __len__(self) -> int:
+        return len(self._graphs)
+
     def follow_settings(self) -> None:
         settings = _read_settings()
         if settings != self._settings:

@@ -28,13 +28,15 @@ class Ledger:
     # Of the latest call: the blocks that ran their own forward, and the device.
     declined: set[str] = field(default_factory=set)
     device: torch.device | None = None
+    # Whether these weights have overflowed half precision.
+    overflows: bool = False
 
     def fall_back(self, name: str, reason: str, is_error: bool) -> None:
         if is_error:
             raise SurestepError(f"strict mode: {name or 'the model'} {reason}")
         self.fallbacks[name, reason] = None
 
-    def forget_blocks(self) -> None:
-        """What was noted of them need not hold once the model has changed."""
-        self.declined = set()
+    def forget_model(self) -> None:
+        """What was noted of its blocks and weights need not hold once the model has changed."""
+        self.declined, self.overflows = set(), False
         self.fallbacks = {(name, reason): None for name, reason in self.fallbacks if not name}

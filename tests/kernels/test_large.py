@@ -1,0 +1,42 @@
+"""Sizes past the limits of 32-bit offsets and of a grid's short axes."""
+
+import pytest
+import torch
+
+from surestep import ops
+from surestep.ops.selfcheck import distance
+
+pytestmark = pytest.mark.gpu
+
+
+def test_pictures_past_two_to_the_31_elements():
+    if torch.cuda.mem_get_info()[0] < 20 * 2**30:
+        pytest.skip("needs 20 GiB of free memory on the card")
+    generator = torch.Generator("cuda").manual_seed(0)
+
+    def draw(*shape):
+        return torch.randn(shape, generator=generator, device="cuda", dtype=torch.float16)
+
+    weight, gamma = draw(128, 128, 3, 3) / 34, draw(128)
+
+    def block(x):
+        hidden = ops.group_norm(ops.Picture(x), gamma, gamma, 32, 1e-5, silu=True)
+        picture = ops.conv(hidden, weight, gamma, residual=x)
+        del hidden
+        hidden = ops.group_norm(picture, gamma, gamma, 32, 1e-5, overwrite=True)
+        return ops.layer_norm(hidden, gamma, gamma, 1e-5)[1][-1].clone()
+
+    x = draw(66, 512, 512, 128)
+    assert x[:-1].numel() > 2**31
+    assert distance(block(x), block(x[-1:].clone())) < 1e-3
+    del x
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_attention_over_frames_in_more_lanes_than_a_grid_axis_holds(dtype):
+    lanes = 136 * 304
+    q, k, v = torch.randn(3, 2, 3 * lanes, 16, generator=torch.Generator().manual_seed(0)).to("cuda", dtype)
+    by_lane = [tensor.double().view(2, 3, lanes, 16).transpose(1, 2) for tensor in (q, k, v)]
+    expected = (by_lane[0] @ by_lane[1].transpose(2, 3) / 4).softmax(3) @ by_lane[2]
+    assert distance(ops.attention(q, k, v, 1, lanes=lanes), expected.transpose(1, 2).flatten(1, 2)) < 1e-3
