@@ -77,7 +77,7 @@ def _svd(device: torch.device, dtype: torch.dtype) -> Job:
         vae=build_model("svd-vae", device, dtype),
         image_encoder=_FixedEmbedding(noise((1, 1024), device, dtype)),
         scheduler=scheduler,
-        feature_extractor=None,
+        feature_extractor=lambda images, **_: SimpleNamespace(pixel_values=images),
     )
     image = noise((1, 3, 576, 1024), device, torch.float32).sigmoid()
     latents = noise((1, 25, 4, 72, 128), device, dtype)
