@@ -1,0 +1,86 @@
+"""Redraw docs/speed.svg and rewrite the tables in docs/benchmarks.md from the files in benchmarks/."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import matplotlib.pyplot as plt
+
+from surestep.bench.catalogue import MAIN, WORKLOADS
+
+ROOT = Path(__file__).resolve().parents[1]
+COLOURS = {"eager": "#b8bec6", "compile": "#e8a33d", "surestep": "#2166ac"}
+LABELS = {"eager": "eager", "compile": "torch.compile", "surestep": "surestep", "no-graphs": "`graphs=False`"}
+Results = dict[str, dict[str, Any]]
+
+
+def read_results(pattern: str) -> Results:
+    """Where two files hold a workload, the one whose name sorts last counts."""
+    found: Results = {}
+    for file in sorted((ROOT / "benchmarks").glob(pattern)):
+        found |= json.loads(file.read_text())["workloads"]
+    return {name: found[name] for name in WORKLOADS if name in found}
+
+
+def draw_chart(results: Results) -> None:
+    plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "surestep", "font.size": 10})
+    figure, axes = plt.subplots(figsize=(8, 3.2), layout="constrained")
+    for place, (method, colour) in enumerate(COLOURS.items()):
+        speeds = [results[name]["compile"]["ms"] / results[name][method]["ms"] for name in MAIN]
+        places = [index + 0.27 * (place - 1) for index in range(len(MAIN))]
+        axes.bar_label(axes.bar(places, speeds, 0.27, color=colour, label=LABELS[method]), fmt="%.2f")
+    axes.set_xticks(range(len(MAIN)), MAIN)
+    axes.set_ylabel("speed relative to torch.compile")
+    axes.set_title("One call on an H100, fp16, random weights. Higher is faster.")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, loc="upper left")
+    figure.savefig(ROOT / "docs" / "speed.svg", metadata={"Date": None, "Creator": None})
+
+
+def table(results: Results, columns: dict[str, Any]) -> str:
+    rows = [["Workload", *columns], ["---", *["--:"] * len(columns)]]
+    rows += [[f"`{name}`", *(cell(methods) for cell in columns.values())] for name, methods in results.items()]
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def figure_of(method: str, key: str, form: str) -> Any:
+    return lambda methods: form.format(methods[method][key]) if key in methods[method] else ""
+
+
+def ratio_to(peer: str) -> Any:
+    return lambda methods: f"{methods[peer]['ms'] / methods['surestep']['ms']:.2f}×"
+
+
+def tables(card: Results, cpu: Results) -> dict[str, str]:
+    def across(key: str, form: str, methods: Any = tuple(LABELS)) -> dict[str, Any]:
+        return {LABELS[method]: figure_of(method, key, form) for method in methods}
+
+    ratios = {"Over torch.compile": ratio_to("compile"), "Over eager": ratio_to("eager")}
+    starts = across("first_call_s", "{:.1f}", COLOURS) | {
+        "surestep, warm cache": figure_of("surestep", "warm_first_call_s", "{:.1f}"),
+        "New size, extra": figure_of("surestep", "new_size_s", "{:.2f}"),
+        "Kernels compiled for it": figure_of("surestep", "new_size_kernels", "{}"),
+    }
+    on_cpu = across("ms", "{:.0f}", ("eager", "surestep")) | {"Over eager": ratio_to("eager")}
+    return {
+        "time": table(card, across("ms", "{:.1f}") | ratios),
+        "start": table(card, starts),
+        "memory": table(card, across("peak_mib", "{:.0f}")),
+        "distance": table(card, across("distance", "{:.2e}", COLOURS)),
+        "cpu": table(cpu, on_cpu | {"Distance": figure_of("surestep", "distance", "{:.1e}")}),
+    }
+
+
+def main() -> None:
+    card = read_results("h100-*.json")
+    draw_chart(card)
+    page = ROOT / "docs" / "benchmarks.md"
+    text = page.read_text(encoding="utf-8")
+    for name, content in tables(card, read_results("cpu-*.json")).items():
+        text = re.sub(rf"(<!-- {name} -->\n)(\|.*\n)*", rf"\g<1>{content}\n", text)
+    page.write_text(text, encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()
