@@ -33,6 +33,7 @@ def draw_chart(results: Results) -> None:
     axes.set_xticks(range(len(MAIN)), MAIN)
     axes.set_ylabel("speed relative to torch.compile")
     axes.set_title("One call on an H100, fp16, random weights. Higher is faster.")
+    axes.margins(y=0.1)
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, loc="upper left")
     figure.savefig(ROOT / "docs" / "speed.svg", metadata={"Date": None, "Creator": None})
@@ -40,7 +41,9 @@ def draw_chart(results: Results) -> None:
 
 def table(results: Results, columns: dict[str, Any]) -> str:
     rows = [["Workload", *columns], ["---", *["--:"] * len(columns)]]
-    rows += [[f"`{name}`", *(cell(methods) for cell in columns.values())] for name, methods in results.items()]
+    rows += [
+        [f"`{name}`", *(cell(methods) for cell in columns.values())] for name, methods in results.items()
+    ]
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
