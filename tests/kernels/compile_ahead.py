@@ -1,0 +1,65 @@
+"""Compile the kernels of the real models for a card that is not here: `python compile_ahead.py 86`.
+
+Prints each variant's name and shared memory as JSON. A process of its own, since the tests interpret kernels.
+"""
+
+import json
+import os
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from surestep import ops
+from surestep.kernels.launch import Kernel
+from surestep.ops import backend, convolve, gating
+from surestep.ops.selfcheck import check_kernels
+
+
+class AbsentCard:
+    def __init__(self, capability):
+        self.capability = capability
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.capability, 32)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def main(capability):
+    is_hopper = capability == 90
+    variants = {}
+
+    def compile_only(kernel, device, programs, buffers, sizes, constants, warps=4, stages=1):
+        options = {"num_warps": warps, "num_stages": stages, "launch_pdl": is_hopper}
+        variant = kernel.jitted.warmup(*buffers, *sizes, *constants, is_hopper, grid=(1,), **options)
+        variants[variant.hash] = variant.name, variant.metadata.shared
+
+    os.environ["SURESTEP_KERNELS"] = "triton"
+    triton.runtime.driver.set_active(AbsentCard(capability))
+    Kernel.__call__ = compile_only
+    backend._unfit_device = lambda device: None
+    convolve.own_products = gating.own_products = lambda *tensors: is_hopper
+
+    def blank(*shape):
+        return torch.zeros(shape, dtype=torch.float16)
+
+    errors = [check.error for check in check_kernels(torch.device("cpu"), (torch.float16,)) if check.error]
+    assert not errors, errors
+    # The widest of each, which the self-check's small shapes do not reach.
+    ops.attention(*[blank(1, 4, 320)] * 3, 2, few_keys=True)
+    ops.attention(*[blank(1, 4, 256)] * 3, 2, lanes=2)
+    ops.layer_norm(blank(1, 4, 1280), blank(1280), blank(1280), 1e-5, blank(1, 4, 1280))
+    ops.geglu(blank(4, 640), blank(256, 640), blank(256))
+    ops.conv_over_frames(blank(2, 2, 2, 320), blank(320, 320, 3, 1, 1), None, 2)
+    ops.upsample_conv(blank(1, 2, 2, 64), blank(320, 64, 3, 3), blank(320))
+    print(json.dumps(list(variants.values())))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))
