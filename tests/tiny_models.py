@@ -45,12 +45,15 @@ def seeded(build, *args, **settings):
         return enliven(build(*args, **settings))
 
 
-def add_lora(model):
-    config = peft.LoraConfig(r=2, target_modules=["to_q", "to_out.0", "proj", "proj_in", "conv1", "linear_1"])
+def add_lora(model, **settings):
+    config = peft.LoraConfig(
+        r=2, target_modules=["to_q", "to_out.0", "proj", "proj_in", "conv1", "linear_1"], **settings
+    )
     with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
         model.add_adapter(config)
     for name, weight in model.named_parameters():
-        if "lora_" in name:
+        if "lora_A" in name or "lora_B" in name:
             weight.copy_(0.2 * noise(*weight.shape))
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from diffusers.models.attention_processor import AttnProcessor2_0
 from diffusers.models.resnet import ResnetBlock2D
-from tiny_models import CASES, Case, Twins, noise
+from tiny_models import CASES, Case, Twins, add_lora, noise
 
 import surestep
 from surestep import blocks, ops
@@ -109,6 +109,13 @@ def test_a_patched_class_keeps_its_patch(device, monkeypatch):
     halved = functools.wraps(own)(lambda *args, **kwargs: own(*args, **kwargs) / 2)
     twins.follow(lambda model: monkeypatch.setattr(ResnetBlock2D, "forward", halved))
     assert 0 < twins.report.blocks_fast < twins.report.blocks_total
+
+
+def test_dora_runs_in_peft_on_contiguous_weights(device):
+    twins = Twins("sd15", device, strict=False)
+    twins.follow(lambda model: add_lora(model, use_dora=True))
+    assert twins.report.plain_calls == 0 and "is a variant of LoRA" in str(twins.report)
+    assert twins.fast.get_submodule(RESNET).conv1.base_layer.weight.is_contiguous()
 
 
 def test_a_mask_is_honoured(device):

@@ -11,12 +11,14 @@ from torch import Tensor, nn
 from surestep.blocks import attention, lora
 from surestep.runtime.patching import is_wrapped
 
+HOOKED = "has a hook"
+
 
 def why_foreign(module: nn.Module) -> str | None:
     if reason := why_altered(module):
         return reason
     if module._forward_hooks or module._forward_pre_hooks:
-        return "has a hook"
+        return HOOKED
     if is_wrapped(module):
         return "has an offloading or other hook" if has_library_hook(module) else "has a replaced forward"
     if isinstance(module, nn.Dropout) and module.training and module.p:

@@ -10,7 +10,7 @@ from surestep.blocks.call import Rewrite
 from surestep.ops.backend import forced_backend
 from surestep.runtime import layout, patching, probe
 from surestep.runtime.dispatch import BlockForward
-from surestep.runtime.foreign import has_library_hook, why_altered, why_foreign
+from surestep.runtime.foreign import HOOKED, has_library_hook, why_altered, why_foreign
 from surestep.runtime.snapshot import Snapshot
 
 IGNORED = "is ignored"
@@ -37,7 +37,11 @@ class Survey:
         # Offloading hooks keep copies of weights, and move them on other streams.
         settled = not any(map(has_library_hook, self.names))
         if arranges and settled:
-            layout.arrange(module for module in model.modules() if module not in self.foreign)
+            # Unknown code may `view` the weights within it, as DoRA does. A hook only runs around a module.
+            unknown = (module for module, reason in self.foreign.items() if reason != HOOKED)
+            exposed = {inner for module in unknown for inner in module.modules()}
+            layout.disarrange(exposed)
+            layout.arrange(module for module in model.modules() if module not in exposed)
         self.snapshot = Snapshot(model, watches_weights=settled)
         self._barred: dict[tuple[Any, ...], dict[nn.Module, str]] = {}
 
