@@ -15,7 +15,7 @@ demo: $(VENV)/.installed
 	$(BIN)/surestep generate
 
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/python -m ruff check .

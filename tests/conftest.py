@@ -6,6 +6,10 @@ import torch
 # Triton reads this when a kernel is defined.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+# Threads that share their cores with other workers wait on each other for most of the time.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 
 
 def pytest_collection_modifyitems(items):
@@ -37,7 +41,24 @@ def kernel_device(device, monkeypatch):
     if device.type == "cpu" and torch.cuda.is_available():
         pytest.skip("a process runs either compiled or interpreted kernels")
     monkeypatch.setenv("SURESTEP_KERNELS", "triton")
+    if device.type == "cpu":
+        keep_masks_boolean(monkeypatch)
     return device
+
+
+def keep_masks_boolean(monkeypatch):
+    """The interpreter widens a scalar's comparison as it broadcasts it. In 3.9 it then refuses the mask."""
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    splat = InterpreterBuilder.create_splat
+
+    def splat_as_typed(builder, result_type, scalar):
+        result = splat(builder, result_type, scalar)
+        if result_type.scalar.is_bool():
+            return type(result)(result.data.astype(bool), result_type.scalar)
+        return result
+
+    monkeypatch.setattr(InterpreterBuilder, "create_splat", splat_as_typed)
 
 
 @pytest.fixture
