@@ -6,6 +6,7 @@ from PIL import Image
 
 import surestep
 from surestep.cli import loading
+from surestep.cli.generate import _open_image
 
 
 @pytest.fixture(scope="module")
@@ -61,6 +62,12 @@ def test_an_image_gives_a_video(command, models, loaded):
     with av.open("surestep.mp4") as video:
         assert [(frame.width, frame.height) for frame in video.decode(video=0)] == [(48, 32)] * 4
     assert surestep.report(loaded[0]).parts["unet"].fast_calls == 2
+
+
+@pytest.mark.parametrize("byte_order", "<>")
+def test_a_16_bit_picture_keeps_its_greys(byte_order, tmp_path):
+    Image.fromarray(np.array([[0, 32896, 65535]], f"{byte_order}u2")).save(tmp_path / "deep.tif")
+    assert np.asarray(_open_image(tmp_path / "deep.tif"))[0, :, 0].tolist() == [0, 128, 255]
 
 
 def test_a_folder_with_only_fp16_weights_loads(command, tmp_path):

@@ -67,13 +67,14 @@ def _parse_size(size: str | None) -> tuple[int, int] | None:
 def _open_image(path: Path | None) -> Any:
     if path is None:
         return None
+    import numpy as np
     from PIL import Image, ImageOps
 
     try:
         with Image.open(path) as image:
             upright = ImageOps.exif_transpose(image)
             if upright.mode.startswith("I;16"):  # Converting would clip these to white.
-                upright = upright.point(lambda value: value / 257)
+                upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
             white = Image.new("RGBA", upright.size, "white")
             return Image.alpha_composite(white, upright.convert("RGBA")).convert("RGB")
     except (OSError, Image.DecompressionBombError) as error:
