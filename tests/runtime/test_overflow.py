@@ -4,6 +4,7 @@ import copy
 import warnings
 
 import pytest
+import tiny_pipelines
 import torch
 from tiny_models import Twins, noise
 
@@ -78,3 +79,64 @@ def test_a_bad_weight_is_named(device):
     twins.fast.mid_block.resnets[1].norm2.bias[3] = torch.nan
     with pytest.raises(surestep.NonFiniteError, match=r"its weight mid_block\.resnets\.1\.norm2\.bias"):
         twins.case.run(twins.fast)
+
+
+def sharpen_attention(model):
+    for name, weight in model.named_parameters():
+        if name.endswith(("to_q.weight", "to_k.weight")):
+            weight.mul_(400)
+
+
+@pytest.mark.parametrize("name", ["sd15", "svd", "vae-decode"])
+def test_scores_beyond_fp16_need_no_rescue(name, device):
+    twins = Twins(name, device, torch.float16)
+    for model in (twins.plain, twins.fast):
+        sharpen_attention(model)
+    half = twins.plain.decoder if name == "vae-decode" else twins.plain
+    attention = next(layer for layer in half.modules() if hasattr(layer, "to_q"))
+    projected = []
+    for layer in (attention.to_q, attention.to_k):
+        layer.register_forward_hook(
+            lambda *call: projected.append(attention.head_to_batch_dim(call[2]).float())
+        )
+    assert twins.case.run(twins.plain, (1, 3, 4)).isfinite().all()
+    assert (projected[0] @ projected[1].mT).max() > torch.finfo(torch.float16).max
+    # So sharp a softmax turns on the last bit of its scores, which leaves nothing to compare.
+    assert twins.case.run(twins.fast, (1, 3, 4)).isfinite().all()
+    assert (twins.report.fast_calls, twins.report.fallbacks) == (1, [])
+
+
+@pytest.mark.parametrize(
+    "fill",
+    [torch.zeros_like, lambda x: torch.full_like(x, 300), lambda x: 2000 * x],
+    ids=["zero", "flat", "huge"],
+)
+@pytest.mark.parametrize("name", ["sd15", "svd", "vae-decode", "vae-encode"])
+def test_flat_and_huge_inputs_need_no_rescue(name, fill, device):
+    twins = Twins(name, device, torch.float16)
+    key, tensor = next(iter(twins.case.inputs(2, 8, 12).items()))
+    twins.agree(**{key: fill(tensor)})
+    assert twins.report.fast_calls == 1
+
+
+def test_a_rescue_takes_positional_arguments_and_returns_a_tuple(device):
+    twins = overflowing("svd", device, strict=False)
+    inputs = twins.case.inputs(1, 4, 4, frames=14).values()
+    arguments = [value.to(device, torch.float16) if torch.is_tensor(value) else value for value in inputs]
+    with pytest.warns(UserWarning, match="runs in fp32"):
+        (output,) = twins.fast(*arguments, return_dict=False)
+    assert output.shape == (1, 14, 4, 4, 4) and output.isfinite().all()
+
+
+def test_an_fp16_vae_that_is_not_upcast_gives_a_picture(device):
+    def draw(pipe):
+        latents = noise(1, 4, 16, 16).to(device, pipe.dtype)
+        return pipe("a cat", height=32, width=32, num_inference_steps=2, latents=latents, output_type="pt")[0]
+
+    pipe = tiny_pipelines.sdxl().to(device, torch.float16)
+    pipe.vae.get_submodule(FEEDERS["vae-decode"]).weight.mul_(1000).mul_(500)
+    expected = draw(pipe)
+    pipe.vae.to(torch.float16).register_to_config(force_upcast=False)
+    assert draw(pipe).isnan().all()
+    with pytest.warns(UserWarning, match="Decoder runs in fp32"):
+        assert distance(draw(surestep.accelerate(pipe)), expected) < 1e-2

@@ -9,7 +9,7 @@ from torch import Tensor
 from surestep.ops.backend import HALVES, is_hopper, kernels_for, require
 
 _WIDEST_FUSED_HEAD = 256
-_LARGEST_LIBRARY_BATCH = 65_535  # PyTorch's attention kernels put the batch on a short grid axis.
+LARGEST_LIBRARY_BATCH = 65_535  # PyTorch's attention kernels put the batch on a short grid axis.
 _MOST_SCORES = 2**26
 
 
@@ -48,8 +48,8 @@ def _even_rows(tokens: Tensor) -> Tensor:
 
 
 def _library_attention(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
-    if q.shape[0] > _LARGEST_LIBRARY_BATCH:
-        slices = zip(*(t.split(_LARGEST_LIBRARY_BATCH) for t in (q, k, v)), strict=True)
+    if q.shape[0] > LARGEST_LIBRARY_BATCH:
+        slices = zip(*(t.split(LARGEST_LIBRARY_BATCH) for t in (q, k, v)), strict=True)
         return torch.cat([_library_attention(q, k, v, heads) for q, k, v in slices])
     q, k, v = _by_head(q, heads), _by_head(k, heads), _by_head(v, heads)
     if _suits_cudnn(q, k):

@@ -19,6 +19,8 @@ _OLDEST_TRITON = (3, 6)
 
 
 _pinned: ContextVar[str | None] = ContextVar("surestep_backend", default=None)
+# The devices on which a kernel has failed, each with the reason.
+kernel_failures: dict[torch.device, str] = {}
 
 
 def forced_backend() -> str:
@@ -31,9 +33,9 @@ def forced_backend() -> str:
 
 
 @contextmanager
-def pinned_backend() -> Iterator[None]:
+def pinned_backend(choice: str | None = None) -> Iterator[None]:
     """Read the environment once for a whole call of a model, and not for each of its operations."""
-    token = _pinned.set(forced_backend())
+    token = _pinned.set(choice or forced_backend())
     try:
         yield
     finally:
@@ -43,6 +45,12 @@ def pinned_backend() -> Iterator[None]:
 def why_no_kernels(device: torch.device) -> str | None:
     """The reason that `device` takes the PyTorch forms, if it does."""
     return _why_no_kernels(device, forced_backend())
+
+
+def give_up_kernels(device: torch.device, reason: str) -> None:
+    """For the rest of the process."""
+    kernel_failures[device] = reason
+    _why_no_kernels.cache_clear()
 
 
 def kernels_for(x: Tensor, *others: Tensor | None) -> Any:
@@ -96,7 +104,9 @@ def _why_no_kernels(device: torch.device, forced: str) -> str | None:
     if forced == "torch":
         return "SURESTEP_KERNELS=torch is set"
     interpreted = forced == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
-    reason = (None if interpreted else _unfit_device(device)) or _unfit_triton()
+    reason = (
+        (None if interpreted else _unfit_device(device)) or _unfit_triton() or kernel_failures.get(device)
+    )
     if reason and forced:
         raise SurestepError(f"SURESTEP_KERNELS=triton is set, but {reason}")
     return reason

@@ -15,6 +15,7 @@ from surestep.ops.backend import HALVES
 from surestep.runtime import arguments, conventions, rescue
 from surestep.runtime.dispatch import running
 from surestep.runtime.fast_path import FastPath, Outcome
+from surestep.runtime.launch_limits import within_launch_limits
 from surestep.runtime.ledger import Ledger, Options
 from surestep.runtime.survey import Survey
 
@@ -45,6 +46,10 @@ class Engine:
         sample = next((tensor for tensor in inputs if tensor.dim() > 2), None)
         if sample is None or not sample.is_floating_point() or sample.is_meta:
             return self._decline(model, args, kwargs, "was given no picture of floating-point numbers")
+        with within_launch_limits(sample):
+            return self._run(model, args, kwargs, inputs, sample)
+
+    def _run(self, model: nn.Module, args: Any, kwargs: Any, inputs: list[Tensor], sample: Tensor) -> Any:
         if reason := self._why_plain(model, inputs, sample.device.type):
             return self._decline(model, args, kwargs, reason)
         with self._lock:

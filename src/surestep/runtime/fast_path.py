@@ -11,7 +11,7 @@ from surestep.blocks import is_block, rewrite_for
 from surestep.blocks.call import Call
 from surestep.blocks.signatures import by_name
 from surestep.errors import one_line
-from surestep.ops.backend import pinned_backend, why_no_kernels
+from surestep.ops.backend import kernel_failures, pinned_backend, why_no_kernels
 from surestep.runtime import arguments, conventions, graphs, probe
 from surestep.runtime.dispatch import Running, run_block, running
 from surestep.runtime.ledger import Ledger, Options
@@ -153,6 +153,10 @@ class FastPath:
         if is_block(model) and not survey.model_alteration and (rewrite := rewrite_for(model, "")):
             rewrites = rewrites | {model: rewrite}
             barred = barred | probe.distrusted({model: rewrite}, device, sample.dtype)
+        if device in kernel_failures:
+            self._ledger.fall_back(
+                "", "runs on PyTorch's operations, since a kernel failed", self._options.strict
+            )
         strengths = scales.tensors if scales else {}
         call = Call(
             survey.foreign, barred, trusted, strengths, dict(survey.unreachable), graphs.side_stream(device)

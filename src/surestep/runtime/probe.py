@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from surestep.blocks.call import Call, Rewrite, Specimen
 from surestep.errors import one_line
-from surestep.ops.backend import forced_backend, rehearsal
+from surestep.ops.backend import forced_backend, give_up_kernels, pinned_backend, rehearsal, why_no_kernels
 from surestep.runtime import arguments, specimens
 
 # Some times what rounding alone gives, and far below what a wrong formula does. fp32 leaves room for TF32.
@@ -50,18 +50,34 @@ def distrusted(
                 repr(trial.specimen),
                 device,
                 dtype,
-                forced_backend(),
+                why_no_kernels(device),
             )
             if key not in _verdicts:
                 trials[key] = trial
     if trials:
         with torch.inference_mode(False), torch.no_grad():
             verdicts = _judge(trials, device, dtype)
+            failures = {key: trials[key] for key, why in verdicts.items() if why}
+            blamed = _failing_only_on_kernels(failures, device, dtype)
+        if blamed is not None:
+            give_up_kernels(
+                device, why := f"with the kernels, {trials[blamed].kind.__name__} {verdicts[blamed]}"
+            )
+            warnings.warn(f"surestep runs on PyTorch's operations: {why}", stacklevel=1)
+            return distrusted(rewrites, device, dtype)
         _verdicts.update(verdicts)
         if failed := {trials[key].kind.__name__: why for key, why in verdicts.items() if why}:
             name, why = next(iter(failed.items()))
             warnings.warn(f"surestep leaves {', '.join(failed)} to diffusers: {name} {why}", stacklevel=1)
     return reasons | {block: verdict for block, key in keys.items() if (verdict := _verdicts[key])}
+
+
+def _failing_only_on_kernels(failures: dict[Any, _Trial], device: torch.device, dtype: torch.dtype) -> Any:
+    """One such trial, if any. Lone layers have no probe of their own, so no kernel may be used after it."""
+    if not failures or forced_backend() or why_no_kernels(device):
+        return None
+    with pinned_backend("torch"):
+        return next((key for key, why in _judge(failures, device, dtype).items() if why is None), None)
 
 
 def _judge(trials: dict[Any, _Trial], device: torch.device, dtype: torch.dtype) -> dict[Any, str | None]:

@@ -7,7 +7,7 @@ from torch import nn
 
 from surestep.blocks import is_block, lora, rewrite_for
 from surestep.blocks.call import Rewrite
-from surestep.ops.backend import forced_backend
+from surestep.ops.backend import why_no_kernels
 from surestep.runtime import layout, patching, probe
 from surestep.runtime.dispatch import BlockForward
 from surestep.runtime.foreign import HOOKED, has_library_hook, why_altered, why_foreign
@@ -52,7 +52,7 @@ class Survey:
 
     def barred(self, device: torch.device, dtype: torch.dtype) -> dict[nn.Module, str]:
         """The blocks whose rewrite fails its probe here, each with the reason."""
-        key = (device, dtype, forced_backend())
+        key = (device, dtype, why_no_kernels(device))
         if key not in self._barred:
             self._barred[key] = probe.distrusted(self.rewrites, device, dtype)
         return self._barred[key]

@@ -1,0 +1,63 @@
+"""A machine on which the kernels cannot run costs speed and one warning, never the result."""
+
+import warnings
+
+import pytest
+import tiny_pipelines
+import torch
+
+import surestep
+from surestep.ops import backend
+from surestep.ops.selfcheck import distance
+from surestep.runtime import probe
+
+
+def draw(pipe):
+    generator = torch.Generator().manual_seed(0)
+    return pipe("a cat", height=16, width=16, num_inference_steps=2, generator=generator, output_type="pt")[0]
+
+
+@pytest.fixture
+def new_machine(device, monkeypatch):
+    """A device that passes for a card on which nothing has been probed yet."""
+    pytest.importorskip("triton")
+    monkeypatch.setattr(backend, "_unfit_device", lambda device: None)
+    monkeypatch.setattr(probe, "_verdicts", {})
+    backend._why_no_kernels.cache_clear()
+    yield device
+    backend.kernel_failures.clear()
+    backend._why_no_kernels.cache_clear()
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        RuntimeError("Failed to find C compiler"),
+        PermissionError(13, "Permission denied", ".triton"),
+        ImportError("__triton_launcher.so: invalid ELF header"),
+    ],
+    ids=["no compiler", "unwritable cache", "corrupt cache"],
+)
+def test_kernels_that_cannot_be_built_cost_one_warning(error, new_machine, monkeypatch):
+    def fail(*args, **kwargs):
+        raise error
+
+    monkeypatch.setattr("surestep.kernels.launch.Kernel.__call__", fail)
+    pipe = tiny_pipelines.sd().to(new_machine)
+    expected = draw(pipe)
+    surestep.accelerate(pipe)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert all(distance(draw(pipe), expected) < 1e-5 for _ in range(2))
+    (warning,) = (str(warning.message) for warning in caught if "surestep" in str(warning.message))
+    assert str(error) in warning and str(error) in str(surestep.report(pipe))
+    report = surestep.report(pipe)
+    assert (report.plain_calls, report.blocks_fast) == (0, report.blocks_total)
+    with pytest.raises(surestep.SurestepError, match="a kernel failed"):
+        draw(surestep.accelerate(pipe, strict=True))
+
+
+def test_a_card_older_than_ampere_takes_the_pytorch_forms(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
+    # A card that no other test has, since the answer is kept.
+    assert backend.why_no_kernels(torch.device("cuda", 75)) == "the card is older than Ampere"
