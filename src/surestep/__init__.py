@@ -7,14 +7,16 @@ from surestep.errors import NonFiniteError, SurestepError
 
 if TYPE_CHECKING:
     from surestep.runtime.api import Report, accelerate, report, restore
+    from surestep.sliced.patches import low_memory
 
-__all__ = ["NonFiniteError", "Report", "SurestepError", "accelerate", "report", "restore"]
+__all__ = ["NonFiniteError", "Report", "SurestepError", "accelerate", "low_memory", "report", "restore"]
 
 
 def __getattr__(name: str) -> Any:
     # On first use, so that the command line answers without importing torch.
     if name in __all__:
-        return getattr(importlib.import_module("surestep.runtime.api"), name)
+        home = "surestep.sliced.patches" if name == "low_memory" else "surestep.runtime.api"
+        return getattr(importlib.import_module(home), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

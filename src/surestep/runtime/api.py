@@ -9,7 +9,7 @@ from torch import nn
 
 from surestep.errors import SurestepError
 from surestep.ops.backend import forced_backend
-from surestep.runtime import attachment, pictures
+from surestep.runtime import attachment, patching, pictures
 from surestep.runtime.attachment import join_names
 from surestep.runtime.ledger import Options
 from surestep.runtime.reporting import Report, report_on
@@ -59,10 +59,11 @@ def accelerate(
 
 
 def restore(target: Target) -> Target:
-    """Undo `accelerate`, and free the memory that it held."""
+    """Undo `accelerate` and `low_memory`, and free the memory that they held."""
     for part in _parts_of(target).values():
         for module in part.modules():
             attachment.detach(module)
+            patching.uninstall_everywhere(module)
     pictures.detach(target)
     return target
 

@@ -49,8 +49,10 @@ def is_wrapped(module: nn.Module) -> bool:
     return not _is_innermost(module, vars(module).get("forward"))
 
 
-def install(module: nn.Module, patch: Patch) -> bool:
-    """Put `patch` where the module's own forward is. False if unknown code holds that."""
+def install(module: nn.Module, patch: Patch, method: str = "forward") -> bool:
+    """Put `patch` where the module's own method is. False if unknown code holds that."""
+    if method != "forward":
+        return isinstance(vars(module).setdefault(method, patch), Patch)
     for holder, key in _places(module):
         if _is_innermost(module, holder.get(key)):
             holder[key] = patch
@@ -71,6 +73,13 @@ def uninstall(module: nn.Module) -> None:
                 del holder[key]
             else:
                 holder[key] = own_forward(module)
+
+
+def uninstall_everywhere(module: nn.Module) -> None:
+    """From any other method too."""
+    uninstall(module)
+    for name in [name for name, value in vars(module).items() if isinstance(value, Patch)]:
+        del vars(module)[name]
 
 
 def _is_innermost(module: nn.Module, forward: Any) -> bool:

@@ -1,0 +1,90 @@
+"""`low_memory`."""
+
+import inspect
+import warnings
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from surestep.blocks.call import NotUnderstoodError
+from surestep.errors import SurestepError
+from surestep.runtime import patching
+from surestep.runtime.foreign import why_foreign
+from surestep.sliced.families import FAMILIES, family_of
+from surestep.sliced.family import Family
+
+Vae = TypeVar("Vae")
+_TORCH_CLASSES = {
+    *(nn.ModuleList, nn.Sequential, nn.Identity, nn.Dropout, nn.SiLU),
+    *(nn.GroupNorm, nn.ZeroPad2d, nn.Conv2d, nn.Conv3d),
+}
+
+
+def low_memory(vae: Vae) -> Vae:
+    """Make a video VAE train in a fraction of the memory, in place, and return it.
+
+    `encode`, `decode`, `encoder` and `decoder` give the outputs and gradients that they did before. It takes
+    diffusers' `AutoencoderKLCogVideoX`, `AutoencoderKLMagvit` and `AutoencoderKLWan`. `restore` undoes it.
+    """
+    model: Any = vae
+    for path in family_of(type(model)).methods:
+        owner, _, name = path.rpartition(".")
+        module = model.get_submodule(owner)
+        patch = SlicedMethod(module, patching.PICKLE_FORMAT, type(model), path)
+        if not patching.install(module, patch, name):
+            raise SurestepError(f"other code has replaced this VAE's {path}")
+    return vae
+
+
+class SlicedMethod(patching.Patch):
+    __slots__ = ("_kind", "_path")
+
+    def __init__(self, module: nn.Module, pickle_format: int, kind: type, path: str) -> None:
+        super().__init__(module, pickle_format)
+        self._kind, self._path = kind, path
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        module, family = self.module, FAMILIES[self._kind]
+        if not torch.compiler.is_compiling():
+            try:
+                _require_plain(module, family)
+                return family.methods[self._path](module, *args, **kwargs)
+            except NotUnderstoodError as error:
+                warnings.warn(
+                    f"surestep saves no memory in {type(module).__name__}: it {error}", stacklevel=1
+                )
+        return self._own_method(*args, **kwargs)
+
+    @property
+    def _own_method(self) -> Any:
+        return getattr(type(self.module), self._path.rpartition(".")[2]).__get__(self.module)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self._own_method)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.module, patching.PICKLE_FORMAT, self._kind, self._path)
+
+
+def _require_plain(model: nn.Module, family: Family) -> None:
+    """We read its modules' weights and never call them, so anything else that they would do rules us out."""
+    for name, module in list(model.named_modules())[1:]:
+        if reason := _why_unusual(module, family):
+            raise NotUnderstoodError(f"holds {name}, which {reason}")
+
+
+def _why_unusual(module: nn.Module, family: Family) -> str | None:
+    if type(module) not in family.classes and type(module) not in _TORCH_CLASSES:
+        return f"is a {type(module).__module__}.{type(module).__name__}"
+    if module._backward_hooks or module._backward_pre_hooks:
+        return "has a backward hook"
+    if isinstance(module, nn.Conv2d | nn.Conv3d) and (
+        module.padding_mode != "zeros"
+        or module.groups != 1
+        or max(module.dilation) != 1
+        or module.bias is None
+    ):
+        return "is an unusual convolution"
+    return why_foreign(module)

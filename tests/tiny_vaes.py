@@ -1,0 +1,32 @@
+"""Tiny video VAEs with seeded random weights."""
+
+import diffusers
+import torch
+from tiny_models import noise, seeded
+
+GROUPED = {
+    "block_out_channels": (4, 8, 8, 8),
+    "latent_channels": 4,
+    "layers_per_block": 1,
+    "norm_num_groups": 2,
+}
+WAN = {"base_dim": 4, "z_dim": 4, "dim_mult": [1, 2, 2, 2], "num_res_blocks": 1}
+VAES = {
+    "cogvideox": (diffusers.AutoencoderKLCogVideoX, GROUPED),
+    "magvit": (diffusers.AutoencoderKLMagvit, GROUPED),
+    "wan": (diffusers.AutoencoderKLWan, WAN),
+    "wan-2.2": (
+        diffusers.AutoencoderKLWan,
+        WAN | {"is_residual": True, "patch_size": 2, "in_channels": 12, "out_channels": 12},
+    ),
+}
+
+
+def build_vae(name, dtype=torch.float32, **changes):
+    kind, settings = VAES[name]
+    vae = seeded(kind, **settings | changes)
+    with torch.no_grad():
+        for key, weight in vae.named_parameters():
+            if key.endswith("gamma"):
+                weight += 0.2 * noise(*weight.shape)
+    return torch.nn.Module.to(vae, dtype)
