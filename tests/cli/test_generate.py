@@ -6,7 +6,7 @@ from PIL import Image
 
 import surestep
 from surestep.cli import loading
-from surestep.cli.generate import _open_image
+from surestep.files import open_picture
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +67,7 @@ def test_an_image_gives_a_video(command, models, loaded):
 @pytest.mark.parametrize("byte_order", "<>")
 def test_a_16_bit_picture_keeps_its_greys(byte_order, tmp_path):
     Image.fromarray(np.array([[0, 32896, 65535]], f"{byte_order}u2")).save(tmp_path / "deep.tif")
-    assert np.asarray(_open_image(tmp_path / "deep.tif"))[0, :, 0].tolist() == [0, 128, 255]
+    assert np.asarray(open_picture(tmp_path / "deep.tif"))[0, :, 0].tolist() == [0, 128, 255]
 
 
 def test_a_folder_with_only_fp16_weights_loads(command, tmp_path):

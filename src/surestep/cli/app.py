@@ -7,6 +7,7 @@ import typer
 from surestep.cli.bench import bench
 from surestep.cli.doctor import doctor
 from surestep.cli.generate import generate
+from surestep.cli.train_vae import PASS_THROUGH, train_vae
 from surestep.errors import SurestepError
 
 app = typer.Typer(
@@ -17,6 +18,7 @@ app = typer.Typer(
 )
 for command in (generate, bench, doctor):
     app.command()(command)
+app.command(context_settings=PASS_THROUGH)(train_vae)
 
 
 def main() -> None:

@@ -9,6 +9,7 @@ import typer
 
 from surestep.cli.paths import require_writable
 from surestep.errors import SurestepError
+from surestep.files import open_picture
 
 DEFAULT_MODEL = "google/ddpm-cifar10-32"
 
@@ -48,7 +49,8 @@ def generate(
     if out is not None and out.suffix.lower() not in (".png", ".mp4"):
         raise SurestepError(f"cannot write {out}: name a .png or an .mp4 file")
     require_writable(out or Path("surestep.png"))
-    request = Request(model, prompt, _open_image(image), steps, _parse_size(size), frames, seed, count, out)
+    picture = None if image is None else open_picture(image)
+    request = Request(model, prompt, picture, steps, _parse_size(size), frames, seed, count, out)
 
     from surestep.cli.sampling import sample
 
@@ -62,22 +64,3 @@ def _parse_size(size: str | None) -> tuple[int, int] | None:
     if match is None:
         raise SurestepError(f"--size must be WIDTHxHEIGHT, such as 1024x576, not {size!r}")
     return int(match[1]), int(match[2])
-
-
-def _open_image(path: Path | None) -> Any:
-    if path is None:
-        return None
-    import numpy as np
-    from PIL import Image, ImageOps
-
-    try:
-        with Image.open(path) as image:
-            upright = ImageOps.exif_transpose(image)
-            if upright.mode.startswith("I;16"):  # Converting would clip these to white.
-                upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
-            white = Image.new("RGBA", upright.size, "white")
-            return Image.alpha_composite(white, upright.convert("RGBA")).convert("RGB")
-    except (OSError, Image.DecompressionBombError) as error:
-        raise SurestepError(
-            f"cannot read {path}: {getattr(error, 'strerror', None) or 'it is no usable picture'}"
-        ) from error

@@ -1,0 +1,112 @@
+"""What a person should know before a run starts, and the settings that must be mended for it to start."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from surestep.errors import SurestepError
+from surestep.sliced.families import family_of
+from surestep.train.config.settings import ClipSettings, Settings
+from surestep.train.data.entries import Entry
+from surestep.train.learner import STEPS_AN_UPDATE
+from surestep.train.losses import discriminators, lpips
+from surestep.train.memory import MemoryModel
+from surestep.train.ranks import Ranks
+
+Say = Callable[[str], None]
+GIB = 2**30
+# Beyond what is allocated: the allocator's gaps and cuDNN's workspace.
+_HEADROOM = 1.15
+
+
+def fit_clips(clips: ClipSettings, entries: list[Entry], vae: Any, settings: Settings, say: Say) -> None:
+    """Lengthen `clips` to a length that the VAE gives back, and refuse a size that it does not."""
+    family, loss = family_of(type(vae)), settings.loss
+    frame_step, size_step = family.frame_step(vae), family.size_step(vae)
+    smallest = max(
+        lpips.SMALLEST_SIDE * bool(loss.perceptual_weight),
+        discriminators.smallest_side(loss.disc_num_layers) * bool(loss.disc_factor),
+    )
+    for key in sorted({"video_size" if entry.is_video else "size" for entry in entries}):
+        if (side := getattr(clips, key)) % size_step or side < smallest:
+            raise SurestepError(
+                f"{key} is {side}; it must be a multiple of {size_step}, and at least {smallest}"
+            )
+    if extra := -(clips.video_len - 1) % frame_step:
+        say(
+            f"video_len {clips.video_len} of {clips.data_json_path} becomes {clips.video_len + extra}: "
+            f"this VAE gives back the frames it was given only for 1 + a multiple of {frame_step}."
+        )
+        clips.video_len += extra
+
+
+def choose_rate(settings: Settings, ranks: Ranks, say: Say) -> float:
+    base = settings.base_learning_rate
+    if not settings.scale_lr:
+        say(f"Learning rate: {base:g}.")
+        return base
+    accumulation, batch_size = settings.trainer.accumulate_grad_batches, settings.loader.batch_size
+    rate = base * accumulation * ranks.on_this_node * batch_size
+    say(
+        f"Learning rate: {rate:g}, which is {base:g} × accumulation {accumulation} × processes on a node "
+        f"{ranks.on_this_node} × batch size {batch_size}. --scale_lr=False keeps {base:g}."
+    )
+    return rate
+
+
+def describe_length(settings: Settings, updates: int | None, batches_an_epoch: int, say: Say) -> None:
+    trainer, loss = settings.trainer, settings.loss
+    accumulation = trainer.accumulate_grad_batches
+    if trainer.max_steps >= 0:
+        batches = -(-trainer.max_steps // STEPS_AN_UPDATE) * accumulation
+        say(f"max_steps {trainer.max_steps} means {batches:,} batches: both optimisers' steps count.")
+    length = "has no limit of steps" if updates is None else f"ends at batch {updates * accumulation:,}"
+    say(f"An epoch has {batches_an_epoch:,} batches, and the run {length}.")
+    if loss.disc_factor:
+        start = max(0, loss.disc_start) // STEPS_AN_UPDATE
+        reach = ", which this run never reaches" if updates is not None and updates <= start else ""
+        say(f"The GAN phase begins after batch {start * accumulation:,}{reach}.")
+
+
+def describe_memory(vae: Any, settings: Settings, entries: list[Entry], room: int | None, say: Say) -> None:
+    """`room` is the card's free memory."""
+    model, clips, batch_size = MemoryModel(vae, settings), settings.train, settings.loader.batch_size
+    shapes = {(clips.video_len, clips.video_size) if entry.is_video else (1, clips.size) for entry in entries}
+    peak, frames, side = max((model.peak(batch_size, *shape), *shape) for shape in shapes)
+    say(
+        f"Expected peak memory: about {peak / GIB:.1f} GiB a process for {batch_size} × {frames} frames of "
+        f"{side}×{side}, GAN phase included. The resolution of the source files plays no part in it."
+    )
+    if room is None or peak * _HEADROOM <= room:
+        return
+    family = family_of(type(vae))
+    frame_step, size_step = family.frame_step(vae), family.size_step(vae)
+    smaller = (
+        ((f"batch_size {fewer}", (fewer, frames, side)) for fewer in range(batch_size - 1, 0, -1)),
+        (
+            (f"video_len {fewer}", (batch_size, fewer, side))
+            for fewer in range(frames - frame_step, 1, -frame_step)
+        ),
+        (
+            (f"a size of {less}", (batch_size, frames, less))
+            for less in range(side - size_step, 0, -size_step)
+        ),
+    )
+    fitting = [
+        next((text for text, shape in ways if model.peak(*shape) * _HEADROOM <= room), "") for ways in smaller
+    ]
+    advice = (
+        f"Any one of these should fit: {', '.join(filter(None, fitting))}."
+        if any(fitting)
+        else "Nothing would."
+    )
+    hint = " --precision=bf16 nearly halves it." if settings.trainer.precision == "32" else ""
+    say(f"That may not fit the {room / GIB:.1f} GiB free on this card. {advice}{hint}")
+
+
+def free_memory(device: torch.device) -> int | None:
+    if device.type != "cuda":
+        return None
+    free, total = torch.cuda.mem_get_info(device)
+    return int(min(free, total * torch.cuda.get_per_process_memory_fraction(device)))

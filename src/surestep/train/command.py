@@ -1,0 +1,72 @@
+"""From checked settings to a finished run."""
+
+from argparse import Namespace
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+
+import filelock
+import torch
+
+from surestep.errors import SurestepError
+from surestep.train import checkpoints
+from surestep.train.config.reading import sources_of
+from surestep.train.config.settings import Settings
+from surestep.train.loop import Training
+from surestep.train.preparation import prepare
+from surestep.train.ranks import joined
+from surestep.train.runs import Experiment, choose_run
+
+LOCK_SECONDS = 15
+
+
+def train(flags: Namespace, settings: Settings, say: Callable[[str], None]) -> int:
+    """Returns the exit status."""
+    with joined(settings.trainer, say) as ranks, ExitStack() as stack:
+        if flags.videos and "precision" not in flags.trainer and not _has_fast_bf16(ranks.device):
+            settings.trainer.precision = "32"
+        plan = prepare(settings, ranks, say)
+        if not (flags.train or flags.videos):
+            say("The config is sound. Add -t to train.")
+            return 0
+
+        def open_run() -> tuple[Path, Path | None]:
+            named = flags.resume if isinstance(flags.resume, str) and Path(flags.resume).is_file() else None
+            start = named or settings.trainer.resume_from_checkpoint
+            if start:
+                checkpoints.read_checkpoint(Path(start))  # Before a folder is made for it.
+            experiment = Experiment(Path(flags.logdir), sources_of(flags), flags.name, flags.postfix)
+            run = choose_run(experiment, flags.resume, say)
+            _lock(run, stack)
+            say(f"The run's folder is {run}.")
+            return run, checkpoints.newest_readable(run, say) or (Path(start) if start else None)
+
+        run, checkpoint = ranks.first_does(open_run)
+        if settings.trainer.benchmark is not None:
+            torch.backends.cudnn.benchmark = settings.trainer.benchmark
+        try:
+            training = Training(plan, run, ranks, say)
+            if checkpoint is not None:
+                training.resume(checkpoint)
+            return training.run()
+        except torch.OutOfMemoryError as error:
+            raise SurestepError(
+                "the card ran out of memory; lower batch_size, video_len or video_size"
+            ) from error
+
+
+def _has_fast_bf16(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def _lock(run: Path, stack: ExitStack) -> None:
+    """Two processes that wrote one run would prune each other's checkpoints."""
+    try:
+        # The workers of a killed run hold its lock until they notice, within five seconds.
+        stack.enter_context(filelock.FileLock(run / ".lock", timeout=LOCK_SECONDS))
+    except filelock.Timeout as error:
+        raise SurestepError(f"another process is still training in {run}") from error
+    except NotImplementedError:  # Some network file systems have no locks.
+        pass
+    except OSError as error:
+        raise SurestepError(f"cannot write in {run}: {error.strerror}") from error

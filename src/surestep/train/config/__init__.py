@@ -1,0 +1,1 @@
+"""EasyAnimate's flags and YAML, read into settings. Nothing in them is imported or evaluated."""

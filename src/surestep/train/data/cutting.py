@@ -1,0 +1,153 @@
+"""Cut one square clip from a file. Headers are not believed, and only the crop is ever converted to RGB."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import av
+import numpy as np
+from PIL import Image
+
+from surestep.files import open_picture
+from surestep.train.config.settings import ClipSettings
+from surestep.train.data.entries import Entry
+
+_LONGEST_RANDOM_STRIDE = 8
+
+
+class Cut(NamedTuple):
+    frames: np.ndarray  # uint8, [frames, side, side, 3]
+    is_stretched: bool
+    is_enlarged: bool
+
+
+class _Choice:
+    """All that is random about a clip, drawn before anything is known of the file."""
+
+    def __init__(self, settings: ClipSettings, seed: int) -> None:
+        random = np.random.default_rng(seed)
+        self._start, share, *corner = random.random(4)
+        self._share = settings.min_crop_f + share * (settings.max_crop_f - settings.min_crop_f)
+        self._corner = corner if settings.random_crop else (0.5, 0.5)
+        interval, self._length = settings.slice_interval, settings.video_len
+        self._stride = random.integers(_LONGEST_RANDOM_STRIDE) + 1 if interval == "rand" else int(interval)
+
+    def frames(self, total: int) -> list[int]:
+        span = min(total, (self._length - 1) * self._stride + 1)
+        start = int(self._start * (total - span + 1))
+        return [int(start + at * (span - 1) // max(1, self._length - 1)) for at in range(self._length)]
+
+    def box(self, width: int, height: int, pixel_aspect: float = 1.0) -> tuple[int, int, int, int]:
+        """Left, top, width and height of what is shown as a square."""
+        side = min(width * pixel_aspect, height) * self._share
+        across, down = max(1, min(width, int(side / pixel_aspect))), max(1, int(side))
+        return (
+            int(self._corner[0] * (width - across + 1)),
+            int(self._corner[1] * (height - down + 1)),
+            across,
+            down,
+        )
+
+
+def cut_clip(entry: Entry, settings: ClipSettings, seed: int) -> Cut:
+    choice = _Choice(settings, seed)
+    if entry.is_video:
+        return _cut_video(entry.path, choice, settings.video_size)
+    picture = open_picture(entry.path)
+    left, top, across, down = choice.box(*picture.size)
+    filtering = Image.Resampling.BOX if down >= settings.size else Image.Resampling.BILINEAR
+    square = picture.resize((settings.size,) * 2, filtering, (left, top, left + across, top + down))
+    return Cut(np.asarray(square)[None], False, min(picture.size) < settings.size)
+
+
+def _cut_video(path: str, choice: _Choice, side: int) -> Cut:
+    """Packets say where frames lie without being decoded. If they lie, the frames are counted instead."""
+    with _opened(path) as (container, stream):
+        times = [packet.pts for packet in container.demux(stream) if packet.size and not packet.is_discard]
+        if times and None not in times and len(set(times)) == len(times):
+            times.sort()
+            wanted = [times[at] for at in choice.frames(len(times))]
+            if cut := _gather(_from_time(container, stream, wanted[0]), wanted, stream, choice, side):
+                return cut
+    with _opened(path) as (container, stream):
+        total = sum(1 for _ in container.decode(stream))
+    with _opened(path) as (container, stream):
+        if total and (
+            cut := _gather(enumerate(container.decode(stream)), choice.frames(total), stream, choice, side)
+        ):
+            return cut
+    raise ValueError("it has no frame")
+
+
+@contextmanager
+def _opened(path: str) -> Iterator[tuple[Any, Any]]:
+    # Opened here, or FFmpeg would take a name with a colon in it for an address.
+    with open(path, "rb") as file, av.open(file, "r", metadata_errors="ignore") as container:
+        if not container.streams.video:
+            raise ValueError("it has no video stream")
+        stream = container.streams.video[0]
+        stream.thread_type = "AUTO"
+        stream.codec_context.thread_count = 2  # The workers are the wider parallelism.
+        yield container, stream
+
+
+def _from_time(container: Any, stream: Any, time: int) -> Iterator[tuple[int, Any]]:
+    try:
+        container.seek(time, stream=stream)
+        yield from ((frame.pts, frame) for frame in container.decode(stream) if frame.pts is not None)
+    except av.FFmpegError:  # Some formats cannot be entered midway. Counting tells those from corrupt files.
+        return
+
+
+def _gather(
+    frames: Iterable[tuple[int, Any]], wanted: list[int], stream: Any, choice: _Choice, side: int
+) -> Cut | None:
+    """The frames whose keys are `wanted`, in ascending order, or `None` if they do not come so."""
+    found: dict[int, np.ndarray] = {}
+    cropper, previous = None, None
+    for key, frame in frames:
+        if previous is not None and key < previous:  # AVI's times are in the order of decoding.
+            return None
+        previous = key
+        if key in wanted:
+            cropper = cropper or _Cropper(frame, float(stream.sample_aspect_ratio or 1), choice, side)
+            found[key] = cropper.crop(frame)
+        if key >= wanted[-1]:
+            break
+    if cropper is None or len(found) < len(set(wanted)):
+        return None
+    # A square at a random place is one after any quarter turn too, so it is turned last, when it is small.
+    clip = np.rot90(np.stack([found[key] for key in wanted]), cropper.quarter_turns, (1, 2))
+    return Cut(clip, len(found) < len(wanted), cropper.is_enlarging)
+
+
+class _Cropper:
+    def __init__(self, first: Any, pixel_aspect: float, choice: _Choice, side: int) -> None:
+        self.quarter_turns = round(first.rotation / 90)
+        self.is_enlarging = min(first.width * pixel_aspect, first.height) < side
+        self._form: dict[str, Any] = {
+            "width": first.width,
+            "height": first.height,
+            "format": first.format.name,
+        }
+        left, top, across, down = choice.box(first.width, first.height, pixel_aspect)
+        self._graph = graph = av.filter.Graph()
+        graph.threads = 1
+        graph.link_nodes(
+            graph.add(
+                "buffer",
+                video_size=f"{first.width}x{first.height}",
+                pix_fmt=first.format.name,
+                time_base="1/1",
+                colorspace=str(int(first.colorspace)),
+                range=str(int(first.color_range)),
+            ),
+            graph.add("crop", f"{across}:{down}:{left}:{top}:exact=1"),
+            graph.add("scale", f"{side}:{side}:flags=area+accurate_rnd+full_chroma_int"),
+            graph.add("format", "rgb24"),
+            graph.add("buffersink"),
+        ).configure()
+
+    def crop(self, frame: Any) -> np.ndarray:
+        self._graph.vpush(frame.reformat(**self._form))  # A stream may change its size midway.
+        return self._graph.vpull().to_ndarray()

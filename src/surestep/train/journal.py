@@ -1,0 +1,107 @@
+"""What a run shows as it goes: a progress bar, TensorBoard, and pictures."""
+
+import time
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from PIL import Image
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from torch import Tensor
+from torch.utils.tensorboard import SummaryWriter
+
+from surestep.files import replacing
+from surestep.train.config.settings import Settings
+from surestep.train.learner import STEPS_AN_UPDATE
+
+_FRAMES_A_ROW = 4
+
+
+class Journal:
+    """Only the first process keeps one. Where the output is no terminal, lines take the bar's place."""
+
+    def __init__(
+        self, run: Path, settings: Settings, start: int, total: int | None, seconds_left: float | None
+    ) -> None:
+        self._run, self._settings, self._start, self._total = run, settings, start, total
+        self._began = time.monotonic()
+        self._deadline = None if seconds_left is None else self._began + seconds_left
+        # What a killed run logged past its last checkpoint is hidden.
+        self._board: Any = SummaryWriter(
+            str(run / "tensorboard"), purge_step=start * STEPS_AN_UPDATE + bool(start)
+        )
+        console = Console()
+        self._has_bar = console.is_terminal and settings.trainer.enable_progress_bar
+        columns = (BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"))
+        self._bar = Progress(*columns, console=console, disable=not self._has_bar)
+        self._task = self._bar.add_task("", total=total, completed=start)
+        self._bar.start()
+
+    def close(self) -> None:
+        if self._has_bar:
+            self._bar.stop()
+        self._board.close()
+
+    def note_update(self, updates: int, scalars: dict[str, float], real: Tensor, fake: Tensor) -> None:
+        trainer, pictures = self._settings.trainer, self._settings.pictures
+        status = (
+            f"loss {scalars['total_loss']:,.1f}  error {scalars['rec_loss']:.4f}{self._memory(real.device)}"
+        )
+        status += f"  {scalars['skipped_steps']:.0f} skipped" * bool(
+            scalars["skipped_steps"]
+        ) + self._time_left(updates)
+        self._bar.update(self._task, completed=updates, description=status)
+        if updates % trainer.log_every_n_steps == 0 or updates in (self._start + 1, self._total):
+            self._write("train", updates, scalars)
+            if trainer.enable_progress_bar and not self._has_bar:
+                print(f"step {updates * STEPS_AN_UPDATE}  {status}", flush=True)
+        is_early = (
+            pictures.increase_log_steps and updates.bit_count() == 1 and updates < pictures.batch_frequency
+        )
+        if is_early or updates % pictures.batch_frequency == 0:
+            self._draw("train", updates, real, fake)
+
+    def note_validation(
+        self, updates: int, figures: dict[str, float], example: tuple[Tensor, Tensor] | None, part: str
+    ) -> None:
+        self._write(part, updates, figures)
+        listed = "  ".join(f"{name.upper()} {value:.4g}" for name, value in figures.items())
+        print(
+            f"step {updates * STEPS_AN_UPDATE}  {'validation' if part == 'val' else 'first look'}: {listed}",
+            flush=True,
+        )
+        if example is not None:
+            self._draw("val", updates, *example)
+
+    def _write(self, part: str, updates: int, scalars: dict[str, float]) -> None:
+        for name, value in scalars.items():
+            self._board.add_scalar(f"{part}/{name}", value, updates * STEPS_AN_UPDATE)
+
+    def _draw(self, part: str, updates: int, real: Tensor, fake: Tensor) -> None:
+        """A row for each clip, in which each input frame has its reconstruction to its right."""
+        most, step = self._settings.pictures.max_images, updates * STEPS_AN_UPDATE
+        if self._settings.pictures.disabled or not most:
+            return
+        frames = torch.linspace(0, real.shape[2] - 1, min(_FRAMES_A_ROW, real.shape[2])).long().tolist()
+        pairs = torch.cat([clips[:most, :, frames].float().cpu() for clips in (real, fake)], -1)
+        sheet = pairs.permute(0, 3, 2, 4, 1).flatten(0, 1).flatten(1, 2)
+        pixels = ((sheet.nan_to_num().clamp(-1, 1) + 1) * 127.5).round().to(torch.uint8).numpy()
+        with replacing(self._run / "images" / part / f"step={step:08}.png") as partial:
+            Image.fromarray(pixels).save(partial, "PNG")
+        self._board.add_image(f"{part}/input and reconstruction", pixels, step, dataformats="HWC")
+
+    def _memory(self, device: torch.device) -> str:
+        if device.type == "cuda":
+            return f"  {torch.cuda.max_memory_allocated(device) / 2**30:.1f} GiB"
+        return f"  {psutil.Process().memory_info().rss / 2**30:.1f} GiB"
+
+    def _time_left(self, updates: int) -> str:
+        now, guesses = time.monotonic(), []
+        if self._total is not None:
+            guesses.append((now - self._began) / (updates - self._start) * (self._total - updates))
+        if self._deadline is not None:
+            guesses.append(self._deadline - now)
+        return f"  {timedelta(seconds=max(0, round(min(guesses))))} left" if guesses else ""

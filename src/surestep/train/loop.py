@@ -1,0 +1,218 @@
+"""A run from its first step, or its latest checkpoint, to its export."""
+
+import signal
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from surestep.errors import SurestepError, one_line
+from surestep.train import checkpoints
+from surestep.train.config.settings import Settings, count_batches
+from surestep.train.data.feed import BadDataError, Feed
+from surestep.train.data.loading import Tally
+from surestep.train.data.schedule import Ticket
+from surestep.train.journal import Journal
+from surestep.train.learner import STEPS_AN_UPDATE, Learner
+from surestep.train.preparation import Plan
+from surestep.train.ranks import Ranks
+from surestep.train.validation import validate
+from surestep.train.weights import require_match
+
+Say = Callable[[str], None]
+_MOST_SKIPPED_IN_A_ROW = 100
+
+
+@dataclass(frozen=True)
+class Progress:
+    """With the seed it is the whole random state: every crop, order and noise follows from the two."""
+
+    batch_size: int  # over all processes
+    updates: int = 0
+    batches: int = 0
+    seconds: float = 0.0
+
+
+class Training:
+    def __init__(self, plan: Plan, run: Path, ranks: Ranks, say: Say) -> None:
+        """`say` speaks for the run as a whole. Each process names its own unreadable files."""
+        self._plan, self._run, self._ranks, self._say = plan, run, ranks, say
+        self._settings = settings = plan.settings
+        self._learner = Learner(
+            plan.vae, plan.lpips, settings.loss, settings.trainer, ranks, plan.rate, settings.average.decay
+        )
+        self._progress = Progress(plan.schedule.batch_size)
+        self._saved: int | None = None
+        self._validated: int | None = None
+        self._journal: Journal | None = None
+        self._signals: list[int] = []
+        self._validation_tally = Tally(_say_aloud)
+
+    def resume(self, path: Path) -> None:
+        saved = checkpoints.read_checkpoint(path)
+        require_match(self._learner.vae, saved["state_dict"], path)
+        try:
+            self._learner.load_state_dict(saved)
+        except RuntimeError as error:
+            raise SurestepError(f"{path} does not fit these settings: {one_line(error)}") from error
+        then, size = Progress(**saved["progress"]), self._progress.batch_size
+        self._progress = replace(then, batch_size=size, batches=then.batches * then.batch_size // size)
+        self._saved = then.updates if path.parent.parent == self._run else None
+        self._say(f"Resuming at step {saved['global_step']:,}, from {path}.")
+        for name, value in _describe(self._settings).items():
+            if saved["settings"].get(name, value) != value:
+                self._say(f"{name} was {saved['settings'][name]}, and is now {value}.")
+
+    def run(self) -> int:
+        """Returns the exit status: 0, or 128 and the signal that ended the run early."""
+        settings, start = self._settings, self._progress
+        last, limit = self._plan.last_update(start.updates, start.batches), settings.trainer.max_time
+        with ExitStack() as stack:
+            stack.enter_context(_deferring_signals(self._signals))
+            stack.enter_context(torch.autograd.set_detect_anomaly(settings.trainer.detect_anomaly))
+            if self._ranks.rank == 0:
+                seconds_left = None if limit is None else limit - start.seconds
+                self._journal = stack.enter_context(
+                    closing(Journal(self._run, settings, start.updates, last, seconds_left))
+                )
+            feed = Feed(
+                self._plan.schedule,
+                start.batches,
+                settings.train,
+                self._plan.workers,
+                self._ranks,
+                _say_aloud,
+            )
+            stack.enter_context(closing(feed))
+            if not start.updates:
+                sanity = settings.trainer.num_sanity_val_steps
+                self._validate(
+                    self._plan.validation[: None if sanity < 0 else sanity * start.batch_size], "sanity"
+                )
+            try:
+                was_interrupted = self._train(feed, last)
+            except BadDataError:
+                if self._progress.updates:
+                    self._save()
+                raise
+            self._save()
+            self._export()
+            if was_interrupted:
+                self._say("Stopped as asked. --resume goes on from here.")
+                return 128 + (self._signals or [signal.SIGTERM])[0]
+            if self._validated != self._progress.updates:
+                self._validate(self._plan.validation, "val")
+            return 0
+
+    def _train(self, feed: Feed, last: int | None) -> bool:
+        """Until a limit or a signal. Returns whether it was a signal."""
+        trainer, every = self._settings.trainer, self._settings.checkpoints.every_n_train_steps
+        origin, skipped_in_a_row = time.monotonic() - self._progress.seconds, 0
+        while last is None or self._progress.updates < last:
+            before = self._progress
+            is_late = trainer.max_time is not None and before.seconds >= trainer.max_time
+            was_interrupted, is_late = self._ranks.any(bool(self._signals), is_late)
+            if was_interrupted or is_late:
+                return was_interrupted
+            batches = [feed.take() for _ in range(trainer.accumulate_grad_batches)]
+            update = self._learner.update(batches, before.updates * STEPS_AN_UPDATE)
+            self._progress = now = Progress(
+                before.batch_size, before.updates + 1, feed.position, time.monotonic() - origin
+            )
+            if self._journal is not None:
+                skipped = sum(optimiser.skipped for optimiser in self._learner.optimisers.values())
+                scalars = update.scalars | {"skipped_steps": skipped, "learning_rate": self._plan.rate}
+                self._journal.note_update(now.updates, scalars, batches[-1].clips, update.reconstruction)
+            skipped_in_a_row = 0 if update.was_taken else skipped_in_a_row + 1
+            if skipped_in_a_row == _MOST_SKIPPED_IN_A_ROW:
+                raise SurestepError(
+                    f"the gradient has not been finite for {skipped_in_a_row} updates in a row"
+                )
+            del batches, update
+            if _passes(every, before.updates * STEPS_AN_UPDATE, now.updates * STEPS_AN_UPDATE):
+                self._save()
+            if _passes(self._batches_between_validations(), before.batches, now.batches):
+                self._validate(self._plan.validation, "val")
+        return False
+
+    def _batches_between_validations(self) -> int:
+        trainer, epoch = self._settings.trainer, self._plan.schedule.batches_an_epoch
+        interval = trainer.val_check_interval
+        if interval is None or (isinstance(interval, float) and interval == 1):
+            return epoch * (trainer.check_val_every_n_epoch or 1)
+        return interval if isinstance(interval, int) else count_batches(interval, epoch)
+
+    def _validate(self, batches: list[list[Ticket]], part: str) -> None:
+        clips = self._settings.validation
+        if clips is None or not batches:
+            return
+        figures, example = validate(
+            self._learner,
+            batches,
+            clips,
+            self._plan.workers,
+            self._ranks,
+            self._validation_tally,
+            lambda: bool(self._signals),
+        )
+        self._validated = self._progress.updates
+        if self._journal is not None and figures:
+            self._journal.note_validation(self._progress.updates, figures, example, part)
+
+    def _save(self) -> None:
+        progress = self._progress
+        if self._settings.trainer.enable_checkpointing and self._saved != progress.updates:
+            contents = self._learner.state_dict() | {
+                "progress": asdict(progress),
+                "settings": _describe(self._settings),
+            }
+            step, keep = progress.updates * STEPS_AN_UPDATE, self._settings.checkpoints.save_top_k
+            path = self._ranks.first_does(
+                lambda: checkpoints.save_checkpoint(self._run, step, contents, keep)
+            )
+            self._saved = progress.updates
+            self._say(f"Saved {path}.")
+
+    def _export(self) -> None:
+        def write() -> None:
+            vae, config = self._learner.vae, self._plan.source_config
+            checkpoints.export(self._run / "export", vae, vae.state_dict(), config)
+            checkpoints.export(
+                self._run / "export-ema", vae, vae.state_dict() | self._learner.average, config
+            )
+
+        if not self._settings.trainer.fast_dev_run:
+            self._ranks.first_does(write)
+            self._say(f"Wrote {self._run / 'export'}.")
+
+
+def _say_aloud(message: str) -> None:
+    print(message, flush=True)
+
+
+def _passes(interval: int, before: int, after: int) -> bool:
+    return interval > 0 and after // interval > before // interval
+
+
+def _describe(settings: Settings) -> dict[str, str]:
+    described: dict[str, str] = {}
+    for name, value in asdict(settings).items():
+        inner: dict[str, Any] = value if isinstance(value, dict) else {"": value}
+        described |= {f"{name}.{key}".rstrip("."): str(item) for key, item in inner.items()}
+    return described
+
+
+@contextmanager
+def _deferring_signals(received: list[int]) -> Iterator[None]:
+    """Ctrl-C and SIGTERM wait for the end of the update, where there is a whole state to save."""
+    numbers = (signal.SIGINT, signal.SIGTERM)
+    handlers = [signal.signal(number, lambda number, _: received.append(number)) for number in numbers]
+    try:
+        yield
+    finally:
+        for number, handler in zip(numbers, handlers, strict=True):
+            signal.signal(number, handler)

@@ -1,0 +1,1 @@
+"""EasyAnimate's loss and the networks in it."""

@@ -1,0 +1,70 @@
+"""Two judges of whether a clip is real: one of single frames, and one of whole clips."""
+
+import math
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+_SLOPE = 0.2
+
+
+def build_discriminators(layers: int) -> nn.ModuleDict:
+    judges = nn.ModuleDict({"frames": FrameDiscriminator(layers), "clips": ClipDiscriminator(layers)})
+    for module in judges.modules():
+        if isinstance(module, nn.Conv2d | nn.Conv3d):
+            nn.init.normal_(module.weight, 0.0, 0.02)
+        elif isinstance(module, nn.BatchNorm2d):
+            nn.init.normal_(module.weight, 1.0, 0.02)
+    return judges
+
+
+def smallest_side(layers: int) -> int:
+    """Below it, the judge of frames has no patch left to judge."""
+    return 3 * 2**layers
+
+
+class FrameDiscriminator(nn.Sequential):
+    """PatchGAN. Its norms span all the frames that it is given, so it cannot be fed a few at a time."""
+
+    def __init__(self, layers: int) -> None:
+        widths = [64 * min(2**level, 8) for level in range(layers + 1)]
+        super().__init__(nn.Conv2d(3, widths[0], 4, 2, 1), nn.LeakyReLU(_SLOPE, inplace=True))
+        for level, (narrow, wide) in enumerate(pairwise(widths), 1):
+            self.append(nn.Conv2d(narrow, wide, 4, 2 if level < layers else 1, 1, bias=False))
+            self.append(nn.BatchNorm2d(wide, track_running_stats=False))
+            self.append(nn.LeakyReLU(_SLOPE, inplace=True))
+        self.append(nn.Conv2d(widths[-1], 1, 4, 1, 1))
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input.transpose(1, 2).flatten(0, 1))
+
+
+class ClipDiscriminator(nn.Sequential):
+    def __init__(self, layers: int) -> None:
+        widths = [64, *(64 * 2**level for level in range(layers))]
+        blocks = [_Block(*pair, shrinks=level < layers) for level, pair in enumerate(pairwise(widths), 1)]
+        super().__init__(nn.Conv3d(3, widths[0], 3, 2, 1), *blocks, nn.Conv3d(widths[-1], 1, 3, 1, 1))
+
+
+class _Block(nn.Module):
+    def __init__(self, narrow: int, wide: int, shrinks: bool) -> None:
+        super().__init__()
+        self.norm1, self.conv1 = nn.GroupNorm(32, narrow), nn.Conv3d(narrow, wide, 3, 1, 1)
+        self.norm2, self.conv2 = nn.GroupNorm(32, wide), nn.Conv3d(wide, wide, 3, 1, 1)
+        self.shortcut = nn.Conv3d(narrow, wide, 1)
+        self.shrinks = shrinks
+
+    def forward(self, x: Tensor) -> Tensor:
+        hidden = self.conv1(F.leaky_relu(self.norm1(x), _SLOPE))
+        hidden = F.leaky_relu(self.norm2(hidden), _SLOPE)
+        if self.shrinks:
+            x, hidden = _blur_and_halve(x), _blur_and_halve(hidden)
+        return (self.conv2(hidden) + self.shortcut(x)) / math.sqrt(2)
+
+
+def _blur_and_halve(x: Tensor) -> Tensor:
+    taps = x.new_tensor([0.25, 0.5, 0.25])
+    kernel = torch.einsum("t,h,w->thw", taps, taps, taps).repeat(x.shape[1], 1, 1, 1, 1)
+    return F.conv3d(x, kernel, stride=2, padding=1, groups=x.shape[1])

@@ -1,0 +1,87 @@
+"""How much memory a step will take, reckoned from the tensors that the VAE keeps for its backward pass."""
+
+from collections.abc import Callable
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from surestep.sliced import layer
+from surestep.sliced.families import family_of
+from surestep.train.config.settings import Settings
+from surestep.train.losses.lpips import PIXELS_AT_ONCE
+
+# Bytes under autocast, from counts of the live tensors. In fp32 they are taken to be twice as many.
+_FOR_A_SLICES_ELEMENT = 28
+_FOR_A_PIXEL_IN_LPIPS = 4500
+_FOR_A_PIXEL_IN_A_DISCRIMINATOR = 240
+# Bytes in any precision: the clip, its reconstruction and gradients; VGG16; the discriminators and Adam.
+_FOR_A_PIXEL = 60
+_FOR_LPIPS, _FOR_DISCRIMINATORS = 59_000_000, 102_000_000
+
+
+class _Kept(NamedTuple):
+    """An activation, in proportion to the clip."""
+
+    frames_for_each_later_frame: float
+    elements_for_each_pixel: float
+
+
+class MemoryModel:
+    def __init__(self, vae: Any, settings: Settings) -> None:
+        family, self._loss = family_of(type(vae)), settings.loss
+        self._element = 4 if settings.trainer.precision == "32" else 2
+        # A trained weight has a gradient, two moments and an average.
+        self._fixed = sum(weight.nbytes * (5 if weight.requires_grad else 1) for weight in vae.parameters())
+        self._fixed += _FOR_LPIPS * bool(self._loss.perceptual_weight) + _FOR_DISCRIMINATORS * bool(
+            self._loss.disc_factor
+        )
+        later_frames, side = family.frame_step(vae), 2 * family.size_step(vae)
+        with torch.device("meta"), torch.enable_grad():
+            twin = type(vae).from_config(vae.config)
+            clip = torch.empty(1, 3, 1 + later_frames, side, side)
+            encoder, moments = _kept_by(lambda: family.encode(twin, clip))
+            decoder, _ = _kept_by(lambda: family.decode(twin, moments.chunk(2, 1)[0]))
+        self._decoder, self._encoder = (
+            [_Kept((shape[1] - 1) / later_frames, shape[2:].numel() / side**2) for shape in shapes]
+            for shapes in (decoder, encoder if settings.model.trains_encoder else [])
+        )
+
+    def peak(self, batch_size: int, frames: int, side: int) -> float:
+        """Allocated bytes, the GAN phase included."""
+        frame_pixels = batch_size * side**2
+        lpips = _FOR_A_PIXEL_IN_LPIPS * min(frames * frame_pixels, max(PIXELS_AT_ONCE, side**2))
+        judging = _FOR_A_PIXEL_IN_A_DISCRIMINATOR * frames * frame_pixels
+        losses = max(lpips * bool(self._loss.perceptual_weight), judging * bool(self._loss.disc_factor))
+        passes = (
+            self._pass(self._decoder, frames, frame_pixels, losses),
+            self._pass(self._encoder, frames, frame_pixels, 0),
+        )
+        return self._fixed + _FOR_A_PIXEL * frames * frame_pixels + max(passes) * self._element / 2
+
+    def _pass(self, kept: list[_Kept], frames: int, frame_pixels: int, at_the_end: float) -> float:
+        """In half precision. Going back through a block takes what came before it, and three gradients."""
+        lengths = [1 + tensor.frames_for_each_later_frame * (frames - 1) for tensor in kept]
+        widths = [tensor.elements_for_each_pixel * frame_pixels for tensor in kept]
+        sizes = [2 * length * width for length, width in zip(lengths, widths, strict=True)]
+        peaks = [sum(sizes) + at_the_end]
+        for held, (given, made), length, width in zip(
+            accumulate(sizes), pairwise(sizes), lengths, widths, strict=False
+        ):
+            window = min(length, max(1, layer.SLICE_ELEMENTS // width) + 2) * width
+            peaks.append(held + 2 * made + max(given, made) + _FOR_A_SLICES_ELEMENT * window)
+        return max(peaks)
+
+
+def _kept_by(run: Callable[[], Tensor]) -> tuple[list[torch.Size], Tensor]:
+    shapes = []
+
+    def note(tensor: Tensor) -> Tensor:
+        # A stage saves its input first, and then weights and the latent, all of which it shares.
+        if tensor.dim() == 5 and len(tensor) == 1 and tensor.is_contiguous():
+            shapes.append(tensor.shape)
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        return shapes, run()

@@ -1,0 +1,89 @@
+"""Everything that is read and checked before the first step, so that a mistake stops the run at once."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from surestep.train import briefing
+from surestep.train.config.settings import Settings, count_batches
+from surestep.train.data.entries import Entry, find_entries
+from surestep.train.data.schedule import Schedule, Ticket, fixed_batches
+from surestep.train.learner import STEPS_AN_UPDATE
+from surestep.train.losses.lpips import Lpips, load_lpips
+from surestep.train.ranks import Ranks
+from surestep.train.weights import build_vae, read_start
+
+
+@dataclass
+class Plan:
+    settings: Settings
+    vae: Any
+    lpips: Lpips | None
+    source_config: dict[str, Any]
+    schedule: Schedule
+    validation: list[list[Ticket]]
+    rate: float
+
+    @property
+    def workers(self) -> int:
+        loader = self.settings.loader
+        return 2 * loader.batch_size if loader.num_workers is None else loader.num_workers
+
+    def last_update(self, updates: int = 0, position: int = 0) -> int | None:
+        """Where the limits of steps and epochs end a run that has come so far."""
+        trainer, limits = self.settings.trainer, []
+        if trainer.max_steps >= 0:
+            limits.append(math.ceil(trainer.max_steps / STEPS_AN_UPDATE))
+        if trainer.max_epochs is not None and trainer.max_epochs >= 0:
+            batches_left = trainer.max_epochs * self.schedule.batches_an_epoch - position
+            limits.append(updates + math.ceil(batches_left / trainer.accumulate_grad_batches))
+        return min(limits, default=None)
+
+
+def prepare(settings: Settings, ranks: Ranks, say: Callable[[str], None]) -> Plan:
+    entries, held_out = find_entries(settings.train, settings.validation)
+    tensors, source_config = read_start(settings.model)
+    torch.manual_seed(settings.seed)  # Every process starts from the same weights.
+    vae = build_vae(settings.model, tensors, source_config)
+    _describe_start(settings, vae, entries, held_out, bool(source_config), say)
+    briefing.fit_clips(settings.train, entries, vae, settings, say)
+    if settings.validation is not None:
+        briefing.fit_clips(settings.validation, held_out, vae, settings, say)
+    lpips = load_lpips(settings.vgg_weights, tensors, say) if settings.loss.perceptual_weight else None
+    trainer, batch_size = settings.trainer, settings.loader.batch_size * ranks.count
+    schedule = Schedule(entries, batch_size, settings.seed, trainer.limit_train_batches)
+    validation_clips = batch_size * count_batches(
+        trainer.limit_val_batches, math.ceil(len(held_out) / batch_size)
+    )
+    validation = fixed_batches(held_out[:validation_clips])
+    plan = Plan(
+        settings, vae, lpips, source_config, schedule, validation, briefing.choose_rate(settings, ranks, say)
+    )
+    briefing.describe_length(settings, plan.last_update(), schedule.batches_an_epoch, say)
+    briefing.describe_memory(vae, settings, entries, briefing.free_memory(ranks.device), say)
+    return plan
+
+
+def _describe_start(
+    settings: Settings,
+    vae: Any,
+    entries: list[Entry],
+    held_out: list[Entry],
+    has_config: bool,
+    say: Callable[[str], None],
+) -> None:
+    model, videos = settings.model, sum(entry.is_video for entry in entries)
+    say(
+        f"{model.class_name}, {vae.num_parameters():,} weights, from {model.weights or 'random values'}. "
+        f"Videos: {videos:,}; images: {len(entries) - videos:,}; files for validation: {len(held_out):,}."
+    )
+    if model.weights and not has_config:
+        say("With no config.json of this class beside the weights, the export has diffusers' scaling_factor.")
+    if model.weights and model.trains_encoder:
+        say(
+            "Training the encoder moves the latent space under any diffusion model that uses it. "
+            "model.params.train_decoder_only=true avoids that."
+        )

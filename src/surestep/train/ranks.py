@@ -1,0 +1,124 @@
+"""The processes of a run, as the launcher made them."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from surestep.errors import SurestepError
+from surestep.train.config.settings import TrainerSettings
+
+Result = TypeVar("Result")
+_BUCKET_ELEMENTS = 2**24
+
+
+@dataclass(frozen=True)
+class Ranks:
+    device: torch.device
+    rank: int = 0
+    count: int = 1
+    on_this_node: int = 1
+
+    def sum(self, values: Tensor) -> Tensor:
+        if self.count > 1:
+            dist.all_reduce(values)
+        return values
+
+    def any(self, *conditions: bool) -> list[bool]:
+        """For each condition, whether it holds in some process."""
+        if self.count == 1:
+            return list(conditions)
+        return self.sum(torch.tensor(conditions, dtype=torch.int32, device=self.device)).bool().tolist()
+
+    def average(self, tensors: Sequence[Tensor]) -> None:
+        """In place, a bucket at a time, so that no second copy of them all is held."""
+        if self.count == 1:
+            return
+        for bucket in _buckets(tensors):
+            flat = self.sum(torch.cat([tensor.flatten() for tensor in bucket])) / self.count
+            for tensor, piece in zip(bucket, flat.split([tensor.numel() for tensor in bucket]), strict=True):
+                tensor.copy_(piece.view(tensor.shape))
+
+    def first_does(self, work: Callable[[], Result]) -> Result:
+        """Only the first process does `work`. Its result or its error is everyone's."""
+        if self.count == 1:
+            return work()
+        outcome: list[Any] = [None]
+        if self.rank == 0:
+            try:
+                outcome[0] = work()
+            except SurestepError as error:
+                outcome[0] = error
+        dist.broadcast_object_list(outcome)
+        if isinstance(outcome[0], SurestepError):
+            raise outcome[0]
+        return outcome[0]
+
+
+@contextmanager
+def joined(trainer: TrainerSettings, say: Callable[[str], None]) -> Iterator[Ranks]:
+    count, rank = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0))
+    on_this_node = int(os.environ.get("LOCAL_WORLD_SIZE", count))
+    listed = _listed_cards(trainer.devices if trainer.gpus is None else trainer.gpus)
+    device = _choose_device(listed, on_this_node)
+    if listed and (len(listed) != on_this_node or max(listed) >= torch.cuda.device_count()):
+        say(
+            f"gpus lists {len(listed)} cards and this machine has {torch.cuda.device_count()}. The launcher "
+            f"decides how many processes train, and it started {on_this_node} here."
+        )
+    if trainer.num_nodes != count // on_this_node:
+        say(f"num_nodes is {trainer.num_nodes}, but the launcher started {count // on_this_node}.")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if count > 1:
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    try:
+        yield Ranks(device, rank, count, on_this_node)
+    finally:
+        if count > 1:
+            dist.destroy_process_group()
+
+
+def _listed_cards(gpus: Any) -> list[int]:
+    """Lightning's forms: a count, a list, or a list within a string."""
+    if gpus is None or str(gpus) in ("auto", "-1"):
+        return []
+    try:
+        if isinstance(gpus, list):
+            return [int(card) for card in gpus]
+        if "," in str(gpus):
+            return [int(card) for card in gpus.split(",") if card.strip()]
+        return list(range(int(gpus)))
+    except (TypeError, ValueError) as error:
+        raise SurestepError(f'gpus must be a count or a list like "0,1", not {gpus}') from error
+
+
+def _choose_device(listed: list[int], on_this_node: int) -> torch.device:
+    cards = torch.cuda.device_count()
+    if not cards:
+        return torch.device("cpu")
+    if on_this_node > cards:
+        raise SurestepError(
+            f"{on_this_node} processes were started on {cards} cards; use --nproc_per_node={cards}"
+        )
+    present = [card for card in listed if 0 <= card < cards]
+    local_rank = int(os.environ.get("LOCAL_RANK", 0))
+    return torch.device("cuda", present[local_rank] if len(present) >= on_this_node else local_rank)
+
+
+def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    bucket: list[Tensor] = []
+    elements = 0
+    for tensor in tensors:
+        bucket.append(tensor)
+        elements += tensor.numel()
+        if elements >= _BUCKET_ELEMENTS:
+            yield bucket
+            bucket, elements = [], 0
+    if bucket:
+        yield bucket

@@ -1,0 +1,72 @@
+"""The folders of runs: making one, and finding the one to resume."""
+
+import json
+import os
+import time
+from collections.abc import Callable
+from itertools import count
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from surestep.errors import SurestepError
+from surestep.files import replacing
+
+RUN_FORMAT = 1
+_MARK = "run.json"
+
+
+class Experiment(NamedTuple):
+    """What a launch line says about where its runs are kept, and which of them are its own."""
+
+    logdir: Path
+    sources: list[Path]
+    name: str
+    postfix: str
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        # Relative, so that a project may move or be mounted elsewhere.
+        sources = [Path(os.path.relpath(source.resolve(), self.logdir.resolve())) for source in self.sources]
+        return {"sources": [source.as_posix() for source in sources], "postfix": self.postfix}
+
+
+def choose_run(experiment: Experiment, resume: bool | str, say: Callable[[str], None]) -> Path:
+    """`resume` may name a run's folder. A checkpoint's path starts a new run, so that its own stays whole."""
+    if isinstance(resume, str) and resume:
+        if Path(resume, _MARK).is_file():
+            return Path(resume)
+        if not Path(resume).is_file():
+            raise SurestepError(f"--resume {resume} is neither true, false, a run's folder nor a checkpoint")
+    elif resume:
+        if (latest := _latest_run(experiment)) is not None:
+            return latest
+        say(f"{experiment.logdir} has no run of this config to resume, so a new one starts.")
+    return _new_run(experiment)
+
+
+def _latest_run(experiment: Experiment) -> Path | None:
+    runs = []
+    for mark in experiment.logdir.glob(f"*/{_MARK}"):
+        try:
+            record = json.loads(mark.read_bytes())
+            if all(record[key] == value for key, value in experiment.identity.items()):
+                runs.append((record["started"], mark.parent))
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            # It may be ours, and passing over it would quietly start again from nothing.
+            raise SurestepError(f"cannot read {mark}; mend it, or move that run elsewhere") from error
+    return max(runs)[1] if runs else None
+
+
+def _new_run(experiment: Experiment) -> Path:
+    name = f"{time.strftime('%Y-%m-%dT%H-%M-%S')}_{experiment.name or experiment.sources[0].resolve().stem}"
+    for attempt in count(1):
+        folder = experiment.logdir / (name + experiment.postfix + (f"-{attempt}" if attempt > 1 else ""))
+        try:
+            folder.mkdir(parents=True)
+            break
+        except OSError as error:
+            if not folder.exists():
+                raise SurestepError(f"cannot make {folder}: {error.strerror}") from error
+    with replacing(folder / _MARK) as partial:
+        partial.write_text(json.dumps({"format": RUN_FORMAT, "started": time.time(), **experiment.identity}))
+    return folder

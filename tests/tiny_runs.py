@@ -1,0 +1,61 @@
+"""A folder laid out for training, and ways to read what a run left in it."""
+
+import json
+import shutil
+from pathlib import Path
+
+import torch
+from tiny_vaes import build_vae
+from tiny_videos import drifting, write_video
+
+from surestep.train.checkpoints import list_checkpoints, read_checkpoint
+
+CONFIG = Path(__file__).parent / "train" / "cogvideox.yaml"
+START = Path("模型/My VAE")
+LOSS = "model.params.lossconfig.params"
+TRAIN = "data.params.train.params"
+WORDS = ("train-vae", "-t", "-b", "cogvideox.yaml", "--scale_lr=False")
+
+
+def lay_out(folder):
+    shutil.copy(CONFIG, folder)
+    build_vae("cogvideox", scaling_factor=0.7).save_pretrained(folder / START)
+    names = [f"片段/clip {number}.mp4" for number in range(5)]
+    for number, name in enumerate(names):
+        write_video(folder / name, drifting(phase=number))
+    write_list(folder / "train.json", names[:4])
+    write_list(folder / "val.json", names[4:])
+
+
+def write_list(path, names):
+    records = [{"file_path": name, "text": ""} for name in names]
+    Path(path).write_text(json.dumps(records, ensure_ascii=False), encoding="utf-8")
+
+
+def runs(logdir="logs"):
+    return sorted(
+        Path(logdir).iterdir(), key=lambda run: json.loads((run / "run.json").read_text())["started"]
+    )
+
+
+def steps_saved(run):
+    return [int(path.stem.removeprefix("step=")) for path in list_checkpoints(run)]
+
+
+def final_state(logdir="logs"):
+    """Every weight, average and moment of the newest run's last checkpoint, by name."""
+    saved = read_checkpoint(list_checkpoints(runs(logdir)[-1])[-1])
+    return dict(_tensors(saved, ""))
+
+
+def _tensors(value, name):
+    if isinstance(value, torch.Tensor):
+        yield name, value.clone()
+    elif isinstance(value, dict):
+        for key, inner in value.items():
+            yield from _tensors(inner, f"{name}/{key}")
+
+
+def assert_same_state(found, expected):
+    assert found.keys() == expected.keys()
+    assert [name for name in expected if not torch.equal(found[name], expected[name])] == []

@@ -1,0 +1,32 @@
+import shutil
+
+import pytest
+import tiny_runs
+
+
+@pytest.fixture(scope="session")
+def template(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("project")
+    tiny_runs.lay_out(folder)
+    return folder
+
+
+@pytest.fixture
+def project(template, tmp_path, monkeypatch):
+    """The current folder, with a config, starting weights, clips and their lists."""
+    shutil.copytree(template, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+@pytest.fixture
+def train(project, command, monkeypatch):
+    """Run the config with more words, on the CPU, where a run repeats exactly. Returns what it printed."""
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
+
+    def train(*words):
+        status, output, errors = command(*tiny_runs.WORDS, *words)
+        assert status == 0, errors
+        return output
+
+    return train

@@ -1,0 +1,143 @@
+"""Files as people have them become the clips that were meant."""
+
+import json
+from itertools import islice
+
+import av
+import numpy as np
+import pytest
+from PIL import Image
+from tiny_videos import numbered, write_video
+
+from surestep.errors import SurestepError
+from surestep.train.config.settings import ClipSettings
+from surestep.train.data.cutting import cut_clip
+from surestep.train.data.entries import Entry, find_entries
+from surestep.train.data.schedule import Schedule
+
+WHOLE = {"video_size": 16, "size": 16, "video_len": 5, "min_crop_f": 1.0, "random_crop": False}
+
+
+def cut(path, seed=0, is_video=True, **changes):
+    return cut_clip(Entry(str(path), is_video), ClipSettings("", **WHOLE | changes), seed)
+
+
+def numbers(clip):
+    return np.rint(clip.frames[..., 0].mean((1, 2)) / 8).astype(int).tolist()
+
+
+def spans(clip):
+    """How far green rises from left to right and blue from top to bottom, as shares of the source's sides."""
+    frame = clip.frames[0].astype(float) * 16 / 15 / 255
+    return (frame[:, -1, 1] - frame[:, 0, 1]).mean(), (frame[-1, :, 2] - frame[0, :, 2]).mean()
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("视频 a:b.mp4", {}),
+        ("a.mkv", {}),
+        ("a.ts", {}),
+        ("a.h264", {}),
+        ("a.avi", {}),
+        ("a.webm", {"codec": "libvpx-vp9"}),
+        ("variable rate.mp4", {"times": [at * at + at for at in range(24)]}),
+    ],
+)
+def test_frames_are_consecutive_and_start_anywhere(name, settings, tmp_path):
+    path = write_video(tmp_path / name, numbered(), **settings)
+    clips = [numbers(cut(path, seed, video_len=21)) for seed in range(16)]
+    assert all(clip == list(range(clip[0], clip[0] + 21)) for clip in clips)
+    assert {clip[0] for clip in clips} == {0, 1, 2, 3}
+    assert any(numbers(cut(path, seed))[0] > 12 for seed in range(8))
+
+
+def test_strides_are_fixed_or_random(tmp_path):
+    path = write_video(tmp_path / "a.mp4", numbered())
+    assert set(np.diff(numbers(cut(path, slice_interval="3")))) == {3}
+    strides = {np.diff(numbers(cut(path, seed, slice_interval="rand", video_len=2)))[0] for seed in range(48)}
+    assert strides == set(range(1, 9))
+
+
+def test_a_short_clip_repeats_frames_and_says_so(tmp_path):
+    clip = cut(write_video(tmp_path / "a.mp4", numbered(frames=3)))
+    assert numbers(clip) == [0, 0, 1, 1, 2] and clip.is_stretched
+
+
+def test_a_header_that_claims_more_frames_is_not_believed(tmp_path):
+    path = write_video(tmp_path / "a.mp4", numbered(), movflags="faststart")
+    with av.open(path) as container:
+        end = [packet.pos for packet in container.demux(video=0)][12]
+    path.write_bytes(path.read_bytes()[:end])
+    with av.open(path) as container:
+        assert container.streams.video[0].frames == 24
+    assert max(max(numbers(cut(path, seed))) for seed in range(24)) == 11
+
+
+@pytest.mark.parametrize(
+    ("size", "pixel_aspect", "expected"),
+    [((64, 48), 1, (0.75, 1)), ((32, 64), 1, (1, 0.5)), ((48, 48), 2, (0.5, 1))],
+)
+def test_the_crop_is_square_as_shown(size, pixel_aspect, expected, tmp_path):
+    path = write_video(tmp_path / "a.mp4", numbered(6, *size), pixel_aspect=pixel_aspect)
+    assert spans(cut(path)) == pytest.approx(expected, abs=0.05)
+
+
+def test_one_random_crop_serves_the_whole_clip(tmp_path):
+    path = write_video(tmp_path / "a.mp4", numbered())
+    clips = [cut(path, seed, min_crop_f=0.25, random_crop=True) for seed in range(12)]
+    assert all(np.ptp(clip.frames[..., 1:].mean((1, 2)), axis=0).max() < 3 for clip in clips)
+    heights, centres = [spans(clip)[1] for clip in clips], [clip.frames[..., 1].mean() for clip in clips]
+    assert 0.2 < min(heights) < 0.5 and 0.8 < max(heights) < 1.05 and np.ptp(centres) > 40
+
+
+@pytest.mark.parametrize("turns", [1, 2, 3])
+def test_a_rotated_clip_is_upright(turns, tmp_path):
+    stored = np.rot90(numbered(), -turns, (1, 2))
+    clip = cut(write_video(tmp_path / "a.mp4", stored, rotation=90 * turns))  # anticlockwise
+    assert spans(clip) == pytest.approx((0.75, 1), abs=0.05)
+
+
+def test_an_image_is_an_upright_clip_of_one_frame(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.fromarray(np.rot90(numbered()[0])).save(tmp_path / "a.jpg", exif=exif, quality=95)
+    clip = cut(tmp_path / "a.jpg", is_video=False)
+    assert clip.frames.shape == (1, 16, 16, 3) and spans(clip) == pytest.approx((0.75, 1), abs=0.05)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_list_may_have_a_bom_crlf_and_no_types(encoding, tmp_path):
+    records = [{"file_path": "猫.mp4"}, {"file_path": "b.JPG"}, {"file_path": "c", "type": "image"}]
+    for record in records:
+        (tmp_path / record["file_path"]).touch()
+    (tmp_path / "a.json").write_text(
+        json.dumps(records, indent=1, ensure_ascii=False), encoding, newline="\r\n"
+    )
+    settings = ClipSettings(str(tmp_path / "a.json"), data_root=str(tmp_path))
+    entries, validation = find_entries(settings, settings)
+    assert [entry.is_video for entry in entries] == [True, False, False] and validation == entries
+
+
+@pytest.mark.parametrize(
+    ("text", "saying"),
+    [("[]", "must hold a list"), ("{", "not JSON"), ('[{"path": "a"}]', "entry 1 .* no file_path")],
+)
+def test_a_bad_list_is_refused(text, saying, tmp_path):
+    (tmp_path / "a.json").write_text(text)
+    with pytest.raises(SurestepError, match=saying):
+        find_entries(ClipSettings(str(tmp_path / "a.json")), None)
+
+
+def test_an_epoch_has_every_file_in_batches_of_one_kind_and_resumes_anywhere():
+    entries = [Entry(str(number), number < 7) for number in range(10)]
+    schedule = Schedule(entries, batch_size=2, seed=1, limit=None)
+    batches = list(islice(schedule.batches_from(0), 18))
+    firsts = [[ticket.candidates[0] for ticket in batch] for batch in batches]
+    assert schedule.batches_an_epoch == 6 and firsts[:6] != firsts[6:12]
+    assert all(
+        {entry for batch in firsts[at : at + 6] for entry in batch} == set(entries) for at in (0, 6, 12)
+    )
+    assert all(first.is_video == second.is_video for first, second in firsts)
+    assert len({ticket.seed for batch in batches for ticket in batch}) == 36
+    assert all(list(islice(schedule.batches_from(at), 18 - at)) == batches[at:] for at in range(18))
