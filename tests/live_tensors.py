@@ -1,0 +1,34 @@
+"""Count the bytes of the tensors that are alive. With fake tensors, that works for any size on a CPU."""
+
+import weakref
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+
+class LiveTensors(TorchDispatchMode):
+    """Of those made while it is on."""
+
+    def __init__(self):
+        super().__init__()
+        self._sizes = {}
+        self.now = self.peak = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        given = {id(storage) for storage in _storages((args, kwargs))}
+        for storage in _storages(result):
+            if id(storage) not in self._sizes and id(storage) not in given:
+                self._sizes[id(storage)] = storage.nbytes()
+                self.now += storage.nbytes()
+                weakref.finalize(storage, self._forget, id(storage))
+        self.peak = max(self.peak, self.now)
+        return result
+
+    def _forget(self, key):
+        self.now -= self._sizes.pop(key)
+
+
+def _storages(tree):
+    return [leaf.untyped_storage() for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
