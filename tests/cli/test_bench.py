@@ -2,11 +2,17 @@ import json
 from pathlib import Path
 
 import pytest
+import tiny_pipelines
 import torch
 
-from surestep.bench.models import build_model
+import surestep
+from surestep.bench import extras
+from surestep.bench.methods import apply_method
+from surestep.bench.models import build_model, noise
 from surestep.bench.tables import describe_workload
 from surestep.bench.worker import Worker
+from surestep.bench.workloads import build_call
+from surestep.ops.selfcheck import distance
 
 
 def test_a_small_workload_is_measured_beside_eager(command):
@@ -19,6 +25,43 @@ def test_a_small_workload_is_measured_beside_eager(command):
     assert 0 < ours["distance"] <= max(1e-5, 1.25 * eager["distance"])
     assert ours["new_size_kernels"] == 0 and ours["profile"]
     assert f"{eager['ms'] / ours['ms']:.2f}×" in output
+
+
+def test_training_is_measured_beside_diffusers_where_that_has_the_loss(command):
+    status, output, _ = command("bench", "small-train-l1-kl", "small-train", "--json", "out.json")
+    results = json.loads(Path("out.json").read_text())["workloads"]
+    assert status == 0 and [list(methods) for methods in results.values()] == [
+        ["surestep", "eager"],
+        ["surestep"],
+    ]
+    ours, eager = results["small-train-l1-kl"].values()
+    assert f"{eager['ms'] / ours['ms']:.2f}×" in output
+
+
+@pytest.mark.parametrize(
+    ("extend", "is_known"),
+    [
+        (extras.with_lora, True),
+        (extras.with_controlnet, True),
+        (extras.with_processor, False),
+        (extras.with_hook, False),
+    ],
+)
+def test_an_extra_moves_the_output_and_surestep_follows(extend, is_known, device):
+    unet = tiny_pipelines.sd().unet.to(device)
+    sample, text = (noise(shape, device, torch.float32) for shape in [(2, 4, 8, 8), (2, 7, 32)])
+    conditions = {"timestep": 500, "encoder_hidden_states": text, "return_dict": False}
+    (bare,) = unet(sample, **conditions)
+    target, denoise = extend(unet)
+    (plain,) = denoise(sample, **conditions)
+    apply_method("surestep", target, strict=is_known)
+    assert distance(denoise(sample, **conditions)[0], plain) < 1e-5 < 1e-3 < distance(plain, bare)
+    assert surestep.report(target).fast_calls and not surestep.report(target).plain_calls
+
+
+@pytest.mark.parametrize("name", ["sdxl-lora", "sdxl-controlnet"])
+def test_the_adapters_fit_the_real_sdxl(name):
+    assert build_call(name, torch.device("meta"), torch.float32).run().shape == (2, 4, 128, 128)
 
 
 @pytest.mark.parametrize(
@@ -41,6 +84,7 @@ def test_a_bad_request_gets_one_line(words, saying, assert_refused):
         ("sdxl-vae", 83_653_863),
         ("svd-unet", 1_524_623_082),
         ("svd-vae", 97_742_847),
+        ("cogvideox-vae", 215_583_907),
     ],
 )
 def test_architectures_have_the_published_models_sizes(name, parameters):

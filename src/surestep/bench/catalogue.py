@@ -1,13 +1,52 @@
 """The names of the workloads and methods. Imports nothing heavy, so that a typo is caught at once."""
 
+from typing import NamedTuple
+
 from surestep.errors import SurestepError
+
+
+class Training(NamedTuple):
+    frames: int
+    side: int
+    has_whole_loss: bool = True
+    cap_gib: int | None = None
+
 
 MAIN = ("sd15-unet", "sdxl-unet", "svd-unet", "sdxl-vae", "svd-vae")
 SMALL = ("small-sd-unet", "small-sd-vae", "small-svd-unet", "small-svd-vae")
-PIPELINES = ("sdxl-pipeline", "svd-pipeline", "cifar-pipeline")
-WORKLOADS = (*MAIN, "sdxl-vae-fp32", *PIPELINES, *SMALL)
-PRESETS = {"main": MAIN, "small": SMALL}
+PIPELINES = ("sdxl-pipeline", "svd-pipeline", "cifar-pipeline", "sdxl-offload")
+# With code that surestep does not know, so it may fall back. torch.compile's graph would not run that code.
+FOREIGN = ("sdxl-processor", "sdxl-hook", "sdxl-offload")
+EXTRAS = ("sdxl-lora", "sdxl-controlnet", *FOREIGN)
+TRAINING = {
+    "train-l1-kl": Training(49, 256, has_whole_loss=False),
+    "train-17": Training(17, 256),
+    "train-49": Training(49, 256, cap_gib=22),
+    "train-81": Training(81, 256),
+    "train-161": Training(161, 256),
+    "train-49-512": Training(49, 512),
+    "small-train-l1-kl": Training(17, 32, has_whole_loss=False),
+    "small-train": Training(9, 32),
+}
+WORKLOADS = tuple(dict.fromkeys((*MAIN, "sdxl-vae-fp32", *PIPELINES, *EXTRAS, *SMALL, *TRAINING)))
+PRESETS = {
+    "main": MAIN,
+    "small": SMALL,
+    "extras": EXTRAS,
+    "train-vae": tuple(name for name in TRAINING if not name.startswith("small")),
+}
 PEERS = ("eager", "compile", "no-graphs")
+
+
+def runs_on_a_cpu(workload: str) -> bool:
+    return workload.startswith("small") or workload == "cifar-pipeline"
+
+
+def peers_of(workload: str, asked: list[str]) -> list[str]:
+    """Those of `asked` that can run it."""
+    if workload in TRAINING:
+        return [peer for peer in asked if peer == "eager" and not TRAINING[workload].has_whole_loss]
+    return [peer for peer in asked if peer != "compile" or workload not in FOREIGN]
 
 
 def expand_workloads(names: list[str]) -> list[str]:

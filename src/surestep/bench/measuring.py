@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 import surestep
-from surestep.bench.catalogue import PIPELINES
+from surestep.bench.catalogue import FOREIGN, PIPELINES
 from surestep.bench.methods import apply_method
 from surestep.bench.models import usual_dtype
 from surestep.bench.pipelines import build_pipeline
@@ -25,6 +25,15 @@ _PROFILE_ROWS = 25
 
 def build_job(workload: str, device: torch.device, dtype: torch.dtype) -> Job:
     return (build_pipeline if workload in PIPELINES else build_call)(workload, device, dtype)
+
+
+def seconds_of(work: Callable[[], Any], device: torch.device) -> float:
+    wait = torch.get_device_module(device).synchronize
+    wait()
+    start = time.perf_counter()
+    work()
+    wait()
+    return time.perf_counter() - start
 
 
 class Subject:
@@ -47,7 +56,7 @@ class Subject:
         self._release()
 
         def first_call() -> None:
-            apply_method(method, self.job.target)
+            apply_method(method, self.job.target, strict=self.workload not in FOREIGN)
             self.output = self.job.result().cpu()
 
         figures = {"first_call_s": self._seconds(first_call)}
@@ -106,15 +115,7 @@ class Subject:
         return {"profile": [(name[:100], launches[name], spent / 1000) for name, spent in longest if spent]}
 
     def _seconds(self, work: Callable[[], Any]) -> float:
-        self._wait()
-        start = time.perf_counter()
-        work()
-        self._wait()
-        return time.perf_counter() - start
-
-    def _wait(self) -> None:
-        if self.device.type == "cuda":
-            torch.cuda.synchronize()
+        return seconds_of(work, self.device)
 
     def _release(self) -> None:
         gc.collect()

@@ -12,17 +12,24 @@ import surestep
 from surestep.runtime.arguments import map_tensors, tensors_in
 
 
-def apply_method(method: str, target: Any) -> None:
+def apply_method(method: str, target: Any, strict: bool) -> None:
     if method in ("surestep", "no-graphs"):
-        surestep.accelerate(target, graphs="auto" if method == "surestep" else False, strict=True)
+        surestep.accelerate(target, graphs="auto" if method == "surestep" else False, strict=strict)
     elif method == "compile":
-        for model in [target] if isinstance(target, nn.Module) else [target.unet, target.vae]:
+        for model in _models_in(target):
             _compile(model)
+
+
+def _models_in(target: Any) -> list[Any]:
+    if isinstance(target, nn.ModuleDict):
+        return list(target.values())
+    return [target] if isinstance(target, nn.Module) else [target.unet, target.vae]
 
 
 def _compile(model: Any) -> None:
     """Default mode, channels-last, 1×1 convolutions as products, fused q/k/v, and UNets in a CUDA graph."""
-    if isinstance(model, diffusers.UNet2DConditionModel):
+    # Fusing would leave a LoRA's terms out.
+    if isinstance(model, diffusers.UNet2DConditionModel) and not hasattr(model, "peft_config"):
         model.fuse_qkv_projections()
     is_vae = hasattr(model, "decoder")
     part = model.decoder if is_vae else model

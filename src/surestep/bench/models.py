@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from diffusers import (
     AutoencoderKL,
+    AutoencoderKLCogVideoX,
     AutoencoderKLTemporalDecoder,
     UNet2DConditionModel,
     UNetSpatioTemporalConditionModel,
@@ -14,6 +15,7 @@ from diffusers import (
 
 _CLASSES = (
     AutoencoderKL,
+    AutoencoderKLCogVideoX,
     AutoencoderKLTemporalDecoder,
     UNet2DConditionModel,
     UNetSpatioTemporalConditionModel,
@@ -24,6 +26,7 @@ _SMALL: dict[str, dict[str, Any]] = {
     "sd15-unet": {"block_out_channels": [64, 128, 256, 256], "attention_head_dim": 2},
     "svd-unet": {"block_out_channels": [64, 128, 256, 256], "num_attention_heads": [1, 2, 4, 4]},
     "sdxl-vae": {"block_out_channels": [32, 64, 128, 128]},
+    "cogvideox-vae": {"block_out_channels": [32, 64, 64, 128], "layers_per_block": 1},
     "svd-vae": {"block_out_channels": [32, 64, 128, 128]},
 }
 

@@ -22,6 +22,10 @@ _BETAS = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_lin
 
 
 def build_pipeline(name: str, device: torch.device, dtype: torch.dtype) -> Job:
+    if name == "sdxl-offload":
+        job = _sdxl(device, dtype)
+        job.target.enable_model_cpu_offload(device=device)
+        return job
     return {"sdxl-pipeline": _sdxl, "svd-pipeline": _svd, "cifar-pipeline": _cifar}[name](device, dtype)
 
 

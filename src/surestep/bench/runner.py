@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from surestep.bench.catalogue import TRAINING, peers_of
 from surestep.bench.worker import Worker
 
 RESULTS_FORMAT = 1
@@ -28,10 +29,12 @@ def run_benchmarks(
         "jobs": jobs,
         "workloads": {},
     }
+    lone = [name for name in workloads if name in TRAINING]
+    workloads = [name for name in workloads if name not in lone]
     for start in range(0, len(workloads), jobs):
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, ExitStack() as stack:
             trials = [
-                _Trial(name, peers, device, Path(folder, name), stack)
+                _Trial(name, peers_of(name, peers), device, Path(folder, name), stack)
                 for name in workloads[start : start + jobs]
             ]
             for step in _PREPARATION:
@@ -42,6 +45,20 @@ def run_benchmarks(
                 announce(f"{trial.workload}: timing")
                 results["workloads"][trial.workload] = trial.measure(profile)
                 yield results
+    for name in lone:
+        announce(f"{name}: timing")
+        methods = ("surestep", *peers_of(name, peers))
+        results["workloads"][name] = {method: _measure_alone(name, method, device) for method in methods}
+        yield results
+
+
+def _measure_alone(workload: str, method: str, device: str) -> Figures:
+    """With the whole card to itself."""
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+        closing(Worker(workload, device, Path(folder))) as worker,
+    ):
+        return worker.ask("measure", method)
 
 
 class _Trial:

@@ -7,6 +7,7 @@ _COLUMNS = {
     "ratio": ("surestep is", "{:.2f}×"),
     "first_call_s": ("first call, s", "{:.1f}"),
     "peak_mib": ("peak MiB", "{:.0f}"),
+    "allocated_mib": ("allocated MiB", "{:.0f}"),
     "distance": ("distance", "{:.2e}"),
 }
 
@@ -19,8 +20,12 @@ def describe_workload(name: str, methods: dict[str, Any]) -> str:
             figures = figures | {"ratio": figures["ms"] / ours["ms"]}
         cells = (form.format(figures[key]) if key in figures else "-" for key, (_, form) in _COLUMNS.items())
         rows.append([f"  {method}", *cells])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
+    columns = [column for column in zip(*rows, strict=True) if set(column[1:]) != {"-"}]
+    widths = [max(map(len, column)) for column in columns]
+    lines = [
+        "  ".join([label.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
+        for label, *cells in zip(*columns, strict=True)
+    ]
     if "warm_first_call_s" in ours:
         lines.append(f"  surestep's first call from a warm cache: {ours['warm_first_call_s']:.1f} s")
     if "new_size_s" in ours:

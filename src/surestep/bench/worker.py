@@ -7,6 +7,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from surestep.bench.catalogue import TRAINING
 from surestep.errors import one_line
 
 _CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH")
@@ -48,13 +49,22 @@ class Worker:
         self._connection.close()
 
 
+def _subject_for(workload: str) -> Any:
+    """Imported late: the caches must be named first."""
+    if workload in TRAINING:
+        from surestep.bench.training import TrainingSubject
+
+        return TrainingSubject
+    from surestep.bench.measuring import Subject
+
+    return Subject
+
+
 def _serve(connection: Connection, workload: str, device: str, caches: Path) -> None:
     os.environ.update({name: str(caches / name.lower()) for name in _CACHES})
     os.environ.pop("SURESTEP_DISABLE", None)
     try:
-        from surestep.bench.measuring import Subject
-
-        subject = Subject(workload, device)
+        subject = _subject_for(workload)(workload, device)
         while True:
             request, args = connection.recv()
             connection.send(getattr(subject, request)(*args))

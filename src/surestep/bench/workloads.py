@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from surestep.bench import extras
 from surestep.bench.models import build_model, noise
 
 
@@ -23,11 +24,17 @@ class _Shape(NamedTuple):
     leading: tuple[int, ...]
     size: tuple[int, int]
     other_size: tuple[int, int]
+    extend: Callable[[Any], extras.Extended] = extras.unchanged
 
 
+_SDXL = _Shape("sdxl-unet", (2, 4), (128, 128), (104, 152))
 _SHAPES = {
     "sd15-unet": _Shape("sd15-unet", (2, 4), (64, 64), (75, 57)),
-    "sdxl-unet": _Shape("sdxl-unet", (2, 4), (128, 128), (104, 152)),
+    "sdxl-unet": _SDXL,
+    "sdxl-lora": _SDXL._replace(extend=extras.with_lora),
+    "sdxl-controlnet": _SDXL._replace(extend=extras.with_controlnet),
+    "sdxl-processor": _SDXL._replace(extend=extras.with_processor),
+    "sdxl-hook": _SDXL._replace(extend=extras.with_hook),
     "svd-unet": _Shape("svd-unet", (2, 25, 8), (72, 128), (64, 88)),
     "sdxl-vae": _Shape("sdxl-vae", (1, 4), (128, 128), (105, 151)),
     "sdxl-vae-fp32": _Shape("sdxl-vae", (1, 4), (128, 128), (105, 151)),
@@ -44,6 +51,7 @@ def build_call(name: str, device: torch.device, dtype: torch.dtype) -> Job:
     if name.endswith("fp32"):
         dtype = torch.float32
     model = build_model(shape.architecture, device, dtype, small=name.startswith("small"))
+    target, denoise = shape.extend(model)
 
     def caller(size: tuple[int, int]) -> Callable[[], Tensor]:
         sample = noise((*shape.leading, *size), device, dtype)
@@ -51,10 +59,10 @@ def build_call(name: str, device: torch.device, dtype: torch.dtype) -> Job:
             frames = {"num_frames": len(sample)} if shape.architecture == "svd-vae" else {}
             return lambda: model.decode(sample, **frames, return_dict=False)[0]
         conditions = _conditions(shape.architecture, device, dtype)
-        return lambda: model(sample, **conditions, return_dict=False)[0]
+        return lambda: denoise(sample, **conditions, return_dict=False)[0]
 
     run = caller(shape.size)
-    return Job(model, run, run, caller(shape.other_size))
+    return Job(target, run, run, caller(shape.other_size))
 
 
 def _conditions(architecture: str, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:

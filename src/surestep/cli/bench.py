@@ -36,7 +36,7 @@ def bench(
     has_card = torch.cuda.is_available()
     names = names or list(catalogue.MAIN if has_card else catalogue.SMALL)
     for name in names:
-        if not has_card and name not in (*catalogue.SMALL, "cifar-pipeline"):
+        if not has_card and not catalogue.runs_on_a_cpu(name):
             raise SurestepError(f"{name} needs a CUDA card; `surestep bench small` runs on a CPU")
     failed = False
     progress = Console(stderr=True, log_path=False)
@@ -44,7 +44,7 @@ def bench(
         announce = status.update if progress.is_terminal else progress.log
         for results in run_benchmarks(names, peers, jobs, profile, announce):
             name, methods = list(results["workloads"].items())[-1]
-            if name == names[0]:
+            if len(results["workloads"]) == 1:
                 print(", ".join(f"{key} {value}" for key, value in results["machine"].items()))
             print(f"\n{describe_workload(name, methods)}", flush=True)
             failed |= any("error" in figures for figures in methods.values())

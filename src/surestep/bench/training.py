@@ -1,0 +1,77 @@
+"""Updates of the CogVideoX VAE, by surestep's trainer and by plain diffusers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from surestep.bench.catalogue import TRAINING
+from surestep.bench.measuring import seconds_of
+from surestep.bench.models import build_model, noise
+from surestep.errors import SurestepError
+from surestep.train.config.settings import LossSettings, TrainerSettings
+from surestep.train.data.loading import Batch
+from surestep.train.learner import Learner
+from surestep.train.losses.lpips import Lpips
+from surestep.train.ranks import Ranks
+
+_RATE, _KL_WEIGHT = 1e-5, 1e-6
+_WHOLE_LOSS = LossSettings(disc_start=0, kl_weight=_KL_WEIGHT, l2_loss_weight=0.1, disc_weight=0.5)
+_L1_AND_KL = LossSettings(
+    disc_start=0, kl_weight=_KL_WEIGHT, perceptual_weight=0, disc_factor=0, outlier_penalty_loss_weight=0
+)
+_REPEATS = 3
+
+
+class TrainingSubject:
+    def __init__(self, workload: str, device: str) -> None:
+        self._is_small, self._workload = workload.startswith("small"), TRAINING[workload]
+        self._device = torch.device(device)
+
+    def measure(self, method: str) -> dict[str, Any]:
+        """The first update makes the optimiser's state, so only the later ones are measured."""
+        workload, device = self._workload, self._device
+        if workload.cap_gib is not None:
+            total = torch.cuda.get_device_properties(device).total_memory
+            torch.cuda.set_per_process_memory_fraction(min(1.0, workload.cap_gib * 2**30 / total))
+        vae = build_model("cogvideox-vae", device, torch.float32, self._is_small).requires_grad_()
+        clip = noise((1, 3, workload.frames, workload.side, workload.side), device, torch.float32).tanh()
+        loss = _WHOLE_LOSS if workload.has_whole_loss else _L1_AND_KL
+        update = _our_update(vae, clip, loss) if method == "surestep" else _checkpointed_update(vae, clip)
+        figures = {"first_call_s": seconds_of(update, device)}
+        if device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats()
+        times = sorted(seconds_of(update, device) for _ in range(_REPEATS))
+        figures |= {"ms": 1000 * times[_REPEATS // 2], "repeats": _REPEATS}
+        if device.type == "cuda":
+            figures["peak_mib"] = torch.cuda.max_memory_reserved() / 2**20
+            figures["allocated_mib"] = torch.cuda.max_memory_allocated() / 2**20
+        return figures
+
+
+def _our_update(vae: Any, clip: Tensor, loss: LossSettings) -> Callable[[], None]:
+    trainer = TrainerSettings(precision="bf16" if clip.is_cuda else "32")
+    lpips = Lpips(None) if loss.perceptual_weight else None
+    learner = Learner(vae, lpips, loss, trainer, Ranks(clip.device), _RATE, decay=0.9999)
+
+    def update() -> None:
+        if not learner.update([Batch(clip, [0])], step=0).was_taken:
+            raise SurestepError("the gradient was not finite")
+
+    return update
+
+
+def _checkpointed_update(vae: Any, clip: Tensor) -> Callable[[], None]:
+    vae.train().enable_gradient_checkpointing()
+    adam = torch.optim.AdamW(vae.parameters(), _RATE, weight_decay=0.05, fused=clip.is_cuda or None)
+
+    def update() -> None:
+        with torch.autocast(clip.device.type, torch.bfloat16, enabled=clip.is_cuda):
+            posterior = vae.encode(clip).latent_dist
+            fake = vae.decode(posterior.sample()).sample
+        ((fake - clip).abs().sum() / clip.shape[2] + _KL_WEIGHT * posterior.kl().sum()).backward()
+        adam.step()
+        adam.zero_grad()
+
+    return update
