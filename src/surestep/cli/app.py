@@ -1,5 +1,6 @@
 """The `surestep` command."""
 
+import io
 import sys
 
 import typer
@@ -22,6 +23,8 @@ app.command(context_settings=PASS_THROUGH)(train_vae)
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A file's name need not fit the locale.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="surestep")
     except SurestepError as error:

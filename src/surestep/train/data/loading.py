@@ -1,5 +1,6 @@
 """Read batches in worker processes, and account for the files that could not be read."""
 
+import gc
 import signal
 from collections.abc import Callable, Generator, Iterable
 from typing import Any, NamedTuple
@@ -97,6 +98,7 @@ class _Reader(Dataset[Reading]):
                 oddities = {_STRETCHED: cut.is_stretched, _ENLARGED: cut.is_enlarged}
                 remarks |= {remark: entry.path for remark, holds in oddities.items() if holds}
                 break
+        gc.collect(1)  # PyAV's filter graphs are cycles, and hold frames of the source's size.
         pixels = (
             torch.from_numpy(np.ascontiguousarray(np.stack(clips))) if len(clips) == len(tickets) else None
         )
