@@ -102,3 +102,11 @@ def test_sweeping_an_ip_adapter_needs_one_graph(device):
         outputs.append(twins.agree(encoder_hidden_states=(noise(2, 7, 24), [noise(2, 1, 4, 24)])))
     assert distance(outputs[2], outputs[3]) > 0.01
     assert (twins.report.fallbacks, twins.report.graphs_captured) == ([], device.type == "cuda")
+
+
+def test_a_subclass_follows_the_scale_of_a_lora(device):
+    twins = Twins("sd15", device)
+    twins.fast.__class__ = type("Own", (type(twins.plain),), {})
+    twins.follow(add_lora)
+    twins.follow(lambda model: None, cross_attention_kwargs={"scale": 0.3})
+    assert (twins.report.plain_calls, twins.report.fallbacks) == (0, [])

@@ -38,7 +38,7 @@ def timestep_as_tensor(model: nn.Module, named: dict[str, Any]) -> None:
 
 def take_output_scale(model: nn.Module, named: dict[str, Any]) -> float:
     """Remove a ControlNet's strength, which only multiplies its outputs."""
-    if type(model) is ControlNetModel and isinstance(named.get("conditioning_scale"), int | float):
+    if _has_forward_of(model, ControlNetModel) and isinstance(named.get("conditioning_scale"), int | float):
         return float(named.pop("conditioning_scale"))
     return 1.0
 
@@ -47,7 +47,7 @@ def take_output_scale(model: nn.Module, named: dict[str, Any]) -> float:
 def lora_scale_applied(model: nn.Module, kwargs: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """Do what the model's forward does with a LoRA scale, but around it, where a graph can see the result."""
     extras = kwargs.get("cross_attention_kwargs")
-    scaled_by_model = USE_PEFT_BACKEND and type(model) in (UNet2DConditionModel, ControlNetModel)
+    scaled_by_model = USE_PEFT_BACKEND and _has_forward_of(model, UNet2DConditionModel, ControlNetModel)
     if not (scaled_by_model and isinstance(extras, dict) and "scale" in extras):
         yield kwargs
         return
@@ -58,3 +58,8 @@ def lora_scale_applied(model: nn.Module, kwargs: dict[str, Any]) -> Iterator[dic
         yield kwargs | {"cross_attention_kwargs": extras}
     finally:
         unscale_lora_layers(model, scale)
+
+
+def _has_forward_of(model: nn.Module, *kinds: Any) -> bool:
+    """A subclass that inherits it counts too."""
+    return any(type(model).forward is kind.forward for kind in kinds)
