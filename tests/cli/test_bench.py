@@ -9,6 +9,7 @@ import surestep
 from surestep.bench import extras
 from surestep.bench.methods import apply_method
 from surestep.bench.models import build_model, noise
+from surestep.bench.switching import SwitchingSubject
 from surestep.bench.tables import describe_workload
 from surestep.bench.worker import Worker
 from surestep.bench.workloads import build_call
@@ -36,6 +37,25 @@ def test_training_is_measured_beside_diffusers_where_that_has_the_loss(command):
     ]
     ours, eager = results["small-train-l1-kl"].values()
     assert f"{eager['ms'] / ours['ms']:.2f}×" in output
+
+
+@pytest.mark.parametrize("method", ["surestep", "eager"])
+def test_each_timed_switch_changes_the_weights(method, monkeypatch):
+    def observe(work, device, repeats):
+        for _ in range(3):
+            work()
+            layer = models[0].mid_block.attentions[0].transformer_blocks[0].attn1.to_q
+            seen.append(layer.weight.clone())
+
+    def build(*args):
+        models.append(build_model(*args))
+        return models[-1]
+
+    models, seen = [], []
+    monkeypatch.setattr("surestep.bench.switching.build_model", build)
+    monkeypatch.setattr("surestep.bench.switching.steady_figures", observe)
+    SwitchingSubject("small-lora-switch", "cpu").measure(method)
+    assert distance(seen[2], seen[0]) < 1e-5 and distance(seen[1], seen[0]) > 1e-3
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,8 @@ TRAINING = {
     "small-train-l1-kl": Training(17, 32, has_whole_loss=False),
     "small-train": Training(9, 32),
 }
-WORKLOADS = tuple(dict.fromkeys((*MAIN, "sdxl-vae-fp32", *PIPELINES, *EXTRAS, *SMALL, *TRAINING)))
+SWITCHING = ("lora-switch", "small-lora-switch")
+WORKLOADS = tuple(dict.fromkeys((*MAIN, "sdxl-vae-fp32", *PIPELINES, *EXTRAS, *SMALL, *TRAINING, *SWITCHING)))
 PRESETS = {
     "main": MAIN,
     "small": SMALL,
@@ -44,8 +45,10 @@ def runs_on_a_cpu(workload: str) -> bool:
 
 def peers_of(workload: str, asked: list[str]) -> list[str]:
     """Those of `asked` that can run it."""
-    if workload in TRAINING:
-        return [peer for peer in asked if peer == "eager" and not TRAINING[workload].has_whole_loss]
+    if workload in TRAINING and TRAINING[workload].has_whole_loss:
+        return []
+    if workload in (*TRAINING, *SWITCHING):
+        return [peer for peer in asked if peer == "eager"]
     return [peer for peer in asked if peer != "compile" or workload not in FOREIGN]
 
 

@@ -36,6 +36,18 @@ def seconds_of(work: Callable[[], Any], device: torch.device) -> float:
     return time.perf_counter() - start
 
 
+def steady_figures(work: Callable[[], Any], device: torch.device, repeats: int) -> dict[str, Any]:
+    """The first call sets things up, such as an optimiser's state, so it is reported apart."""
+    figures = {"first_call_s": seconds_of(work, device), "repeats": repeats}
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    figures["ms"] = 1000 * statistics.median(seconds_of(work, device) for _ in range(repeats))
+    if device.type == "cuda":
+        figures["peak_mib"] = torch.cuda.max_memory_reserved() / 2**20
+        figures["allocated_mib"] = torch.cuda.max_memory_allocated() / 2**20
+    return figures
+
+
 class Subject:
     def __init__(self, workload: str, device: str) -> None:
         self.workload, self.device = workload, torch.device(device)

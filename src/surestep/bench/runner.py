@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from surestep.bench.catalogue import TRAINING, peers_of
+from surestep.bench.catalogue import SWITCHING, TRAINING, peers_of
 from surestep.bench.worker import Worker
 
 RESULTS_FORMAT = 1
@@ -29,7 +29,7 @@ def run_benchmarks(
         "jobs": jobs,
         "workloads": {},
     }
-    lone = [name for name in workloads if name in TRAINING]
+    lone = [name for name in workloads if name in (*TRAINING, *SWITCHING)]
     workloads = [name for name in workloads if name not in lone]
     for start in range(0, len(workloads), jobs):
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, ExitStack() as stack:

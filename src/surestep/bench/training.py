@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from surestep.bench.catalogue import TRAINING
-from surestep.bench.measuring import seconds_of
+from surestep.bench.measuring import steady_figures
 from surestep.bench.models import build_model, noise
 from surestep.errors import SurestepError
 from surestep.train.config.settings import LossSettings, TrainerSettings
@@ -21,7 +21,6 @@ _WHOLE_LOSS = LossSettings(disc_start=0, kl_weight=_KL_WEIGHT, l2_loss_weight=0.
 _L1_AND_KL = LossSettings(
     disc_start=0, kl_weight=_KL_WEIGHT, perceptual_weight=0, disc_factor=0, outlier_penalty_loss_weight=0
 )
-_REPEATS = 3
 
 
 class TrainingSubject:
@@ -30,7 +29,6 @@ class TrainingSubject:
         self._device = torch.device(device)
 
     def measure(self, method: str) -> dict[str, Any]:
-        """The first update makes the optimiser's state, so only the later ones are measured."""
         workload, device = self._workload, self._device
         if workload.cap_gib is not None:
             total = torch.cuda.get_device_properties(device).total_memory
@@ -39,15 +37,7 @@ class TrainingSubject:
         clip = noise((1, 3, workload.frames, workload.side, workload.side), device, torch.float32).tanh()
         loss = _WHOLE_LOSS if workload.has_whole_loss else _L1_AND_KL
         update = _our_update(vae, clip, loss) if method == "surestep" else _checkpointed_update(vae, clip)
-        figures = {"first_call_s": seconds_of(update, device)}
-        if device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats()
-        times = sorted(seconds_of(update, device) for _ in range(_REPEATS))
-        figures |= {"ms": 1000 * times[_REPEATS // 2], "repeats": _REPEATS}
-        if device.type == "cuda":
-            figures["peak_mib"] = torch.cuda.max_memory_reserved() / 2**20
-            figures["allocated_mib"] = torch.cuda.max_memory_allocated() / 2**20
-        return figures
+        return steady_figures(update, device, repeats=3)
 
 
 def _our_update(vae: Any, clip: Tensor, loss: LossSettings) -> Callable[[], None]:

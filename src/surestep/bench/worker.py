@@ -7,7 +7,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from surestep.bench.catalogue import TRAINING
+from surestep.bench.catalogue import SWITCHING, TRAINING
 from surestep.errors import one_line
 
 _CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH")
@@ -55,6 +55,10 @@ def _subject_for(workload: str) -> Any:
         from surestep.bench.training import TrainingSubject
 
         return TrainingSubject
+    if workload in SWITCHING:
+        from surestep.bench.switching import SwitchingSubject
+
+        return SwitchingSubject
     from surestep.bench.measuring import Subject
 
     return Subject

@@ -1,0 +1,219 @@
+"""Merged adapters give diffusers' pictures, and come off without a trace."""
+
+import json
+import random
+
+import diffusers
+import peft
+import pytest
+import safetensors.torch
+import tiny_pipelines
+import torch
+from tiny_loras import diffusers_layout, has_weights, kohya_layout, peft_layout, weights_of
+
+import surestep
+from surestep import lora
+from surestep.ops.selfcheck import distance
+
+
+def draw(pipe):
+    generator = torch.Generator().manual_seed(0)
+    return pipe("a cat", height=16, width=16, num_inference_steps=3, generator=generator, output_type="pt")[0]
+
+
+@pytest.fixture
+def pipe():
+    return tiny_pipelines.sd()
+
+
+@pytest.mark.parametrize("layout", [kohya_layout, peft_layout, diffusers_layout])
+@pytest.mark.parametrize("build", [tiny_pipelines.sd, tiny_pipelines.sdxl])
+def test_each_layout_gives_diffusers_pictures(layout, build, device, tmp_path):
+    ours, plain = surestep.accelerate(build().to(device), strict=True), build().to(device)
+    safetensors.torch.save_file(layout(plain), path := tmp_path / "风格 a.safetensors")
+    bare = draw(ours)
+    graphs = surestep.report(ours).graphs_captured
+    assert lora.load(ours, path, scale=0.7) == "default_0"
+    plain.load_lora_weights(tmp_path, weight_name=path.name, adapter_name="a")
+    plain.set_adapters("a", 0.7)
+    assert "a" in plain.text_encoder.peft_config
+    assert distance(draw(ours), expected := draw(plain)) < 1e-5 and distance(expected, bare) > 1e-2
+    lora.activate(ours, [])
+    assert torch.equal(draw(ours), bare)
+    report = surestep.report(ours)
+    assert report.fast_calls and (report.plain_calls, report.fallbacks, report.graphs_captured) == (
+        0,
+        [],
+        graphs,
+    )
+
+
+def test_adapters_stack_switch_and_go(pipe):
+    plain = tiny_pipelines.sd()
+    for name, settings in {"b": {"seed": 1, "unet_layers": ("to_v", "conv2")}, "a": {"rank": 3}}.items():
+        plain.load_lora_weights(peft_layout(pipe, **settings), adapter_name=name)
+        lora.load(pipe, peft_layout(pipe, **settings), name, keep_on="cpu")
+    assert lora.loaded(pipe) == list(lora.active(pipe)) == ["b", "a"]
+    pictures = []
+    for scales in ({"a": 1.0, "b": 1.0}, {"a": -0.5, "b": 2.0}, {"b": 1.0}, {"a": 0.3, "b": 1.5}):
+        lora.activate(pipe, scales)
+        plain.set_adapters(list(scales), list(scales.values()))
+        pictures.append(draw(plain))
+        assert distance(draw(pipe), pictures[-1]) < 1e-5 and lora.active(pipe) == scales
+    assert min(map(distance, pictures, pictures[1:])) > 1e-2
+    lora.delete(pipe, "a")
+    plain.set_adapters("b", 1.5)
+    assert distance(draw(pipe), draw(plain)) < 1e-5 and lora.loaded(pipe) == ["b"]
+
+
+def test_200_switches_in_fp16_leave_the_same_bits_in_the_same_places(pipe, device):
+    pipe.to(device, torch.float16)
+    base, places = weights_of(pipe), [weight.data_ptr() for weight in pipe.unet.parameters()]
+    for seed in range(2):
+        lora.load(pipe, kohya_layout(pipe, seed=seed), scale=None)
+    assert has_weights(pipe, base)
+    choice = random.Random(0)
+    for switch in range(200):
+        lora.activate(pipe, {f"default_{switch % 2}": choice.uniform(0.1, 2)})
+    assert not has_weights(pipe, base)
+    lora.delete(pipe)
+    assert has_weights(pipe, base) and lora.loaded(pipe) == []
+    assert places == [weight.data_ptr() for weight in pipe.unet.parameters()]
+
+
+@pytest.mark.parametrize("saver", ["diffusers", "peft"])
+def test_the_strength_that_peft_recorded_is_applied(saver, pipe, tmp_path):
+    plain = tiny_pipelines.sd()
+    config = peft.LoraConfig(
+        r=4,
+        lora_alpha=1,
+        alpha_pattern={"attn2.to_v": 6},
+        use_rslora=True,
+        target_modules=["to_v", "conv1"],
+        init_lora_weights=False,
+    )
+    if saver == "peft":
+        peft.get_peft_model(plain.unet, config).save_pretrained(tmp_path)
+    else:
+        plain.unet.add_adapter(config)
+        layers = peft.get_peft_model_state_dict(plain.unet)
+        plain.save_lora_weights(tmp_path, layers, unet_lora_adapter_metadata=config.to_dict())
+    bare = draw(pipe)
+    lora.load(pipe, tmp_path)
+    assert distance(draw(pipe), draw(plain)) < 1e-5 and distance(draw(plain), bare) > 1e-2
+
+
+def test_a_text_encoder_does_not_take_the_unets_strength(pipe, tmp_path):
+    tensors = {key: tensor for key, tensor in peft_layout(pipe).items() if key.startswith("text")}
+    metadata = {"lora_adapter_metadata": json.dumps({"unet.lora_alpha": 64, "text_encoder.lora_alpha": 2})}
+    safetensors.torch.save_file(tensors, tmp_path / "a.safetensors", metadata)
+    lora.load(pipe, tmp_path / "a.safetensors")
+    lora.load(twin := tiny_pipelines.sd(), tensors)
+    assert has_weights(pipe, weights_of(twin)) and not has_weights(pipe, weights_of(tiny_pipelines.sd()))
+
+
+LAST = "unet.up_blocks.0.attentions.0.transformer_blocks.0.attn2.to_k"
+
+
+@pytest.mark.parametrize(
+    ("damage", "saying"),
+    [
+        ({f"{LAST}.lora_A.weight": torch.ones(2, 768)}, "is it for another model"),
+        ({f"{LAST}.lora_A.weight": torch.full((2, 32), torch.nan)}, "NaN"),
+        ({f"{LAST}.lora_magnitude_vector": torch.ones(64)}, "DoRA"),
+        ({f"{LAST}.hada_w1_a": torch.ones(64)}, "hada_w1_a is no LoRA factor"),
+        ({"unet.conv_out.lora_A.weight": torch.ones(2, 32, 3, 3)}, "one factor"),
+        ({"unet.nowhere.lora_A.weight": torch.ones(2, 2)}, "no linear or convolutional layer unet.nowhere"),
+        (b"<html>Sign in</html>", "SafetensorError"),
+        (None, "no such file"),
+    ],
+)
+def test_a_bad_file_changes_nothing_and_names_the_cause(damage, saying, pipe, tmp_path):
+    path = tmp_path / "a.safetensors"
+    if isinstance(damage, dict):
+        safetensors.torch.save_file(peft_layout(pipe) | damage, path)
+    elif damage:
+        path.write_bytes(damage)
+    lora.load(pipe, kohya_layout(pipe), "good")
+    before = weights_of(pipe)
+    with pytest.raises(surestep.SurestepError, match=rf"a\.safetensors.*{saying}"):
+        lora.load(pipe, path)
+    assert has_weights(pipe, before) and lora.loaded(pipe) == ["good"]
+
+
+@pytest.mark.parametrize(
+    ("change", "saying"),
+    [
+        (lambda pipe: pipe.fuse_qkv_projections(), "unfuse_qkv_projections"),
+        (lambda pipe: pipe.enable_sequential_cpu_offload(device="cpu"), "sequential"),
+        (
+            lambda pipe: pipe.unet.enable_group_offload(torch.device("cpu"), offload_type="leaf_level"),
+            "group",
+        ),
+        (lambda pipe: pipe.unet.enable_layerwise_casting(torch.float8_e4m3fn), "plain fp16"),
+    ],
+)
+def test_weights_that_the_model_does_not_read_are_refused(change, saying, pipe):
+    change(pipe)
+    with pytest.raises(surestep.SurestepError, match=saying):
+        lora.load(pipe, peft_layout(pipe))
+    assert lora.loaded(pipe) == []
+
+
+def test_mistaken_requests_are_refused(pipe):
+    lora.load(pipe, peft_layout(pipe), "a")
+    for request, saying in (
+        (lambda: lora.load(pipe, peft_layout(pipe), "a"), "already"),
+        (lambda: lora.activate(pipe, ["a", "b"]), "no adapter named b; loaded are: a"),
+        (lambda: lora.activate(pipe, {"a": float("nan")}), "finite"),
+        (lambda: lora.delete(pipe, "b"), "no adapter named b"),
+        (lambda: lora.load(pipe, {}), "no factors"),
+        (lambda: lora.load(tiny_pipelines.ddpm(), {}), "no LoRAs for a DDPMPipeline"),
+        (lambda: lora.active(pipe.unet), "expected a diffusers pipeline"),
+    ):
+        with pytest.raises(surestep.SurestepError, match=saying):
+            request()
+    assert lora.active(pipe) == {"a": 1.0}
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_checkpoint_loaded_over_a_lora_becomes_the_original(assign, pipe):
+    other = tiny_pipelines.sd()
+    for weight in other.unet.parameters():
+        weight *= 1.1
+    lora.load(pipe, peft_layout(pipe), "a")
+    pipe.unet.load_state_dict({key: w.clone() for key, w in other.unet.state_dict().items()}, assign=assign)
+    with pytest.warns(UserWarning, match="new originals"):
+        lora.activate(pipe, {"a": 0.5})
+    lora.delete(pipe)
+    assert has_weights(pipe, weights_of(other))
+
+
+@pytest.mark.parametrize("dtypes", [[torch.float16], [torch.bfloat16, torch.float32]])
+@pytest.mark.filterwarnings("error:surestep")
+def test_a_lora_comes_off_after_a_cast(dtypes, pipe):
+    other = tiny_pipelines.sd()
+    lora.load(pipe, peft_layout(pipe))
+    for dtype in dtypes:
+        pipe.to(dtype), other.to(dtype)
+    lora.delete(pipe)
+    assert has_weights(pipe, weights_of(other))
+
+
+def test_pipelines_that_share_models_share_adapters(pipe):
+    base, other = weights_of(pipe), diffusers.StableDiffusionImg2ImgPipeline(**pipe.components)
+    lora.load(pipe, peft_layout(pipe), "a", scale=0.5)
+    assert lora.active(other) == {"a": 0.5}
+    lora.delete(other)
+    assert has_weights(pipe, base) and lora.loaded(pipe) == []
+
+
+def test_it_merges_beneath_an_adapter_of_diffusers_own(pipe):
+    plain, first, second = tiny_pipelines.sd(), peft_layout(pipe), peft_layout(pipe, seed=1)
+    for twin in (pipe, plain):
+        twin.load_lora_weights(dict(first), adapter_name="a")
+    plain.load_lora_weights(dict(second), adapter_name="b")
+    plain.set_adapters(["a", "b"])
+    before = draw(pipe)
+    lora.load(pipe, second)
+    assert distance(draw(pipe), draw(plain)) < 1e-5 and distance(draw(plain), before) > 1e-2
