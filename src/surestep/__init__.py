@@ -6,17 +6,32 @@ from typing import TYPE_CHECKING, Any
 from surestep.errors import NonFiniteError, SurestepError
 
 if TYPE_CHECKING:
+    from surestep import lora
     from surestep.runtime.api import Report, accelerate, report, restore
-    from surestep.sliced.patches import low_memory
+    from surestep.sliced.api import low_memory
+    from surestep.warmup.api import load_warmup, save_warmup
 
-__all__ = ["NonFiniteError", "Report", "SurestepError", "accelerate", "low_memory", "report", "restore"]
+__all__ = [
+    "NonFiniteError",
+    "Report",
+    "SurestepError",
+    "accelerate",
+    "load_warmup",
+    "lora",
+    "low_memory",
+    "report",
+    "restore",
+    "save_warmup",
+]
+_HOMES = {"low_memory": "sliced", "load_warmup": "warmup", "save_warmup": "warmup"}
 
 
 def __getattr__(name: str) -> Any:
     # On first use, so that the command line answers without importing torch.
+    if name == "lora":
+        return importlib.import_module("surestep.lora")
     if name in __all__:
-        home = "surestep.sliced.patches" if name == "low_memory" else "surestep.runtime.api"
-        return getattr(importlib.import_module(home), name)
+        return getattr(importlib.import_module(f"surestep.{_HOMES.get(name, 'runtime')}.api"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

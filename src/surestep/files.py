@@ -1,6 +1,7 @@
 """Reading and writing files that several commands share."""
 
 import os
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -29,9 +30,10 @@ def open_picture(path: str | Path) -> Any:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, is_shared: bool = False) -> Iterator[Path]:
     """Yields another path to write. Even after a crash, `path` is either as it was or whole."""
-    partial = path.with_name(".partial")  # One name for the folder, so that crashes leave no pile of them.
+    # Unless other processes write there too, the folder has one such name, so crashes leave no pile of them.
+    partial = path.parent / (f".partial-{uuid.uuid4()}" if is_shared else ".partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield partial

@@ -1,5 +1,6 @@
 """A machine on which the kernels cannot run costs speed and one warning, never the result."""
 
+import sys
 import warnings
 
 import pytest
@@ -7,6 +8,7 @@ import tiny_pipelines
 import torch
 
 import surestep
+from surestep import support
 from surestep.ops import backend
 from surestep.ops.selfcheck import distance
 from surestep.runtime import probe
@@ -61,3 +63,22 @@ def test_a_card_older_than_ampere_takes_the_pytorch_forms(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
     # A card that no other test has, since the answer is kept.
     assert backend.why_no_kernels(torch.device("cuda", 75)) == "the card is older than Ampere"
+
+
+@pytest.mark.parametrize("fault", ["old", "moved"])
+def test_an_unsupported_diffusers_costs_speed_and_one_warning(fault, monkeypatch, request):
+    pipe = tiny_pipelines.sd()
+    expected = draw(pipe)
+    if fault == "old":
+        monkeypatch.setattr("diffusers.__version__", "0.30.3")
+    else:
+        monkeypatch.setitem(sys.modules, "surestep.runtime.attachment", None)
+    support.why_unsupported.cache_clear()
+    request.addfinalizer(support.why_unsupported.cache_clear)
+    with pytest.warns(UserWarning, match="leaves every model as it is, since .*diffusers") as caught:
+        assert surestep.accelerate(pipe) is pipe
+    assert len(caught) == 1 and torch.equal(draw(surestep.restore(pipe)), expected)
+    assert "is left as it was, since" in str(surestep.report(pipe))
+    for demand in (lambda: surestep.accelerate(pipe, strict=True), lambda: surestep.low_memory(pipe.vae)):
+        with pytest.raises(surestep.SurestepError, match="diffusers"):
+            demand()

@@ -11,6 +11,7 @@ from surestep.bench import catalogue
 from surestep.bench.tables import describe_workload
 from surestep.cli.paths import require_writable
 from surestep.errors import SurestepError
+from surestep.support import require_support
 
 _CHOICES = ", ".join((*catalogue.PRESETS, *catalogue.WORKLOADS))
 
@@ -29,6 +30,7 @@ def bench(
     if json_path is not None:
         require_writable(json_path)
 
+    require_support("bench")
     import torch
 
     from surestep.bench.runner import run_benchmarks

@@ -8,6 +8,9 @@ from typing import Any
 
 import typer
 
+from surestep.cli.onediff_variables import explain_variables
+from surestep.support import why_unsupported
+
 _PACKAGES = ("surestep", "torch", "triton", "diffusers", "transformers", "accelerate", "av")
 
 
@@ -24,6 +27,10 @@ def doctor() -> None:
     has_card = torch.cuda.is_available()
     print(f"{'card':14}{_describe_card() if has_card else 'none'}")
     advice = _advice(versions, has_card, built_for_cuda=torch.version.cuda is not None)
+    if unsupported := why_unsupported():
+        advice.append(f"surestep leaves every model as it is, since {unsupported}. Upgrade that for speed.")
+    if explanations := explain_variables(os.environ):
+        print("\nOneDiff's variables:", *(f"  {line}" for line in explanations), sep="\n")
 
     device = torch.device("cuda", torch.cuda.current_device()) if has_card else torch.device("cpu")
     if not has_card and versions["triton"] and not os.environ.get("SURESTEP_KERNELS"):

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 import typer
 
 from surestep.errors import SurestepError
+from surestep.support import require_support
 from surestep.train.config.flags import parse_flags
 
 PASS_THROUGH = {"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []}
@@ -21,6 +22,7 @@ def train_vae(context: typer.Context) -> None:
 
     settings = read_settings(flags, _say)
 
+    require_support("train-vae")
     from surestep.train.command import train
 
     raise typer.Exit(train(flags, settings, _say))

@@ -14,6 +14,7 @@ from surestep.errors import SurestepError
 from surestep.lora import merging
 from surestep.lora.merging import Adapted
 from surestep.lora.reading import read_adapter
+from surestep.runtime.names import parts_of
 
 _adapted: WeakKeyDictionary[nn.Module, Adapted] = WeakKeyDictionary()
 _lock = threading.RLock()
@@ -97,10 +98,9 @@ def loaded(pipe: Any) -> list[str]:
 
 
 def _modules_of(pipe: Any) -> list[nn.Module]:
-    if not hasattr(type(pipe), "components"):
+    if isinstance(pipe, nn.Module):
         raise SurestepError(f"expected a diffusers pipeline, not {type(pipe).__name__}")
-    parts = (part for part in vars(pipe).values() if isinstance(part, nn.Module))
-    return [module for part in parts for module in part.modules()]
+    return [module for part in parts_of(pipe).values() for module in part.modules()]
 
 
 def _layers_among(modules: list[nn.Module]) -> dict[nn.Module, Adapted]:

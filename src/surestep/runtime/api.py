@@ -1,19 +1,18 @@
-"""`accelerate`, `restore` and `report`."""
+"""`accelerate`, `restore` and `report`. They import the rewrites only where those are supported."""
 
 import os
 import warnings
 from collections.abc import Iterable
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
 from torch import nn
 
 from surestep.errors import SurestepError
 from surestep.ops.backend import forced_backend
-from surestep.runtime import attachment, patching, pictures
-from surestep.runtime.attachment import join_names
 from surestep.runtime.ledger import Options
-from surestep.runtime.reporting import Report, report_on
-from surestep.runtime.survey import is_within
+from surestep.runtime.names import is_within, join_names, parts_of
+from surestep.runtime.report import Fallback, Report
+from surestep.support import why_unsupported
 
 Target = TypeVar("Target")
 
@@ -42,8 +41,15 @@ def accelerate(
     forced_backend()
     ignored = (ignore,) if isinstance(ignore, str) else tuple(ignore)
     # Within a bare module, names start at its children.
-    parts: dict[str, nn.Module] = {"": target} if isinstance(target, nn.Module) else _parts_of(target)
+    parts: dict[str, nn.Module] = {"": target} if isinstance(target, nn.Module) else parts_of(target)
     _warn_of_unknown(ignored, parts)
+    if reason := why_unsupported():
+        if strict:
+            raise SurestepError(f"strict mode: {reason}")
+        warnings.warn(f"surestep leaves every model as it is, since {reason}", stacklevel=1)
+        return target
+    from surestep.runtime import attachment, pictures
+
     for part_name, part in parts.items():
         for path, model in attachment.models_in(part).items():
             name = join_names(part_name, path)
@@ -60,7 +66,12 @@ def accelerate(
 
 def restore(target: Target) -> Target:
     """Undo `accelerate` and `low_memory`, and free the memory that they held."""
-    for part in _parts_of(target).values():
+    parts = parts_of(target)
+    if why_unsupported():
+        return target
+    from surestep.runtime import attachment, patching, pictures
+
+    for part in parts.values():
         for module in part.modules():
             attachment.detach(module)
             patching.uninstall_everywhere(module)
@@ -70,15 +81,13 @@ def restore(target: Target) -> Target:
 
 def report(target: object) -> Report:
     """What runs fast, what does not, and why. Print it for a table."""
-    return report_on(_parts_of(target))
+    parts = parts_of(target)
+    if reason := why_unsupported():
+        fallbacks = [Fallback(name, "", f"is left as it was, since {reason}") for name in parts]
+        return Report(fallbacks=fallbacks, parts={own.part: Report(fallbacks=[own]) for own in fallbacks})
+    from surestep.runtime.reporting import report_on
 
-
-def _parts_of(target: Any) -> dict[str, nn.Module]:
-    if isinstance(target, nn.Module):
-        return {type(target).__name__: target}
-    if not hasattr(type(target), "components"):
-        raise SurestepError(f"expected a diffusers pipeline or a torch module, not {type(target).__name__}")
-    return {name: value for name, value in vars(target).items() if isinstance(value, nn.Module)}
+    return report_on(parts)
 
 
 def _warn_of_unknown(ignored: tuple[str, ...], parts: dict[str, nn.Module]) -> None:

@@ -12,6 +12,7 @@ from surestep.runtime import layout, patching
 from surestep.runtime.conventions import MODELS
 from surestep.runtime.engine import Engine
 from surestep.runtime.ledger import Options
+from surestep.runtime.names import join_names
 
 
 class ModelForward(patching.Patch):
@@ -87,7 +88,3 @@ def _known_models(module: nn.Module, name: str) -> Iterator[tuple[str, nn.Module
 
 def _is_compiled(module: nn.Module) -> bool:
     return "_orig_mod" in module._modules
-
-
-def join_names(*names: str) -> str:
-    return ".".join(filter(None, names))

@@ -60,7 +60,7 @@ class Engine:
             try:
                 output, magnitudes = self._run_fast(model, args, kwargs, sample)
                 if arguments.are_finite(magnitudes):
-                    self.ledger.fast_calls += 1
+                    self.ledger.note_call(sample, args, kwargs)
                     return output
                 del output
                 failure = _NOT_FINITE

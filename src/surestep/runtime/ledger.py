@@ -1,11 +1,15 @@
 """What a user asked of one model, and the record of what happened."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
 from surestep.errors import SurestepError
+from surestep.runtime.outlines import outline
+
+_MOST_CALLS = 8
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,17 @@ class Ledger:
     device: torch.device | None = None
     # Whether these weights have overflowed half precision.
     overflows: bool = False
+    # The outline of one call at each of the latest sizes.
+    calls: dict[torch.Size, Any] = field(default_factory=dict)
+
+    def note_call(self, sample: torch.Tensor, args: Any, kwargs: Any) -> None:
+        self.fast_calls += 1
+        if sample.shape not in self.calls:
+            with suppress(TypeError):
+                kind = {"device": sample.device.type, "dtype": str(sample.dtype)}
+                self.calls[sample.shape] = kind | {"arguments": outline((args, kwargs))}
+            if len(self.calls) > _MOST_CALLS:
+                del self.calls[next(iter(self.calls))]
 
     def fall_back(self, name: str, reason: str, is_error: bool) -> None:
         if is_error:

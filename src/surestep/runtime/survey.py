@@ -11,6 +11,7 @@ from surestep.ops.backend import why_no_kernels
 from surestep.runtime import layout, patching, probe
 from surestep.runtime.dispatch import BlockForward
 from surestep.runtime.foreign import HOOKED, has_library_hook, why_altered, why_foreign
+from surestep.runtime.names import is_within
 from surestep.runtime.snapshot import Snapshot
 
 IGNORED = "is ignored"
@@ -71,7 +72,3 @@ class Survey:
             self.rewrites[module] = rewrite
         elif is_block(module):
             self.unreachable[module] = reason or f"is a {type(module).__name__}, a subclass"
-
-
-def is_within(name: str, prefixes: tuple[str, ...]) -> bool:
-    return any(name == prefix or name.startswith(f"{prefix}.") for prefix in prefixes)

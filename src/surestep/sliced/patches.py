@@ -1,8 +1,8 @@
-"""`low_memory`."""
+"""Put the sliced forms in the place of a VAE's own methods."""
 
 import inspect
 import warnings
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
@@ -14,27 +14,19 @@ from surestep.runtime.foreign import why_foreign
 from surestep.sliced.families import FAMILIES, family_of
 from surestep.sliced.family import Family
 
-Vae = TypeVar("Vae")
 _TORCH_CLASSES = {
     *(nn.ModuleList, nn.Sequential, nn.Identity, nn.Dropout, nn.SiLU),
     *(nn.GroupNorm, nn.ZeroPad2d, nn.Conv2d, nn.Conv3d),
 }
 
 
-def low_memory(vae: Vae) -> Vae:
-    """Make a video VAE train in a fraction of the memory, in place, and return it.
-
-    `encode`, `decode`, `encoder` and `decoder` give the outputs and gradients that they did before. It takes
-    diffusers' `AutoencoderKLCogVideoX`, `AutoencoderKLMagvit` and `AutoencoderKLWan`. `restore` undoes it.
-    """
-    model: Any = vae
+def slice_methods(model: Any) -> None:
     for path in family_of(type(model)).methods:
         owner, _, name = path.rpartition(".")
         module = model.get_submodule(owner)
         patch = SlicedMethod(module, patching.PICKLE_FORMAT, type(model), path)
         if not patching.install(module, patch, name):
             raise SurestepError(f"other code has replaced this VAE's {path}")
-    return vae
 
 
 class SlicedMethod(patching.Patch):
