@@ -41,6 +41,6 @@ $(VENV)/.installed: pyproject.toml $(VENV)/.has-torch
 	$(BIN)/python -m pip install --editable .
 	@touch $@
 
-$(VENV)/.installed-dev: pyproject.toml $(VENV)/.has-torch
-	$(BIN)/python -m pip install --editable '.[dev]'
+$(VENV)/.installed-dev: pyproject.toml compat/pyproject.toml $(VENV)/.has-torch
+	$(BIN)/python -m pip install --editable '.[dev]' --editable compat
 	@touch $@ $(VENV)/.installed

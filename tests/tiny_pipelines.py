@@ -122,6 +122,12 @@ def svd() -> diffusers.StableVideoDiffusionPipeline:
     )
 
 
+def draw(pipe: diffusers.DiffusionPipeline, side: int = 16) -> torch.Tensor:
+    """From a text pipeline, in two steps."""
+    settings = {"height": side, "width": side, "num_inference_steps": 2, "output_type": "pt"}
+    return pipe("a cat", generator=torch.Generator().manual_seed(0), **settings)[0]
+
+
 @contextmanager
 def _seeded() -> Iterator[None]:
     with torch.random.fork_rng(devices=[]):

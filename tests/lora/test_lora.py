@@ -10,15 +10,11 @@ import safetensors.torch
 import tiny_pipelines
 import torch
 from tiny_loras import diffusers_layout, has_weights, kohya_layout, peft_layout, weights_of
+from tiny_pipelines import draw
 
 import surestep
 from surestep import lora
 from surestep.ops.selfcheck import distance
-
-
-def draw(pipe):
-    generator = torch.Generator().manual_seed(0)
-    return pipe("a cat", height=16, width=16, num_inference_steps=3, generator=generator, output_type="pt")[0]
 
 
 @pytest.fixture

@@ -6,17 +6,13 @@ import warnings
 import pytest
 import tiny_pipelines
 import torch
+from tiny_pipelines import draw
 
 import surestep
 from surestep import support
 from surestep.ops import backend
 from surestep.ops.selfcheck import distance
 from surestep.runtime import probe
-
-
-def draw(pipe):
-    generator = torch.Generator().manual_seed(0)
-    return pipe("a cat", height=16, width=16, num_inference_steps=2, generator=generator, output_type="pt")[0]
 
 
 @pytest.fixture

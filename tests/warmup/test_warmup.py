@@ -10,18 +10,12 @@ from pathlib import Path
 import pytest
 import tiny_pipelines
 import torch
+from tiny_pipelines import draw
 
 import surestep
 from surestep.ops.selfcheck import distance
 
 COMPILE_AHEAD = Path(__file__).parents[1] / "kernels" / "compile_ahead.py"
-
-
-def draw(pipe, side=16):
-    generator = torch.Generator().manual_seed(0)
-    return pipe(
-        "a cat", height=side, width=side, num_inference_steps=2, generator=generator, output_type="pt"
-    )[0]
 
 
 @pytest.fixture(autouse=True)

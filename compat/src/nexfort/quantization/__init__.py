@@ -1,0 +1,3 @@
+from surestep_onediff.missing import quantising
+
+quantize = quantising("quantize")

@@ -1,0 +1,3 @@
+from surestep_onediff.options import OneflowCompileOptions
+
+__all__ = ["OneflowCompileOptions"]

@@ -1,0 +1,3 @@
+from diffusers import EulerDiscreteScheduler
+
+__all__ = ["EulerDiscreteScheduler"]

@@ -1,0 +1,92 @@
+"""`compile_pipe`, `save_pipe` and `load_pipe`."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterable
+from functools import cache, reduce
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+import surestep
+from surestep_onediff.deployable import DeployableModule, compile, has_run
+from surestep_onediff.options import read_options
+
+_PARTS = (
+    *(
+        "text_encoder",
+        "text_encoder_2",
+        "image_encoder",
+        "unet",
+        "controlnet",
+        "fast_unet",
+        "prior",
+        "decoder",
+    ),
+    *("transformer", "vqgan.down_blocks", "vqgan.up_blocks", "vae.decoder", "vae.encoder"),
+)
+
+
+def compile_pipe(
+    pipe: Any,
+    *,
+    backend: str | Callable[..., Any] = "oneflow",
+    options: Any = None,
+    ignores: Iterable[str] = (),
+    fuse_qkv_projections: bool = False,
+) -> Any:
+    """In place. `fuse_qkv_projections` is not needed: surestep always takes the three as one product."""
+    ignores = tuple(ignores)
+    for name, part in _parts(pipe, ignores).items():
+        owner, _, last = name.rpartition(".")
+        setattr(_find(pipe, owner), last, compile(part, backend=backend, options=options))
+    if callable(backend) or (choices := read_options(backend, options)).is_disabled:
+        return pipe
+    eager = [name for name, part in _parts(pipe).items() if not isinstance(part, DeployableModule)]
+    if "image_processor" not in ignores:  # This turns pictures into bytes on the device.
+        surestep.accelerate(pipe, ignore=eager, graphs=choices.graphs)
+    if "vae.decoder" in eager and surestep.report(pipe.vae).blocks_total:
+        _recommend_the_vae()
+    return pipe
+
+
+def save_pipe(
+    pipe: Any,
+    dir: str | os.PathLike[str] = "cached_pipe",
+    *,
+    ignores: Iterable[str] = (),
+    overwrite: bool = True,
+) -> None:
+    Path(dir).mkdir(parents=True, exist_ok=True)
+    for name, part in _parts(pipe, tuple(ignores)).items():
+        if has_run(part) and (overwrite or not Path(dir, name).exists()):
+            part.save_graph(Path(dir, name))
+
+
+def load_pipe(pipe: Any, dir: str | os.PathLike[str] = "cached_pipe", *, ignores: Iterable[str] = ()) -> None:
+    for name, part in _parts(pipe, tuple(ignores)).items():
+        if Path(dir, name).exists():
+            surestep.load_warmup(part, Path(dir, name))
+
+
+def _parts(pipe: Any, ignores: tuple[str, ...] = ()) -> dict[str, Any]:
+    return {
+        name: part
+        for name in _PARTS
+        if not any(f"{name}.".startswith(f"{ignored}.") for ignored in ignores)
+        and isinstance(part := _find(pipe, name), nn.Module)
+    }
+
+
+def _find(pipe: Any, path: str) -> Any:
+    return reduce(lambda owner, name: getattr(owner, name, None), filter(None, path.split(".")), pipe)
+
+
+@cache
+def _recommend_the_vae() -> None:
+    warnings.warn(
+        'surestep: with "vae" out of `ignores`, decoding on an H100 is more than twice as fast as eager, '
+        "and takes about half the memory",
+        stacklevel=3,
+    )
