@@ -9,7 +9,7 @@ HAS_TORCH := import importlib.util, sys; sys.exit(importlib.util.find_spec("torc
 TORCH_FOLDER := import importlib.util as u, pathlib; print(pathlib.Path(u.find_spec("torch").origin).parents[1])
 SITE_FOLDER := import sysconfig; print(sysconfig.get_path("purelib"))
 
-.PHONY: demo test lint
+.PHONY: demo test test-old-stacks test-image lint
 
 demo: $(VENV)/.installed
 	$(BIN)/surestep generate
@@ -17,10 +17,25 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
 
+# Each stack lies in a folder that comes first on the path. The installed plugins may need what it hides.
+test-old-stacks: $(VENV)/stacks/diffusers-0.24 $(VENV)/stacks/diffusers-0.30
+	for stack in $^; do \
+		PYTHONPATH=$$stack PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 OMP_NUM_THREADS=1 \
+			$(BIN)/python -m pytest --quiet --disable-warnings tests/compat || exit 1; \
+	done
+
+$(VENV)/stacks/%: tests/compat/stacks/%.txt $(VENV)/.installed-dev
+	rm -rf $@
+	$(BIN)/python -m pip install --quiet --no-deps --no-compile --target $@ --requirement $<
+
+test-image:
+	PYTHON='$(PYTHON)' TORCH='$(TORCH)' .ci/image
+
 lint: $(VENV)/.installed-dev
 	$(BIN)/python -m ruff check .
 	$(BIN)/python -m ruff format --check .
 	$(BIN)/python -m mypy
+	$(BIN)/hadolint Dockerfile
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -62,7 +62,7 @@ def test_a_card_older_than_ampere_takes_the_pytorch_forms(monkeypatch):
 
 
 @pytest.mark.parametrize("fault", ["old", "moved"])
-def test_an_unsupported_diffusers_costs_speed_and_one_warning(fault, monkeypatch, request):
+def test_an_unsupported_diffusers_costs_speed_and_one_warning(fault, monkeypatch, request, command):
     pipe = tiny_pipelines.sd()
     expected = draw(pipe)
     if fault == "old":
@@ -78,3 +78,5 @@ def test_an_unsupported_diffusers_costs_speed_and_one_warning(fault, monkeypatch
     for demand in (lambda: surestep.accelerate(pipe, strict=True), lambda: surestep.low_memory(pipe.vae)):
         with pytest.raises(surestep.SurestepError, match="diffusers"):
             demand()
+    status, output, _ = command("doctor")
+    assert status == 0 and "leaves every model as it is" in output

@@ -27,10 +27,11 @@ def doctor() -> None:
     has_card = torch.cuda.is_available()
     print(f"{'card':14}{_describe_card() if has_card else 'none'}")
     advice = _advice(versions, has_card, built_for_cuda=torch.version.cuda is not None)
-    if unsupported := why_unsupported():
-        advice.append(f"surestep leaves every model as it is, since {unsupported}. Upgrade that for speed.")
     if explanations := explain_variables(os.environ):
         print("\nOneDiff's variables:", *(f"  {line}" for line in explanations), sep="\n")
+    if unsupported := why_unsupported():
+        print("", *advice, f"surestep leaves every model as it is, since {unsupported}.", sep="\n")
+        return
 
     device = torch.device("cuda", torch.cuda.current_device()) if has_card else torch.device("cpu")
     if not has_card and versions["triton"] and not os.environ.get("SURESTEP_KERNELS"):

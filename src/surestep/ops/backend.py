@@ -16,6 +16,7 @@ from surestep.errors import SurestepError
 HALVES = (torch.float16, torch.bfloat16)
 _DTYPES = (*HALVES, torch.float32)
 _OLDEST_TRITON = (3, 6)
+_allows_fp16_sums = getattr(torch._C, "_get_cublas_allow_fp16_accumulation", lambda: False)  # from torch 2.7
 
 
 _pinned: ContextVar[str | None] = ContextVar("surestep_backend", default=None)
@@ -76,7 +77,7 @@ def own_products(*tensors: Tensor) -> bool:
     x = tensors[0]
     if x.dtype not in HALVES or (x.is_cuda and not is_hopper(x.device)):
         return False
-    if x.dtype == torch.float16 and torch._C._get_cublas_allow_fp16_accumulation():
+    if x.dtype == torch.float16 and _allows_fp16_sums():
         return False
     return not any(tensor.data_ptr() % 16 for tensor in tensors)
 
