@@ -120,6 +120,7 @@ LAST = "unet.up_blocks.0.attentions.0.transformer_blocks.0.attn2.to_k"
         ({f"{LAST}.hada_w1_a": torch.ones(64)}, "hada_w1_a is no LoRA factor"),
         ({"unet.conv_out.lora_A.weight": torch.ones(2, 32, 3, 3)}, "one factor"),
         ({"unet.nowhere.lora_A.weight": torch.ones(2, 2)}, "no linear or convolutional layer unet.nowhere"),
+        ({"unet.elsewhere.alpha": torch.tensor(1.0)}, "belongs to none"),
         (b"<html>Sign in</html>", "SafetensorError"),
         (None, "no such file"),
     ],

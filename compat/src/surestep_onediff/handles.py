@@ -20,7 +20,7 @@ _OWN = frozenset(
 class _Link:
     original: nn.Module
     # Handles that stand in for some of its children, and the names of the attributes taken from it.
-    children: dict[str, Any]
+    children: list[Any]
     taken: set[str] = field(default_factory=set)
 
 
@@ -59,9 +59,7 @@ def handle_for(module: Any, mixin: Any) -> Any:
         module.__class__ = _subclass(mixin, kind)
         return module
     handle = blank_handle(mixin, kind)
-    children = {
-        name: handle_for(child, mixin) for name, child in module.named_children() if _holds_a_model(child)
-    }
+    children = [handle_for(child, mixin) for child in module.children() if _holds_a_model(child)]
     vars(handle)["_link"] = _Link(module, children)
     return handle
 
@@ -88,12 +86,8 @@ def _follow(own: dict[str, Any]) -> None:
         return
     state = {name: value for name, value in vars(link.original).items() if name not in _OWN}
     if link.children:
-        modules = {
-            name: handle
-            if (handle := link.children.get(name)) is not None and handle._torch_module is child
-            else child
-            for name, child in state["_modules"].items()
-        }
+        handles = {handle._torch_module: handle for handle in link.children}
+        modules = {name: handles.get(child, child) for name, child in state["_modules"].items()}
         # The same table for as long as it holds, or surestep would take it for a change.
         state["_modules"] = own["_modules"] if own.get("_modules") == modules else modules
     for name in link.taken - state.keys():

@@ -87,6 +87,8 @@ def _by_layer(
             raise SurestepError(f"{key} is {kind}, and cannot be merged")
         pairs.setdefault(match[1], {})[bool(match[2])] = tensor
     alphas = {_path_of_alpha(key): alpha for key, alpha in alphas.items()}
+    if pairs.keys() - alphas.keys() and (strays := alphas.keys() - pairs.keys()):
+        raise SurestepError(f"the alpha of {min(strays)} belongs to none of its factors")
     adapter, absent, serial = {}, set(), next(_serials)
     for path, pair in pairs.items():
         part, inner = _split(pipe, path)
