@@ -4,6 +4,7 @@ import copy
 import gc
 import json
 import pickle
+import pkgutil
 import weakref
 
 import pytest
@@ -82,6 +83,18 @@ def test_a_copy_is_a_handle_of_its_own(duplicate, unet, assert_fast):
     assert distance(denoise(twin), expected) < 1e-5 and distance(denoise(handle), expected) > 1e-3
     assert twin.conv_in is twin._torch_module.conv_in
     assert_fast(twin)
+
+
+def test_what_pickles_of_format_1_name_still_builds_a_handle():
+    build = pkgutil.resolve_name("surestep_onediff.handles:blank_handle")
+    handle = oneflow_compile(torch.nn.Tanh())
+    assert handle.__reduce_ex__(2)[:2] == (build, (DeployableModule, torch.nn.Tanh, 1))
+    for name in (
+        b"surestep_onediff.deployable\nDeployableModule",
+        b"handles\n_Link",
+        b"deployable\n_Deployment",
+    ):
+        assert name in pickle.dumps(handle, 2)
 
 
 def test_a_module_that_is_wrapped_already_keeps_its_wrapper(unet):

@@ -158,6 +158,7 @@ def test_threads_may_share_a_model(device):
     ("path", "arguments"),
     [
         ("surestep.runtime.dispatch:BlockForward", ()),
+        ("surestep.sliced.patches:SlicedMethod", (torch.nn.Identity, "decoder.forward")),
         (
             "surestep.runtime.attachment:ModelForward",
             ({"ignored": ("a",), "graphs": "auto", "strict": True},),
