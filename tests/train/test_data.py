@@ -59,6 +59,12 @@ def test_strides_are_fixed_or_random(tmp_path):
     assert strides == set(range(1, 9))
 
 
+def test_tags_need_not_be_utf_8(tmp_path):
+    path = write_video(tmp_path / "a.mp4", numbered())
+    path.write_bytes(path.read_bytes().replace(b"VideoHandler", "视频处理程序".encode("gbk")))
+    assert b"VideoHandler" not in path.read_bytes() and set(np.diff(numbers(cut(path)))) == {1}
+
+
 def test_a_short_clip_repeats_frames_and_says_so(tmp_path):
     clip = cut(write_video(tmp_path / "a.mp4", numbered(frames=3)))
     assert numbers(clip) == [0, 0, 1, 1, 2] and clip.is_stretched

@@ -13,6 +13,8 @@ from surestep.train.config.settings import ClipSettings
 from surestep.train.data.entries import Entry
 
 _LONGEST_RANDOM_STRIDE = 8
+# Before PyAV 19, which has no such option, a title that is not UTF-8 would make a file unreadable.
+_LENIENT: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
 
 
 class Cut(NamedTuple):
@@ -82,7 +84,7 @@ def _cut_video(path: str, choice: _Choice, side: int) -> Cut:
 @contextmanager
 def _opened(path: str) -> Iterator[tuple[Any, Any]]:
     # Opened here, or FFmpeg would take a name with a colon in it for an address.
-    with open(path, "rb") as file, av.open(file, "r", metadata_errors="ignore") as container:
+    with open(path, "rb") as file, av.open(file, "r", **_LENIENT) as container:
         if not container.streams.video:
             raise ValueError("it has no video stream")
         stream = container.streams.video[0]
@@ -132,7 +134,8 @@ class _Cropper:
         }
         left, top, across, down = choice.box(first.width, first.height, pixel_aspect)
         self._graph = graph = av.filter.Graph()
-        graph.threads = 1
+        if hasattr(graph, "threads"):  # Older releases of PyAV leave it to FFmpeg.
+            graph.threads = 1
         graph.link_nodes(
             graph.add(
                 "buffer",
