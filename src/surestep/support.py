@@ -1,10 +1,10 @@
 """Whether the installed torch and diffusers are ones that the rewrites can vouch for."""
 
-import re
 from functools import cache
 from importlib import import_module
 
 from surestep.errors import SurestepError, one_line
+from surestep.versions import release_of
 
 # Older releases differ outside the blocks, where no probe looks: 0.30 leaves a LoRA's scale off the time
 # embedding, and 0.24 orders SVD's temporal context differently.
@@ -15,7 +15,7 @@ _OLDEST = {"torch": (2, 6), "diffusers": (0, 43)}
 def why_unsupported() -> str | None:
     for package, oldest in _OLDEST.items():
         version = import_module(package).__version__
-        if tuple(map(int, re.findall(r"\d+", version)[:2])) < oldest:
+        if release_of(version) < oldest:
             return f"{package} {version} is older than {'.'.join(map(str, oldest))}"
     try:
         import_module("surestep.runtime.attachment")

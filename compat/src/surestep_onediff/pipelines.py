@@ -14,17 +14,19 @@ from surestep_onediff.deployable import DeployableModule, compile, has_run
 from surestep_onediff.options import read_options
 
 _PARTS = (
-    *(
-        "text_encoder",
-        "text_encoder_2",
-        "image_encoder",
-        "unet",
-        "controlnet",
-        "fast_unet",
-        "prior",
-        "decoder",
-    ),
-    *("transformer", "vqgan.down_blocks", "vqgan.up_blocks", "vae.decoder", "vae.encoder"),
+    "text_encoder",
+    "text_encoder_2",
+    "image_encoder",
+    "unet",
+    "controlnet",
+    "fast_unet",
+    "prior",
+    "decoder",
+    "transformer",
+    "vqgan.down_blocks",
+    "vqgan.up_blocks",
+    "vae.decoder",
+    "vae.encoder",
 )
 
 

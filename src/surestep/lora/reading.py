@@ -5,13 +5,14 @@ import math
 import re
 import warnings
 from collections.abc import Mapping
-from itertools import count
+from itertools import count, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from surestep.errors import SurestepError, one_line
+from surestep.runtime.names import join_names
 
 _FACTOR = re.compile(r"(.+?)[._]lora(?:_linear_layer)?[._](?:(A|down)|B|up)(?:\.\w+)?\.weight")
 _PEFT_PREFIX = "base_model.model."
@@ -130,12 +131,10 @@ def _split(pipe: Any, path: str) -> tuple[str, str]:
 def _find_layer(part: nn.Module, inner: str, path: str) -> nn.Module:
     # transformers 5 has no `text_model` within most text encoders.
     inner = inner.replace(".processor.", ".").removeprefix("text_model.")
-    stem, last = re.fullmatch(r"(.*?)([^.]*)", inner).groups()  # type: ignore[union-attr]
-    for name in (
-        f"{top}{stem}{end}" for top in ("", "text_model.") for end in (last, *_OTHER_NAMES.get(last, ()))
-    ):
+    stem, _, last = inner.rpartition(".")
+    for top, end in product(("", "text_model"), (last, *_OTHER_NAMES.get(last, ()))):
         try:
-            layer = part.get_submodule(name)
+            layer = part.get_submodule(join_names(top, stem, end))
         except AttributeError:
             continue
         if isinstance(layer := getattr(layer, "base_layer", layer), nn.Linear | nn.Conv2d):

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from surestep.errors import SurestepError
+from surestep.versions import release_of
 
 HALVES = (torch.float16, torch.bfloat16)
 _DTYPES = (*HALVES, torch.float32)
@@ -126,6 +127,6 @@ def _unfit_triton() -> str | None:
         version = importlib.import_module("triton").__version__
     except ImportError:
         return "Triton is not installed"
-    if tuple(int(part) for part in version.split(".")[:2]) < _OLDEST_TRITON:
+    if release_of(version) < _OLDEST_TRITON:
         return f"Triton {version} is older than {'.'.join(map(str, _OLDEST_TRITON))}"
     return None

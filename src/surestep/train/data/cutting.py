@@ -11,10 +11,11 @@ from PIL import Image
 from surestep.files import open_picture
 from surestep.train.config.settings import ClipSettings
 from surestep.train.data.entries import Entry
+from surestep.versions import release_of
 
 _LONGEST_RANDOM_STRIDE = 8
 # Before PyAV 19, which has no such option, a title that is not UTF-8 would make a file unreadable.
-_LENIENT: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
+_LENIENT: dict[str, Any] = {"metadata_errors": "ignore"} if release_of(av.__version__) < (19, 0) else {}
 
 
 class Cut(NamedTuple):
