@@ -9,13 +9,21 @@ HAS_TORCH := import importlib.util, sys; sys.exit(importlib.util.find_spec("torc
 TORCH_FOLDER := import importlib.util as u, pathlib; print(pathlib.Path(u.find_spec("torch").origin).parents[1])
 SITE_FOLDER := import sysconfig; print(sysconfig.get_path("purelib"))
 
-.PHONY: demo test test-old-stacks test-image lint
+.PHONY: demo test test-large test-sanitizer test-old-stacks test-image lint
 
 demo: $(VENV)/.installed
 	$(BIN)/surestep generate
 
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
+
+test-large: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -m large
+
+# Without PyTorch's caching allocator, so that each tensor has bounds of its own.
+test-sanitizer: $(VENV)/.installed-dev
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
+		$(BIN)/python -m pytest -m 'gpu and not large' tests/kernels
 
 # Each stack lies in a folder that comes first on the path. The installed plugins may need what it hides.
 test-old-stacks: $(VENV)/stacks/diffusers-0.24 $(VENV)/stacks/diffusers-0.30

@@ -9,9 +9,8 @@ from surestep.ops.selfcheck import distance
 pytestmark = pytest.mark.gpu
 
 
+@pytest.mark.large
 def test_pictures_past_two_to_the_31_elements():
-    if torch.cuda.mem_get_info()[0] < 20 * 2**30:
-        pytest.skip("needs 20 GiB of free memory on the card")
     generator = torch.Generator("cuda").manual_seed(0)
 
     def draw(*shape):
@@ -29,8 +28,24 @@ def test_pictures_past_two_to_the_31_elements():
     x = draw(66, 512, 512, 128)
     assert x[:-1].numel() > 2**31
     assert distance(block(x), block(x[-1:].clone())) < 1e-3
-    del x
-    torch.cuda.empty_cache()
+
+
+@pytest.mark.large
+def test_clips_past_two_to_the_31_elements():
+    generator = torch.Generator("cuda").manual_seed(0)
+    x, gradient = torch.randn(
+        (2, 1, 66, 512, 512, 128), generator=generator, device="cuda", dtype=torch.bfloat16
+    )
+    terms = torch.randn((2, 1, 66, 64, 64, 128), generator=generator, device="cuda")
+    line = torch.randn((2, 1, 128), generator=generator, device="cuda")
+
+    def last_frames(x, gain, shift, gradient):
+        results = ops.modulate(x, gain, shift), *ops.modulation_gradients(x, gain, shift, gradient), gradient
+        ops.unmodulate(x, gain, shift, gradient, *line)
+        return [result[:, -1].clone() for result in results]
+
+    expected = last_frames(*(tensor[:, -1:].clone() for tensor in (x, *terms, gradient)))
+    assert all(map(torch.equal, last_frames(x, *terms, gradient), expected))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)

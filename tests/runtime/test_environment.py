@@ -1,5 +1,7 @@
 """A machine on which the kernels cannot run costs speed and one warning, never the result."""
 
+import os
+import subprocess
 import sys
 import warnings
 
@@ -53,6 +55,40 @@ def test_kernels_that_cannot_be_built_cost_one_warning(error, new_machine, monke
     assert (report.plain_calls, report.blocks_fast) == (0, report.blocks_total)
     with pytest.raises(surestep.SurestepError, match="a kernel failed"):
         draw(surestep.accelerate(pipe, strict=True))
+
+
+_DRAW_TWICE = """
+import torch
+from tiny_models import Twins
+with torch.no_grad():
+    twins = Twins("vae-decode", "cuda", torch.float16, strict=False)
+    twins.agree(calls=2)
+assert (twins.report.fast_calls, twins.report.blocks_fast) == (2, twins.report.blocks_total)
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fault", ["no compiler", "unwritable cache", "corrupt cache", "corrupt kernels"])
+def test_a_really_broken_machine_costs_one_warning(fault, tmp_path):
+    cache = tmp_path / "cache"
+    settings = {"TRITON_CACHE_DIR": str(cache), "PYTHONPATH": os.pathsep.join(sys.path)}
+
+    def count_warnings():
+        run = subprocess.run(
+            [sys.executable, "-c", _DRAW_TWICE], env=os.environ | settings, capture_output=True, text=True
+        )
+        assert run.returncode == 0, run.stderr
+        return run.stderr.count("UserWarning: surestep")
+
+    if fault == "no compiler":
+        settings["CC"] = str(tmp_path / "missing")
+    elif fault == "unwritable cache":
+        cache.touch()  # No folder can be made within a file, even by root.
+    else:
+        assert count_warnings() == 0
+        for file in cache.rglob("*.cubin" if fault == "corrupt kernels" else "*.*"):
+            file.write_bytes(b"damaged" * 100)
+    assert count_warnings() == 1
 
 
 def test_a_card_older_than_ampere_takes_the_pytorch_forms(monkeypatch):

@@ -13,6 +13,8 @@ from tiny_vaes import VAES, build_vae
 import surestep
 from surestep.ops.selfcheck import distance
 from surestep.sliced import families, layer
+from surestep.sliced.inlets import ClipNorm
+from surestep.sliced.stages import convolve
 
 # A fallback would agree with the plain VAE too.
 pytestmark = pytest.mark.filterwarnings("error:surestep saves no memory")
@@ -124,6 +126,28 @@ def test_autocast_is_as_close_to_the_truth_as_before(name, way, device):
     truth, vae = run(build_vae(name, torch.float64).to(device), way), build_vae(name).to(device)
     allowed = 1.25 * distance(run(vae, with_autocast), truth)
     assert 1e-4 < distance(run(surestep.low_memory(vae), with_autocast), truth) <= allowed
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("elements", [1, 2**26])
+def test_the_kernels_give_the_true_gradients(elements, launches, monkeypatch):
+    monkeypatch.setattr(layer, "SLICE_ELEMENTS", elements)
+    expected = train(build_vae("cogvideox", torch.float64).cuda(), through_halves, 17, 2)
+    found = train(surestep.low_memory(build_vae("cogvideox").cuda()), through_halves, 17, 2)
+    assert_alike(found, expected, 1e-3)
+    assert {"moments", "modulate", "modulation_sums", "unmodulate"} <= set(launches)
+
+
+def test_half_precision_keeps_the_gradient_of_a_large_clips_statistics(device):
+    """For each element it is far below one rounding, but it adds up in the weights' gradients."""
+    x = noise(1, 4, 512, 512, 2).to(device, torch.bfloat16).requires_grad_()
+    ones = torch.ones(2, device=device)
+    tensors = {"weight": ones.diag()[..., None, None, None], "bias": ones, "gamma": ones, "beta": ones}
+    with torch.autocast(device.type, torch.bfloat16):
+        out, _ = convolve(x, layer.Layer(ClipNorm(1, 1e-6), tensors))
+    out.backward(noise(*out.shape, seed=1).to(out))
+    # A norm ignores a shift of its input, so the sum is zero. Without that gradient it is about one norm.
+    assert x.grad.double().sum().abs() < 0.02 * x.grad.double().norm()
 
 
 @pytest.mark.parametrize("name", ["cogvideox", "wan"])

@@ -1,7 +1,7 @@
 """What a rewrite is, and what it may know of the model call that it runs in."""
 
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -50,6 +50,10 @@ class Call:
     scales: Mapping[ScaleKey, Tensor] = field(default_factory=dict)
     fallbacks: dict[nn.Module, str] = field(default_factory=dict)
     side_stream: SideStream | None = None
+    # After running out of memory: about how many elements a slice of a large tensor may have.
+    slice_elements: int = 0
+    # Attention layers whose processor the user has declared safe to capture. Calling one is no fallback.
+    vouched: Collection[nn.Module] = ()
     _derived: dict[tuple[str, int], tuple[weakref.ref[Tensor], int, Any]] = field(default_factory=dict)
 
     def owns(self, layer: nn.Module, kind: type) -> bool:

@@ -32,7 +32,7 @@ def add_feed_forward(
     if first is None or weight is None or last_bias is None:
         return total + last(ops.gate(layers.linear(call, projection, hidden)))
     slices: Any = [(hidden.reshape(-1, x.shape[2]), total.view(-1, x.shape[2]))]
-    if block._chunk_size is not None:
+    if block._chunk_size is not None or call.slice_elements:
         # Rows are independent, so any split saves the memory that `enable_forward_chunking` asks to save.
         slices = zip(*(rows.chunk(_CHUNKS) for rows in slices[0]), strict=True)
     for rows, sums in slices:

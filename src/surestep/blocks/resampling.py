@@ -16,7 +16,7 @@ def _upsample(
     call: Call, block: Any, hidden_states: Tensor, output_size: Any = None, *args: Any, **kwargs: Any
 ) -> Tensor:
     refuse_extras(args, kwargs)
-    if block.norm is not None or block.use_conv_transpose or not (block.interpolate and block.use_conv):
+    if not interpolates_and_convolves(block):
         raise NotUnderstoodError("is not an interpolation followed by a convolution")
     conv = block.conv if block.name == "conv" else block.Conv2d_0
     x = call.picture(hidden_states).values
@@ -28,6 +28,10 @@ def _upsample(
     too_large = len(x) * size[0] * size[1] * x.shape[3] >= 2**31
     enlarged = F.interpolate(hidden_states.contiguous() if too_large else hidden_states, size, mode="nearest")
     return call.hand_on(layers.conv(call, conv, call.picture(enlarged).values))
+
+
+def interpolates_and_convolves(block: Any) -> bool:
+    return block.norm is None and not block.use_conv_transpose and block.interpolate and block.use_conv
 
 
 def _downsample(call: Call, block: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:

@@ -18,7 +18,7 @@ def _resnet(
 ) -> Tensor:
     refuse_extras(args, kwargs)
     _require_usual(call, block, temb)
-    return _over_picture(call, block, input_tensor, None, temb)
+    return call.hand_on(over_picture(call, block, call.picture(input_tensor), None, temb))
 
 
 def _spatio_temporal_resnet(
@@ -29,11 +29,12 @@ def _spatio_temporal_resnet(
     image_only_indicator: Any = None,
 ) -> Tensor:
     _require_usual_temporal(call, block)
-    return _over_frames(call, block, block.spatial_res_block(hidden_states, temb), temb, image_only_indicator)
+    spatial = call.picture(block.spatial_res_block(hidden_states, temb))
+    return call.hand_on(over_frames(call, block, spatial, temb, image_only_indicator))
 
 
-def joins(call: Call, block: Any, temb: Tensor | None) -> bool:
-    """Whether `run_joined` may stand in for calling `block`."""
+def is_usual(call: Call, block: Any, temb: Tensor | None) -> bool:
+    """Whether `over_picture`, and for a video `over_frames`, may stand in for calling `block`."""
     if call.foreign or call.barred:
         return False
     try:
@@ -45,27 +46,52 @@ def joins(call: Call, block: Any, temb: Tensor | None) -> bool:
         _require_usual(call, block, temb)
     except NotUnderstoodError:
         return False
+    return True
+
+
+def joins(call: Call, block: Any, temb: Tensor | None) -> bool:
+    """Whether `run_joined` may stand in for calling `block`."""
+    if not is_usual(call, block, temb):
+        return False
+    block = spatial_part(block)
     has_plain_norm = layers.affine_weights(call, block.norm1, nn.GroupNorm) is not None
     return has_plain_norm and layers.pointwise_weights(call, block.conv_shortcut) is not None
+
+
+def spatial_part(block: Any) -> Any:
+    return block.spatial_res_block if type(block) is SpatioTemporalResBlock else block
 
 
 def run_joined(
     call: Call, block: Any, x: Tensor, skip: Tensor, temb: Tensor | None, image_only_indicator: Any
 ) -> Tensor:
     """`block` on the channels of `x` followed by those of `skip`."""
-    if type(block) is ResnetBlock2D:
-        return _over_picture(call, block, x, skip, temb)
-    spatial = _over_picture(call, block.spatial_res_block, x, skip, temb)
-    return _over_frames(call, block, spatial, temb, image_only_indicator)
+    out = over_picture(call, spatial_part(block), call.picture(x), call.picture(skip), temb)
+    if type(block) is SpatioTemporalResBlock:
+        out = over_frames(call, block, out, temb, image_only_indicator)
+    return call.hand_on(out)
 
 
-def _over_picture(
-    call: Call, block: Any, first: Tensor, second: Tensor | None, temb: Tensor | None
-) -> Tensor:
-    x, joined = call.picture(first), None if second is None else call.picture(second)
+def start_picture(
+    call: Call, block: Any, x: Picture, joined: Picture | None = None
+) -> tuple[Picture, Tensor | None]:
+    """The first convolution's output, and the bias still to add."""
     hidden = layers.group_norm(call, block.norm1, x, block.nonlinearity, joined=joined)
-    inner, bias = layers.conv_apart(call, block.conv1, hidden)
-    del hidden
+    return layers.conv_apart(call, block.conv1, hidden, _is_of_denoiser(block))
+
+
+def over_picture(
+    call: Call,
+    block: Any,
+    x: Picture,
+    joined: Picture | None = None,
+    temb: Tensor | None = None,
+    inner_moments: Tensor | None = None,
+) -> Picture:
+    """Where `x` is a band, `inner_moments` are those of `start_picture` on the whole picture."""
+    inner, bias = start_picture(call, block, x, joined)
+    if inner_moments is not None:
+        inner = Picture(inner.values, inner_moments)
     bias = _add_time(call, block, bias, temb)
     hidden = layers.group_norm(call, block.norm2, inner, block.nonlinearity, bias, overwrite=True)
     del inner
@@ -74,29 +100,43 @@ def _over_picture(
         shortcut = ops.joined_linear(x.values, joined.values, projection.weight.flatten(1), projection.bias)
     elif projection is not None:
         shortcut = layers.pointwise(call, projection, shortcut)
-    out = layers.conv(call, block.conv2, hidden, shortcut)
-    if block.output_scale_factor != 1:
-        out = Picture(out.values.div_(block.output_scale_factor))
-    return call.hand_on(out)
+    out = layers.conv(call, block.conv2, hidden, shortcut, _is_of_denoiser(block))
+    return out if block.output_scale_factor == 1 else Picture(out.values.div_(block.output_scale_factor))
 
 
-def _over_frames(
-    call: Call, block: Any, spatial: Tensor, temb: Tensor | None, image_only_indicator: Tensor
-) -> Tensor:
+def start_frames(block: Any, x: Picture, frames: int) -> Picture:
+    """The first convolution over frames, without its bias."""
+    temporal = block.temporal_res_block
+    return ops.conv_over_frames(_normalise(temporal.norm1, x, frames), temporal.conv1.weight, None, frames)
+
+
+def over_frames(
+    call: Call,
+    block: Any,
+    x: Picture,
+    temb: Tensor | None,
+    image_only_indicator: Tensor,
+    inner_moments: Tensor | None = None,
+) -> Picture:
+    """Where `x` is a band, `inner_moments` are those of `start_frames` on the whole picture."""
     temporal, frames = block.temporal_res_block, image_only_indicator.shape[-1]
-
-    def normalise(norm: Any, x: Picture, **options: Any) -> Tensor:
-        settings = (norm.weight, norm.bias, norm.num_groups, norm.eps)
-        return ops.group_norm(x, *settings, frames=frames, silu=True, **options)
-
-    x = call.picture(spatial)
-    inner = ops.conv_over_frames(normalise(temporal.norm1, x), temporal.conv1.weight, None, frames)
+    inner = start_frames(block, x, frames)
+    if inner_moments is not None:
+        inner = Picture(inner.values, inner_moments)
     bias = _add_time(call, temporal, temporal.conv1.bias, temb)
-    hidden = normalise(temporal.norm2, inner, bias=bias, overwrite=True)
+    hidden = _normalise(temporal.norm2, inner, frames, bias=bias, overwrite=True)
     # Blending x with x + h is x + share × h.
     share = temporal_share(block.time_mixer, image_only_indicator)
-    out = ops.conv_over_frames(hidden, temporal.conv2.weight, temporal.conv2.bias, frames, x.values, share)
-    return call.hand_on(out)
+    return ops.conv_over_frames(hidden, temporal.conv2.weight, temporal.conv2.bias, frames, x.values, share)
+
+
+def _is_of_denoiser(block: Any) -> bool:
+    return block.time_emb_proj is not None
+
+
+def _normalise(norm: Any, x: Picture, frames: int, **options: Any) -> Tensor:
+    settings = (norm.weight, norm.bias, norm.num_groups, norm.eps)
+    return ops.group_norm(x, *settings, frames=frames, silu=True, **options)
 
 
 def _add_time(call: Call, block: Any, bias: Tensor | None, temb: Any) -> Tensor | None:

@@ -33,6 +33,8 @@ def _block(
         raise NotUnderstoodError("was given GLIGEN boxes")
 
     def is_ours(attn: Any, context: Any, mask: Tensor | None) -> bool:
+        if attn in call.vouched:
+            return False
         if mask is not None or extras:
             call.fallbacks[attn] = (
                 "was given a mask" if mask is not None else f"was given {', '.join(extras)}"

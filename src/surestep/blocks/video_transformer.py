@@ -47,7 +47,10 @@ def _model(
 
 
 def _over_frames(call: Call, block: Any, tokens: Tensor, position: Tensor, context: Tensor) -> Tensor:
-    _, positions, channels = tokens.shape
+    samples, positions, channels = tokens.shape
+    if _is_vouched(call, block):  # A user's processor expects diffusers' order of axes.
+        by_lane = context[:, None].expand(-1, positions, -1, -1).flatten(0, 1)
+        return block(tokens + position[:, None], samples // len(context), by_lane)
     x = add_feed_forward(call, block, block.norm_in, block.ff_in, tokens, None, position)
     x, hidden = layers.layer_norm(call, block.norm1, x.view(len(context), -1, channels))
     update, bias = attention.attend(call, block.attn1, hidden, lanes=positions)
@@ -62,10 +65,17 @@ def _over_frames(call: Call, block: Any, tokens: Tensor, position: Tensor, conte
     return add_feed_forward(call, block, block.norm3, block.ff, x, update, bias).view(tokens.shape)
 
 
+def _is_vouched(call: Call, block: Any) -> bool:
+    is_usual = type(block) is TemporalBasicTransformerBlock
+    return bool(call.vouched) and is_usual and (block.attn1 in call.vouched or block.attn2 in call.vouched)
+
+
 def _require_usual(call: Call, block: Any, context: Tensor) -> None:
     # Unknown code anywhere in this block would expect diffusers' order of axes.
     if call.foreign:
         call.require_plain(*block.modules())
+    if _is_vouched(call, block):
+        return
     usual = type(block) is TemporalBasicTransformerBlock and block.is_res
     if not usual or not attention.understands(call, block.attn1, None):
         raise NotUnderstoodError("has an unusual block over frames")

@@ -7,6 +7,8 @@ The model and the card choose a kernel, never the input's size, so a new size co
 from surestep.ops.attend import attention
 from surestep.ops.convolve import bias_is_free, conv, conv_over_frames, upsample_conv
 from surestep.ops.gating import gate, geglu
+from surestep.ops.modulation import modulate, modulation_gradients, unmodulate
+from surestep.ops.moments import group_statistics, take_moments
 from surestep.ops.norms import Picture, add_terms, finish, group_norm, layer_norm
 from surestep.ops.products import add_linear, joined_linear, linear
 
@@ -22,8 +24,13 @@ __all__ = [
     "gate",
     "geglu",
     "group_norm",
+    "group_statistics",
     "joined_linear",
     "layer_norm",
     "linear",
+    "modulate",
+    "modulation_gradients",
+    "take_moments",
+    "unmodulate",
     "upsample_conv",
 ]

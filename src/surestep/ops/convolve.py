@@ -22,10 +22,19 @@ def conv(
     stride: tuple[int, ...] = (1, 1),
     padding: tuple[int, ...] = (1, 1),
     residual: Tensor | None = None,
+    *,
+    is_small: bool = False,
 ) -> Picture:
-    """`conv2d(x) + residual`."""
-    is_ours = _suits_pictures(weight) and (weight.shape[2:], stride, padding) == ((3, 3), (1, 1), (1, 1))
-    if is_ours and (kernels := _own_kernels(x, weight, bias, residual)):
+    """`conv2d(x) + residual`. `is_small` marks a layer whose pictures are, as a denoiser's.
+
+    Those do not fill our kernel's tiles, and its launch costs the host more than cuDNN's.
+    """
+    is_ours = not is_small and _suits_pictures(weight)
+    if (
+        is_ours
+        and (weight.shape[2:], stride, padding) == ((3, 3), (1, 1), (1, 1))
+        and (kernels := _own_kernels(x, weight, bias, residual))
+    ):
         check_finish((*x.shape[:3], weight.shape[0]), bias, residual, None)
         out, moments = _own_conv(kernels, x, weight, bias, (1, 1), _PICTURE_TILING, residual, None)
         return Picture(out, kernels.moments.coarsen(moments))

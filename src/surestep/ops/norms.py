@@ -7,12 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from surestep.ops.backend import kernels_for, require
+from surestep.ops.moments import group_statistics
 
 _WIDEST_LAYER_NORM = 8192
 
 
 class Picture(NamedTuple):
-    """Contiguous values, and their GroupNorm moments if the pass that wrote them took those too."""
+    """Contiguous values, and perhaps the GroupNorm moments of the picture that they are, or are a band of."""
 
     values: Tensor
     moments: Tensor | None = None
@@ -86,7 +87,16 @@ def group_norm(
         )
     if others is not None:
         values, overwrite = torch.cat([values, others], 3), True
-    if values.dtype == torch.float32:
+    if x.moments is not None and joined is None:
+        mean, variance = group_statistics(x.moments, channels, groups, bias, frames)
+        centre, scale = (
+            term.repeat_interleave(frames, 0).repeat_interleave(channels // groups, 1)[:, None, None]
+            for term in (mean, (variance + eps).rsqrt())
+        )
+        if bias is not None:
+            centre = centre - bias.view(-1, 1, 1, channels)
+        out = torch.addcmul(beta, values - centre, scale * gamma, out=values.new_empty(values.shape))
+    elif values.dtype == torch.float32:
         out = _two_pass_group_norm(values, gamma, beta, groups, eps, bias, frames)
     else:
         if bias is not None:

@@ -37,6 +37,15 @@ def _normed(picture: ops.Picture, gamma: Tensor) -> Tensor:
     return torch.cat([picture.values / picture.values.abs().max(), norm / norm.abs().max()])
 
 
+def _modulated(x: Tensor, gradient: Tensor, terms: Tensor) -> Tensor:
+    """The result and every gradient."""
+    gain, shift = terms.to(torch.promote_types(terms.dtype, torch.float32))
+    results = ops.modulate(x, gain, shift), *ops.modulation_gradients(x, gain, shift, gradient), gradient
+    ops.unmodulate(x, gain, shift, gradient, gain[:, 0, 0, 0], shift[:, 0, 0, 0])
+    return torch.cat([result.flatten() for result in results])
+
+
+_CLIP = (2, 3, 4, 6, 64)
 _PICTURE, _FILTER, _TOKENS = (2, 5, 7, 64), (128, 64, 3, 3), (2, 35, 64)
 _CASES: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
     "group norm": (lambda x, g: _normed(ops.Picture(x), g), [_PICTURE, (64,)]),
@@ -51,6 +60,7 @@ _CASES: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
         [_PICTURE, (64, 64, 3, 1, 1), (64,)],
     ),
     "upsampling": (lambda x, w, g: _normed(ops.upsample_conv(x, w, g), g), [_PICTURE, _FILTER, (128,)]),
+    "modulation, for training": (_modulated, [_CLIP, _CLIP, (2, 2, 3, 2, 3, 64)]),
     "GEGLU": (ops.geglu, [(70, 64), (144, 64), (144,)]),
     "gate": (ops.gate, [_TOKENS]),
     "attention to a prompt": (partial(ops.attention, heads=2, few_keys=True), [_TOKENS] * 3),

@@ -25,12 +25,15 @@ def accelerate(
     fp8: bool = False,
     step_cache: int | None = None,
     strict: bool = False,
+    capturable: type | Iterable[type] = (),
 ) -> Target:
     """Make a diffusers pipeline or a module fast, in place, and return it. Call it again to change options.
 
     `ignore` names parts to leave alone, such as `"vae"` or `["text_encoder", "vae.encoder"]`. `graphs` says
     when to use CUDA graphs: `"auto"` does where launches dominate. `strict` raises where the default would
-    fall back to diffusers' own code. `fp8` and `step_cache` are reserved, and raise if set.
+    fall back to diffusers' own code. `capturable` names your own classes of attention processor that a graph
+    may replay: they only compute, from their arguments and their own attributes. `fp8` and `step_cache` are
+    reserved, and raise if set.
     """
     if os.environ.get("SURESTEP_DISABLE", "") not in ("", "0"):
         return target
@@ -38,6 +41,9 @@ def accelerate(
         raise SurestepError(f'graphs must be "auto", True or False, not {graphs!r}')
     if fp8 or step_cache is not None:
         raise SurestepError("this release has neither fp8 nor step_cache")
+    declared = tuple(capturable) if isinstance(capturable, Iterable) else (capturable,)
+    if not all(isinstance(kind, type) for kind in declared):
+        raise SurestepError(f"capturable takes classes of attention processor, not {capturable!r}")
     forced_backend()
     ignored = (ignore,) if isinstance(ignore, str) else tuple(ignore)
     # Within a bare module, names start at its children.
@@ -58,7 +64,7 @@ def accelerate(
                 continue
             prefix = f"{name}." if name else ""
             inner = tuple(other.removeprefix(prefix) for other in ignored if other.startswith(prefix))
-            if not attachment.attach(model, Options(inner, graphs, strict)) and strict:
+            if not attachment.attach(model, Options(inner, graphs, strict, declared)) and strict:
                 raise SurestepError(f"strict mode: {name or 'the model'} has a replaced forward")
     pictures.attach(target)
     return target

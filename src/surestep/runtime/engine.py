@@ -2,6 +2,7 @@
 
 import threading
 import warnings
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch.nn.modules import module as torch_module
 from surestep.blocks.signatures import argument_names
 from surestep.errors import NonFiniteError, SurestepError, one_line
 from surestep.ops.backend import HALVES
-from surestep.runtime import arguments, conventions, rescue
+from surestep.runtime import arguments, conventions, rescue, shortage
 from surestep.runtime.dispatch import running
 from surestep.runtime.fast_path import FastPath, Outcome
 from surestep.runtime.launch_limits import within_launch_limits
@@ -74,19 +75,23 @@ class Engine:
 
     def _run_fast(self, model: nn.Module, args: Any, kwargs: Any, sample: Tensor) -> Outcome:
         with conventions.lora_scale_applied(model, kwargs) as unscaled:
-            try:
-                return self._fast_path.run(model, args, unscaled, sample)
-            except torch.OutOfMemoryError:
-                if not self._fast_path.drop_graphs():
-                    raise
-            # Past the handler, whose traceback still held the failed call's tensors.
-            return self._fast_path.run(model, args, unscaled, sample)
+            run = partial(self._fast_path.run, model, args, unscaled, sample)
+            # Each retry comes after the handler, whose traceback holds the failed call's tensors.
+            with suppress(torch.OutOfMemoryError):
+                return run()
+            if self._fast_path.drop_graphs():
+                with suppress(torch.OutOfMemoryError):
+                    return run()
+            outcome = shortage.run_in_slices(run, sample.device)
+            self._note_rescue(model, "ran out of memory, and was rerun in slices")
+            return outcome
 
     def _why_plain(self, model: nn.Module, inputs: list[Tensor], device_type: str) -> str | None:
         if torch.is_grad_enabled():
             if any(tensor.requires_grad for tensor in (*inputs, *model.parameters())):
                 return _NEEDS_GRADIENTS
-            if not self.survey(model).is_trusted:  # A hook may bring in a tensor that is being trained.
+            survey = self.survey(model)
+            if not survey.is_trusted or survey.vouched:  # Users' code may bring in a tensor being trained.
                 return _NEEDS_GRADIENTS
         if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
             return "runs under autocast"
@@ -127,10 +132,13 @@ class Engine:
         self.ledger.plain_calls += 1
         self.ledger.overflows = widens
         reason = f"runs in fp32 after {failure}" if widens else f"was rerun by diffusers after {failure}"
-        if ("", reason) not in self.ledger.fallbacks:
-            warnings.warn(f"surestep: {name} {reason}", stacklevel=1)
-        self.ledger.fall_back("", reason, is_error=False)
+        self._note_rescue(model, reason)
         return output
+
+    def _note_rescue(self, model: nn.Module, reason: str) -> None:
+        if ("", reason) not in self.ledger.fallbacks:
+            warnings.warn(f"surestep: {type(model).__name__} {reason}", stacklevel=1)
+        self.ledger.fall_back("", reason, is_error=False)
 
 
 def _run_plain(model: nn.Module, args: Any, kwargs: Any) -> Any:

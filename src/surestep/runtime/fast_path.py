@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from surestep.blocks import is_block, rewrite_for
 from surestep.blocks.call import Call
+from surestep.blocks.decoders import SLICED_REWRITES
 from surestep.blocks.signatures import by_name
 from surestep.errors import one_line
 from surestep.ops.backend import kernel_failures, pinned_backend, why_no_kernels
@@ -55,7 +56,7 @@ class FastPath:
         old, device = self._survey, self._ledger.device
         if old is not None and old.snapshot.holds(model, every_weight=for_graph):
             return old
-        self._survey = new = Survey(model, self._options.ignored, arranges=device is not None)
+        self._survey = new = Survey(model, self._options, arranges=device is not None)
         if old is None or not old.snapshot.equals(new.snapshot):
             self._graphs.reset()
             self._scales = None
@@ -68,11 +69,14 @@ class FastPath:
         self._graphs.reset()
         return had_graphs
 
-    def run(self, model: nn.Module, args: Any, kwargs: Any, sample: Tensor) -> Outcome:
+    def run(
+        self, model: nn.Module, args: Any, kwargs: Any, sample: Tensor, slice_elements: int = 0
+    ) -> Outcome:
+        """With `slice_elements`, as `Call` has it, and without a graph."""
         if sample.device != self._ledger.device:
             self._ledger.device, self._survey = sample.device, None
             self._graphs.reset()
-        call = self._as_graph_call(model, args, kwargs, sample)
+        call = None if slice_elements else self._as_graph_call(model, args, kwargs, sample)
         if call is not None and (outcome := self._replay(model, call)):
             return outcome
         survey = self.survey(model, for_graph=call is not None)
@@ -84,7 +88,7 @@ class FastPath:
             if scales is not None:
                 return self._warm_up_or_capture(model, survey, scales, sample, call)
             self._refuse_graph(survey.why_untrusted() or "an adapter's scale is not a number")
-        output, _ = self._run_blocks(model, survey, scales, sample, args, kwargs)
+        output, _ = self._run_blocks(model, survey, scales, sample, args, kwargs, slice_elements)
         return Outcome(output, arguments.largest_magnitudes(output))
 
     def _as_graph_call(self, model: nn.Module, args: Any, kwargs: Any, sample: Tensor) -> _GraphCall | None:
@@ -144,13 +148,23 @@ class FastPath:
         self._ledger.fall_back("", f"has no CUDA graph: {reason}", is_error)
 
     def _run_blocks(
-        self, model: nn.Module, survey: Survey, scales: Scales | None, sample: Tensor, args: Any, kwargs: Any
+        self,
+        model: nn.Module,
+        survey: Survey,
+        scales: Scales | None,
+        sample: Tensor,
+        args: Any,
+        kwargs: Any,
+        slice_elements: int = 0,
     ) -> tuple[Any, bool]:
         """The output, and whether every block ran as rewritten. `scales` comes only with a trusted model."""
         device, trusted = sample.device, scales is not None
         why_no_kernels(device)  # A back end that is forced but missing is an error, not a failed probe.
         rewrites, barred = survey.rewrites, survey.barred(device, sample.dtype)
-        if is_block(model) and not survey.model_alteration and (rewrite := rewrite_for(model, "")):
+        rewrite = rewrite_for(model, "") if is_block(model) else None
+        if slice_elements and trusted:
+            rewrite = SLICED_REWRITES.get(type(model), rewrite)
+        if rewrite and not survey.model_alteration:
             rewrites = rewrites | {model: rewrite}
             barred = barred | probe.distrusted({model: rewrite}, device, sample.dtype)
         if device in kernel_failures:
@@ -158,8 +172,9 @@ class FastPath:
                 "", "runs on PyTorch's operations, since a kernel failed", self._options.strict
             )
         strengths = scales.tensors if scales else {}
+        fallbacks, side_stream = dict(survey.unreachable), graphs.side_stream(device)
         call = Call(
-            survey.foreign, barred, trusted, strengths, dict(survey.unreachable), graphs.side_stream(device)
+            survey.foreign, barred, trusted, strengths, fallbacks, side_stream, slice_elements, survey.vouched
         )
         state = Running(call, rewrites, set())
         # Only outside inference mode do tensors count the writes to them, which `Call.recall` relies on.

@@ -14,8 +14,9 @@ from surestep.runtime.patching import is_wrapped
 HOOKED = "has a hook"
 
 
-def why_foreign(module: nn.Module) -> str | None:
-    if reason := why_altered(module):
+def why_foreign(module: nn.Module, capturable: tuple[type, ...] = ()) -> str | None:
+    """The user vouches for the code of `capturable` processors, but not for hooks around it."""
+    if type(module) not in capturable and (reason := why_altered(module)):
         return reason
     if module._forward_hooks or module._forward_pre_hooks:
         return HOOKED
@@ -25,7 +26,8 @@ def why_foreign(module: nn.Module) -> str | None:
         return "drops out at random in training mode"
     if isinstance(module, Attention):
         kind = type(module.processor)
-        if kind not in attention.PROCESSORS or not _is_from_library(kind.__call__):
+        is_known = kind in attention.PROCESSORS and _is_from_library(kind.__call__)
+        if not is_known and kind not in capturable:
             return f"has the processor {kind.__name__}"
     return lora.why_unusual(module) if lora.is_lora(module) else None
 

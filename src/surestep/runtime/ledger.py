@@ -18,6 +18,8 @@ class Options:
     ignored: tuple[str, ...] = ()
     graphs: bool | Literal["auto"] = "auto"
     strict: bool = False
+    # Classes of attention processor that the user declares safe to capture.
+    capturable: tuple[type, ...] = ()
 
 
 @dataclass

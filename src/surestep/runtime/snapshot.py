@@ -30,11 +30,12 @@ _code_of = attrgetter("forward", "__call__")
 class Snapshot:
     """Holds each value it saw, so that no other object can take its identity."""
 
-    def __init__(self, model: nn.Module, watches_weights: bool) -> None:
+    def __init__(self, model: nn.Module, watches_weights: bool, processors: list[Any]) -> None:
+        """`processors` are a user's own. Their attributes and their classes' are watched too."""
         self._modules = list(model.modules())[1:]
         self._classes = list({type(module): None for module in (model, *self._modules)})
-        processors = (module.processor for module in self._modules if isinstance(module, Attention))
-        self._processor_classes = list({type(processor): None for processor in processors})
+        layers = (module for module in self._modules if isinstance(module, Attention))
+        self._processor_classes = list({type(layer.processor): None for layer in layers})
         # Live views: reading them again is one pass in C, where walking the tree would take milliseconds.
         self._views: list[Collection[Any]] = []
         self._attributes = [vars(module) for module in self._modules]
@@ -46,6 +47,12 @@ class Snapshot:
             for name, value in vars(module).items():
                 if name not in unread:
                     self._watch(value)
+        for processor in processors:
+            self._watch(getattr(processor, "__dict__", None))
+        kinds = {kind: None for processor in processors for kind in type(processor).__mro__}
+        for kind in (kind for kind in kinds if kind not in (object, nn.Module)):
+            self._views.append(vars(kind).values())
+            self._watch([value for name, value in vars(kind).items() if not name.startswith("__")])
         # Most hook tables are empty, and checking that they still are is cheaper than reading them.
         self._empty = [view for view in self._views if not view]
         self._views = [view for view in self._views if view]

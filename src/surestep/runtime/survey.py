@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from diffusers.models.attention_processor import Attention
 from torch import nn
 
 from surestep.blocks import is_block, lora, rewrite_for
@@ -11,6 +12,7 @@ from surestep.ops.backend import why_no_kernels
 from surestep.runtime import layout, patching, probe
 from surestep.runtime.dispatch import BlockForward
 from surestep.runtime.foreign import HOOKED, has_library_hook, why_altered, why_foreign
+from surestep.runtime.ledger import Options
 from surestep.runtime.names import is_within
 from surestep.runtime.snapshot import Snapshot
 
@@ -20,19 +22,27 @@ IGNORED = "is ignored"
 class Survey:
     """Patches the blocks it finds. It holds the model's modules, but not the model, whose attribute it is."""
 
-    def __init__(self, model: nn.Module, ignored: tuple[str, ...], arranges: bool = False) -> None:
+    def __init__(self, model: nn.Module, options: Options, arranges: bool = False) -> None:
         self.names = {module: name for name, module in model.named_modules() if name}
         self.foreign: dict[nn.Module, str] = {}
         self.rewrites: dict[nn.Module, Rewrite] = {}
         # Blocks that we cannot take over, each with the reason.
         self.unreachable: dict[nn.Module, str] = {}
         self.blocks = [module for module in self.names if is_block(module)]
+        # Attention layers whose processor the user has declared safe to capture. They run their own forward.
+        self.vouched = {
+            module
+            for module in model.modules()
+            if isinstance(module, Attention) and type(module.processor) in options.capturable
+        }
+        processors = [layer.processor for layer in model.modules() if layer in self.vouched]
+        capturable = tuple({type(processor) for processor in processors})
         for module, name in self.names.items():
-            if is_within(name, ignored):
+            if is_within(name, options.ignored):
                 self.foreign[module] = IGNORED
                 patching.uninstall(module)
             else:
-                self._examine(module, name)
+                self._examine(module, name, capturable)
         self.model_alteration = why_altered(model)
         self.is_trusted = not self.foreign and not self.model_alteration
         # Offloading hooks keep copies of weights, and move them on other streams.
@@ -40,10 +50,10 @@ class Survey:
         if arranges and settled:
             # Unknown code may `view` the weights within it, as DoRA does. A hook only runs around a module.
             unknown = (module for module, reason in self.foreign.items() if reason != HOOKED)
-            exposed = {inner for module in unknown for inner in module.modules()}
+            exposed = {inner for module in (*unknown, *self.vouched) for inner in module.modules()}
             layout.disarrange(exposed)
             layout.arrange(module for module in model.modules() if module not in exposed)
-        self.snapshot = Snapshot(model, watches_weights=settled)
+        self.snapshot = Snapshot(model, watches_weights=settled, processors=processors)
         self._barred: dict[tuple[Any, ...], dict[nn.Module, str]] = {}
 
     def why_untrusted(self) -> str | None:
@@ -58,8 +68,8 @@ class Survey:
             self._barred[key] = probe.distrusted(self.rewrites, device, dtype)
         return self._barred[key]
 
-    def _examine(self, module: nn.Module, name: str) -> None:
-        if reason := why_foreign(module):
+    def _examine(self, module: nn.Module, name: str, capturable: tuple[type, ...]) -> None:
+        if reason := why_foreign(module, capturable):
             self.foreign[module] = reason
         rewrite = rewrite_for(module, name)
         # A hook runs around a block's forward, so the block itself may still be rewritten.

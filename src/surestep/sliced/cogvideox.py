@@ -1,6 +1,7 @@
 """`AutoencoderKLCogVideoX`. Its norms span whatever its encoder or decoder is handed at once."""
 
 from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 
 from surestep.blocks.call import NotUnderstoodError
 from surestep.sliced.family import Family, as_clip, double_frames, from_clip, layer_of
-from surestep.sliced.inlets import ClipNorm, Enlarge, PadEnds
+from surestep.sliced.inlets import ClipNorm, Enlarge, PadEnds, widened
 from surestep.sliced.layer import Layer
 from surestep.sliced.stages import convolve, residual_block
 
@@ -19,7 +20,9 @@ Cache = dict[str, Any]
 class _Pass:
     """One call of an encoder or decoder. It reads and writes caches as diffusers nests them."""
 
-    def __init__(self, latent: Tensor | None, before: Cache | None, after: Cache | None) -> None:
+    def __init__(
+        self, latent: Callable[[int], Tensor] | None, before: Cache | None, after: Cache | None
+    ) -> None:
         self._latent, self._before, self._after = latent, before or {}, after
 
     def within(self, name: str) -> "_Pass":
@@ -56,22 +59,23 @@ class _Pass:
         tensors = {} if self._before.get(name) is None else {"history": as_clip(self._before[name])}
         if norm is None:
             return layer_of(causal.conv, None, "first frame", **tensors)
-        latent_frames: tuple[int, ...] = ()
         if self._latent is not None:
-            latent_frames = _nearest_frames(self._latent.shape[1], frames)
-            tensors["latent"] = self._latent
+            tensors["latent"] = self._latent(frames)
             for role, conv in (("scale", norm.conv_y.conv), ("shift", norm.conv_b.conv)):
                 tensors |= {f"{role}_weight": conv.weight.flatten(1), f"{role}_bias": conv.bias}
             norm = norm.norm_layer
-        inlet = ClipNorm(norm.num_groups, norm.eps, latent_frames)
+        inlet = ClipNorm(norm.num_groups, norm.eps)
         return layer_of(causal.conv, inlet, "first frame", gamma=norm.weight, beta=norm.bias, **tensors)
 
 
-def _nearest_frames(few: int, many: int) -> tuple[int, ...]:
-    """Of an odd number of frames, the first stands alone."""
+def _stretch(latent: Tensor, many: int) -> Tensor:
+    """A clip of `many` frames, by repeating. Of an odd number, the first stands alone."""
+    frames, few = widened(latent).unbind(2), latent.shape[2]
     if many > 1 and many % 2:
-        return 0, *(1 + at * (few - 1) // (many - 1) for at in range(many - 1))
-    return tuple(at * few // many for at in range(many))
+        nearest = [0, *(1 + at * (few - 1) // (many - 1) for at in range(many - 1))]
+    else:
+        nearest = [at * few // many for at in range(many)]
+    return as_clip(torch.stack([frames[at] for at in nearest], 2))
 
 
 def _halve_frames(clip: Tensor) -> Tensor:
@@ -91,9 +95,8 @@ def _encode(encoder: Any, sample: Tensor, before: Cache | None = None, after: Ca
 
 
 def _decode(decoder: Any, sample: Tensor, before: Cache | None = None, after: Cache | None = None) -> Tensor:
-    latent = as_clip(sample)
-    run = _Pass(latent, before, after)
-    x = run.within("mid_block").resnets(run.convolve(latent, decoder, "conv_in"), decoder.mid_block)
+    run = _Pass(cache(partial(_stretch, sample)), before, after)
+    x = run.within("mid_block").resnets(run.convolve(as_clip(sample), decoder, "conv_in"), decoder.mid_block)
     for index, block in enumerate(decoder.up_blocks):
         x = run.within(f"up_block_{index}").resnets(x, block)
         for up in block.upsamplers or ():

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from surestep import ops
+
 Tensors = Mapping[str, Tensor]
 
 
@@ -19,6 +21,14 @@ class Inlet:
 
     # How many times the input's size the result is.
     growth = 1
+
+    def measure(self, x: Tensor) -> dict[str, Tensor]:
+        """What it must be given to know of the whole clip."""
+        return {}
+
+    def prepare(self, tensors: Tensors) -> Tensors:
+        """Add what serves every slice."""
+        return tensors
 
     def __call__(self, x: Tensor, first: int, tensors: Tensors) -> Tensor:
         return x
@@ -59,56 +69,59 @@ class FrameNorm(Inlet):
     def __call__(self, x: Tensor, first: int, tensors: Tensors) -> Tensor:
         grouped = widened(x).unflatten(-1, (self.groups, -1))
         variance, mean = torch.var_mean(grouped, (2, 3, 5), correction=0, keepdim=True)
-        return F.silu(_normalise(grouped, mean, variance + self.eps, tensors))
+        gamma, beta = (tensors[name].view(self.groups, -1) for name in ("gamma", "beta"))
+        return F.silu(torch.addcmul(beta, grouped - mean, gamma * (variance + self.eps).rsqrt()).flatten(-2))
 
 
 @dataclass(frozen=True)
 class ClipNorm(Inlet):
     """GroupNorm by the whole clip's `mean` and `variance`, with `gamma` and `beta`, then SiLU.
 
-    Given a `latent`, two projections of it scale and shift the norm's result. `latent_frames` says which of
-    its frames each of the clip's lies in.
+    Given a `latent`, which has the clip's frames, two projections of it scale and shift the norm's result.
     """
 
     groups: int
     eps: float
-    latent_frames: tuple[int, ...] = ()
+
+    def measure(self, x: Tensor) -> dict[str, Tensor]:
+        mean, variance = ops.group_statistics(ops.take_moments(x.flatten(1, 2)), x.shape[4], self.groups)
+        return {"mean": mean, "variance": variance}
+
+    def prepare(self, tensors: Tensors) -> Tensors:
+        """All but SiLU is one `gain` and one `shift`."""
+        gamma, beta = (tensors[name].view(self.groups, -1) for name in ("gamma", "beta"))
+        gain = gamma * (tensors["variance"] + self.eps).rsqrt()[:, :, None]
+        shift = beta - tensors["mean"][:, :, None] * gain
+        gain, shift = (term.view(len(term), 1, 1, 1, -1) for term in (gain, shift))
+        if "latent" in tensors:
+            # On the latent's own grid: enlarging by repetition and projecting commute.
+            scale, added = (
+                F.linear(
+                    *(tensors[name].to(gain.dtype) for name in ("latent", f"{role}_weight", f"{role}_bias"))
+                )
+                for role in ("scale", "shift")
+            )
+            gain, shift = gain * scale, torch.addcmul(added, shift, scale)
+        return {**tensors, "gain": gain, "shift": shift}
 
     def __call__(self, x: Tensor, first: int, tensors: Tensors) -> Tensor:
-        grouped = x.unflatten(-1, (self.groups, -1))
-        normal = _normalise(grouped, tensors["mean"], tensors["variance"] + self.eps, tensors)
-        if not self.latent_frames:
-            return F.silu(normal)
-        # On the latent's own grid: enlarging by repetition and projecting commute.
-        frames = tensors["latent"].unbind(1)
-        latent = widened(torch.stack([frames[at] for at in self.latent_frames[first:][: x.shape[1]]], 1))
-        scale, shift = (
-            F.linear(latent, widened(tensors[f"{name}_weight"]), widened(tensors[f"{name}_bias"]))
-            for name in ("scale", "shift")
+        frames = slice(first, first + x.shape[1]) if "latent" in tensors else slice(None)
+        return ops.modulate(x, tensors["gain"][:, frames], tensors["shift"][:, frames])
+
+    def backward(self, x: Tensor, gradient: Tensor, prepared: Tensors, names: list[str]) -> dict[str, Tensor]:
+        """Turn the result's `gradient` into that of `x`, and return those of the tensors named.
+
+        `prepared` was made with gradients on, from leaves that include the statistics.
+        """
+        terms = prepared["gain"], prepared["shift"]
+        leaves = [prepared[name] for name in ("mean", "variance", *names)]
+        of_mean, of_variance, *found = torch.autograd.grad(
+            terms, leaves, ops.modulation_gradients(x, *terms, gradient)
         )
-        cells = normal.unflatten(3, (latent.shape[3], -1)).unflatten(2, (latent.shape[2], -1))
-        modulated = torch.addcmul(shift[:, :, :, None, :, None], cells, scale[:, :, :, None, :, None])
-        return F.silu(modulated.reshape(x.shape))
-
-    def statistics(self, x: Tensor, frames_a_slice: int) -> dict[str, Tensor]:
-        by_frame = [
-            torch.var_mean(widened(piece), (2, 3, 5), correction=0, keepdim=True)
-            for piece in x.unflatten(-1, (self.groups, -1)).split(frames_a_slice, 1)
-        ]
-        variances, means = (torch.cat(pieces, 1) for pieces in zip(*by_frame, strict=True))
-        between_frames, mean = torch.var_mean(means, 1, correction=0, keepdim=True)
-        return {"mean": mean, "variance": variances.mean(1, keepdim=True) + between_frames}
-
-    def add_gradient_of_statistics(
-        self, x_gradient: Tensor, x: Tensor, mean: Tensor, gradients: Tensors, frames_a_slice: int
-    ) -> None:
-        count = x[0].numel() // self.groups
-        offset, slope = gradients["mean"] / count, 2 * gradients["variance"] / count
-        slices = (clip.unflatten(-1, (self.groups, -1)).split(frames_a_slice, 1) for clip in (x_gradient, x))
-        for total, piece in zip(*slices, strict=True):
-            total += torch.addcmul(offset, piece - mean, slope)
-
-
-def _normalise(grouped: Tensor, mean: Tensor, variance: Tensor, tensors: Tensors) -> Tensor:
-    gamma, beta = (tensors[name].view(grouped.shape[-2:]) for name in ("gamma", "beta"))
-    return torch.addcmul(beta, grouped - mean, gamma * variance.rsqrt()).flatten(-2)
+        count, width = x[0].numel() // self.groups, x.shape[4] // self.groups
+        slope = of_variance * (2 / count)
+        line = (slope, of_mean / count - slope * prepared["mean"])
+        ops.unmodulate(
+            x, *terms, gradient, *(term[:, :, None].expand(-1, -1, width).flatten(1) for term in line)
+        )
+        return dict(zip(names, found, strict=True))

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from surestep import ops
 from surestep.sliced.inlets import ClipNorm, Inlet, Tensors, widened
 
 # Of a slice's input or output. Larger slices repeat less work at their edges, and take more memory.
@@ -37,25 +38,24 @@ class Layer:
     def given(self, **tensors: Tensor) -> "Layer":
         return replace(self, tensors={**self.tensors, **tensors})
 
-    def measure(self, x: Tensor) -> dict[str, Tensor]:
-        """What the inlet must be given to know of the whole clip."""
-        return self.inlet.statistics(x, self._frames_a_slice(x)) if isinstance(self.inlet, ClipNorm) else {}
-
     def forward(self, x: Tensor, dtype: torch.dtype, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The output, and the `history` for a clip that follows this one."""
         weight, bias = self._weight(dtype), self.tensors["bias"].to(dtype)
-        out = None
+        tensors, out = self.inlet.prepare(self.tensors), None
+        # After cuDNN a bias takes a pass of its own, so there it is added on the way into the output.
+        early_bias, late_bias = (bias, 0) if ops.bias_is_free(x) else (None, bias)
         for part in self._slices(x):
-            window = self._window(x[:, part.inputs], part, self.tensors, dtype)
-            piece = F.conv3d(_channels_first(window), weight, bias, self.stride, (0, *self.padding))
+            window = self._window(
+                self.inlet(x[:, part.inputs], part.inputs.start, tensors), part, tensors, dtype
+            )
+            piece = F.conv3d(_channels_first(window), weight, early_bias, self.stride, (0, *self.padding))
             piece = piece.permute(0, 2, 3, 4, 1)
             if out is None:
                 out = piece.new_empty((len(x), self._count_outputs(x), *piece.shape[2:]))
-            if residual is None:
-                out[:, part.outputs] = piece
-            else:
-                torch.add(piece, residual[:, part.outputs], out=out[:, part.outputs])
+            torch.add(piece, late_bias, out=out[:, part.outputs])
         assert out is not None
+        if residual is not None:
+            out += residual
         return out, window[:, window.shape[1] - self._lead_frames :].clone()
 
     def backward(
@@ -63,18 +63,28 @@ class Layer:
         x: Tensor,
         out_gradient: Tensor,
         history_gradient: Tensor | None,
-        x_gradient: Tensor | None,
         wanted: Collection[str],
-    ) -> dict[str, Tensor]:
-        """Add to `x_gradient`, if there is one, and return the gradients of the `wanted` tensors."""
-        dtype = out_gradient.dtype
+        wants_input: bool,
+        x_gradient: Tensor | None = None,
+    ) -> tuple[Tensor | None, dict[str, Tensor]]:
+        """The gradient of `x` if asked for, and those of the `wanted` tensors.
+
+        A layer with no norm may be given an `x_gradient` to add to.
+        """
+        dtype, norm = out_gradient.dtype, self.inlet if isinstance(self.inlet, ClipNorm) else None
         weight = self._weight(dtype)
-        follows_statistics = x_gradient is not None and isinstance(self.inlet, ClipNorm)
         names = [name for name in wanted if name not in ("weight", "bias")]
-        names += ["mean", "variance"] * follows_statistics
+        # A clip's norm is gone through last, when the gradient of its whole result is known.
+        of_norm = [name for name in names if norm and name != "history"]
+        of_slices = [name for name in names if name not in of_norm]
+        if x_gradient is None and (wants_input or of_norm):
+            x_gradient = x.new_zeros(x.shape)
         leaves = {
-            name: tensor.detach().requires_grad_(name in names) for name, tensor in self.tensors.items()
+            name: tensor.detach().requires_grad_(name in (*names, "mean", "variance"))
+            for name, tensor in self.tensors.items()
         }
+        with torch.enable_grad():
+            tensors = self.inlet.prepare(leaves)
         sums: dict[str, Tensor] = {}
 
         def collect(name: str, gradient: Tensor | None) -> None:
@@ -82,9 +92,13 @@ class Layer:
                 sums[name] = sums[name] + gradient if name in sums else widened(gradient)
 
         for part in self._slices(x):
-            piece = x[:, part.inputs].detach().requires_grad_(x_gradient is not None)
+            piece, first = x[:, part.inputs], part.inputs.start
+            piece = (norm(piece, first, tensors) if norm else piece).detach()
             with torch.enable_grad():
-                window = self._window(piece, part, leaves, dtype)
+                piece.requires_grad_(x_gradient is not None)
+                window = self._window(
+                    piece if norm else self.inlet(piece, first, tensors), part, tensors, dtype
+                )
             flowing = out_gradient[:, part.outputs].contiguous()
             window_gradient, weight_gradient, _ = torch.ops.aten.convolution_backward(
                 *(_channels_first(flowing), _channels_first(window), weight, None),
@@ -93,25 +107,26 @@ class Layer:
             )
             if "weight" in wanted:
                 collect("weight", weight_gradient)
-            if "bias" in wanted:
-                collect("bias", flowing.sum((0, 1, 2, 3), dtype=torch.promote_types(dtype, torch.float32)))
             if not window.requires_grad:
                 continue
             window_gradient = window_gradient.permute(0, 2, 3, 4, 1)
             if history_gradient is not None and part.inputs.stop == x.shape[1]:
                 window_gradient[:, window.shape[1] - self._lead_frames :] += history_gradient
-            sources = [leaves[name] for name in names] + [piece] * piece.requires_grad
+            sources = [tensors[name] for name in of_slices] + [piece] * piece.requires_grad
             gradients = torch.autograd.grad(window, sources, window_gradient, allow_unused=True)
-            for name, gradient in zip(names, gradients, strict=False):
+            for name, gradient in zip(of_slices, gradients, strict=False):
                 collect(name, gradient)
             if x_gradient is not None:
-                x_gradient[:, part.inputs] += gradients[-1]
-            del window, window_gradient, gradients
-        if x_gradient is not None and isinstance(self.inlet, ClipNorm):
-            self.inlet.add_gradient_of_statistics(
-                x_gradient, x, leaves["mean"], sums, self._frames_a_slice(x)
-            )
-        return {name: sums[name].to(self.tensors[name].dtype).contiguous() for name in wanted if name in sums}
+                x_gradient[:, part.inputs].add_(gradients[-1])
+            del piece, window, window_gradient, gradients, sources
+        if "bias" in wanted:
+            sums["bias"] = out_gradient.sum((0, 1, 2, 3), dtype=torch.promote_types(dtype, torch.float32))
+        if norm and x_gradient is not None:
+            sums |= norm.backward(x, x_gradient, tensors, of_norm)
+        found = {
+            name: sums[name].to(self.tensors[name].dtype).contiguous() for name in wanted if name in sums
+        }
+        return x_gradient if wants_input else None, found
 
     @property
     def _span(self) -> int:
@@ -139,8 +154,8 @@ class Layer:
             end = (stop - 1) * self.stride[0] - self._lead_frames + self._span
             yield _Slice(slice(start, stop), slice(max(first, 0), end), max(-first, 0))
 
-    def _window(self, piece: Tensor, part: _Slice, tensors: Tensors, dtype: torch.dtype) -> Tensor:
-        frames = self.inlet(piece, part.inputs.start, tensors).to(dtype)
+    def _window(self, frames: Tensor, part: _Slice, tensors: Tensors, dtype: torch.dtype) -> Tensor:
+        frames = frames.to(dtype)
         if not part.missing:
             return frames.contiguous()
         if "history" in tensors:

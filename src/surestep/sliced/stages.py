@@ -74,7 +74,7 @@ class _Single(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, outlines: Any, dtype: torch.dtype, x: Tensor, *tensors: Tensor) -> Any:
         (layer,) = _layers(outlines, tensors)
-        ctx.statistics = layer.measure(x)
+        ctx.statistics = layer.inlet.measure(x)
         out, history = layer.given(**ctx.statistics).forward(x, dtype)
         _keep(ctx, outlines, dtype, x, tensors, out)
         return out, history
@@ -83,10 +83,9 @@ class _Single(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, out_gradient: Tensor, history_gradient: Tensor | None) -> Any:
         x, (layer,), (wanted,), out_gradient = _recall(ctx, out_gradient)
-        x_gradient = x.new_zeros(x.shape) if ctx.needs_input_grad[2] else None
         with _no_autocast(x):
-            found = layer.given(**ctx.statistics).backward(
-                x, out_gradient, history_gradient, x_gradient, wanted
+            x_gradient, found = layer.given(**ctx.statistics).backward(
+                x, out_gradient, history_gradient, wanted, ctx.needs_input_grad[2]
             )
         return _answer(ctx, x_gradient, [found])
 
@@ -95,9 +94,9 @@ class _Residual(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, outlines: Any, dtype: torch.dtype, x: Tensor, *tensors: Tensor) -> Any:
         first, second, *shortcut = _layers(outlines, tensors)
-        ctx.first_statistics = first.measure(x)
+        ctx.first_statistics = first.inlet.measure(x)
         hidden, first_history = first.given(**ctx.first_statistics).forward(x, dtype)
-        ctx.second_statistics = second.measure(hidden)
+        ctx.second_statistics = second.inlet.measure(hidden)
         residual = shortcut[0].forward(x, dtype)[0] if shortcut else x
         out, second_history = second.given(**ctx.second_statistics).forward(hidden, dtype, residual)
         _keep(ctx, outlines, dtype, x, tensors, out)
@@ -108,20 +107,19 @@ class _Residual(torch.autograd.Function):
     def backward(ctx: Any, out_gradient: Tensor, *history_gradients: Tensor | None) -> Any:
         x, (first, second, *shortcut), wanted, out_gradient = _recall(ctx, out_gradient)
         first, second = first.given(**ctx.first_statistics), second.given(**ctx.second_statistics)
+        wants_input = ctx.needs_input_grad[2]
         with _no_autocast(x):
             hidden = first.forward(x, ctx.dtype)[0]
-            hidden_gradient = torch.zeros_like(hidden)
-            of_second = second.backward(
-                hidden, out_gradient, history_gradients[1], hidden_gradient, wanted[1]
-            )
+            flowing, of_second = second.backward(hidden, out_gradient, history_gradients[1], wanted[1], True)
             del hidden
-            x_gradient = x.new_zeros(x.shape) if ctx.needs_input_grad[2] else None
-            found = [
-                first.backward(x, hidden_gradient, history_gradients[0], x_gradient, wanted[0]),
-                of_second,
-            ]
+            assert flowing is not None
+            x_gradient, of_first = first.backward(x, flowing, history_gradients[0], wanted[0], wants_input)
+            del flowing
+            found = [of_first, of_second]
             if shortcut:
-                found.append(shortcut[0].backward(x, out_gradient, None, x_gradient, wanted[2]))
+                found.append(
+                    shortcut[0].backward(x, out_gradient, None, wanted[2], wants_input, x_gradient)[1]
+                )
             elif x_gradient is not None:
                 x_gradient += out_gradient
         return _answer(ctx, x_gradient, found)

@@ -1,0 +1,89 @@
+"""A norm's affine, its modulation and SiLU as one step, and that step's backward pass.
+
+Clips are [clips, frames, height, width, channels]. `gain` and `shift` are in fp32 or wider. They are either
+[clips, 1, 1, 1, channels], or have the clip's frames on a coarser grid, whose cells are squares of pixels.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from surestep.ops.backend import kernels_for, require
+from surestep.ops.moments import WIDENED_AT_ONCE
+
+
+def modulate(x: Tensor, gain: Tensor, shift: Tensor) -> Tensor:
+    """`silu(x × gain + shift)`."""
+    if kernels := _kernels_for(x, gain, shift):
+        return kernels.modulate(x.contiguous(), gain.contiguous(), shift.contiguous())
+    out = x.new_empty(x.shape)
+    for piece, result, gains, shifts in _by_cell([x, out], [gain, shift]):
+        result.copy_(F.silu(torch.addcmul(shifts, piece, gains), inplace=True))
+    return out
+
+
+def modulation_gradients(x: Tensor, gain: Tensor, shift: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
+    """Those of `gain` and `shift`, from that of `modulate`'s result."""
+    if kernels := _kernels_for(x, gain, shift, gradient):
+        return kernels.modulation_sums(x.contiguous(), gain.contiguous(), shift.contiguous(), gradient)
+    totals = gain.new_zeros(gain.shape), gain.new_zeros(gain.shape)
+    for piece, given, gains, shifts, of_gain, of_shift in _by_cell([x, gradient], [gain, shift, *totals]):
+        flowing = _through_silu(given, torch.addcmul(shifts, piece, gains))
+        of_shift += flowing.sum_to_size(shifts.shape)
+        of_gain += flowing.mul_(piece).sum_to_size(gains.shape)
+    return totals
+
+
+def unmodulate(
+    x: Tensor, gain: Tensor, shift: Tensor, gradient: Tensor, slope: Tensor, intercept: Tensor
+) -> None:
+    """Overwrite the gradient of `modulate`'s result with that of `x`, plus `x × slope + intercept`.
+
+    That line, of [clips, channels], is the way through a norm's statistics. It is far smaller than the rest,
+    so in half precision it survives only if the sum is rounded once.
+    """
+    line = (len(x), x.shape[4]), gain.dtype
+    require((slope.shape, slope.dtype) == (intercept.shape, intercept.dtype) == line, "the line is amiss")
+    if kernels := _kernels_for(x, gain, shift, gradient):
+        kernels.unmodulate(*(t.contiguous() for t in (x, gain, shift, gradient, slope, intercept)))
+        return
+    slope, intercept = (term.view(len(x), 1, 1, 1, 1, 1, -1) for term in (slope, intercept))
+    for piece, given, gains, shifts in _by_cell([x, gradient], [gain, shift]):
+        flowing = _through_silu(given, torch.addcmul(shifts, piece, gains))
+        given.copy_(flowing.mul_(gains).addcmul_(piece, slope).add_(intercept))
+
+
+def _through_silu(gradient: Tensor, before: Tensor) -> Tensor:
+    return torch.ops.aten.silu_backward(gradient.to(before.dtype), before)
+
+
+def _by_cell(clips: list[Tensor], grids: list[Tensor]) -> Iterator[list[Tensor]]:
+    """Views of a few frames at a time, in which the grids broadcast over their cells."""
+    _, frames, high, wide, _ = grids[0].shape
+    step = max(1, WIDENED_AT_ONCE // clips[0][:, 0].numel())
+    for start in range(0, clips[0].shape[1], step):
+        run = slice(start, start + step)
+        yield [
+            *(clip[:, run].unflatten(3, (wide, -1)).unflatten(2, (high, -1)) for clip in clips),
+            *((grid if frames == 1 else grid[:, run])[:, :, :, None, :, None] for grid in grids),
+        ]
+
+
+def _kernels_for(x: Tensor, gain: Tensor, shift: Tensor, gradient: Tensor | None = None) -> Any:
+    clips, channels = len(x), x.shape[4]
+    side = max(1, x.shape[2] // gain.shape[2])
+    is_grid = (*gain.shape[:2], gain.shape[2] * side, gain.shape[3] * side, gain.shape[4]) == x.shape
+    require(is_grid or gain.shape == (clips, 1, 1, 1, channels), "the gain's cells do not tile the clip")
+    wide = x.device, torch.promote_types(x.dtype, torch.float32)
+    require(
+        gain.shape == shift.shape and (gain.device, gain.dtype) == (shift.device, shift.dtype) == wide,
+        "the gain or the shift is amiss",
+    )
+    require(
+        gradient is None or (gradient.shape == x.shape and gradient.is_contiguous()), "the gradient is amiss"
+    )
+    kernels = kernels_for(x, gradient)
+    return kernels and kernels.modulation

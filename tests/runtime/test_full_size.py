@@ -1,0 +1,112 @@
+"""Whole pipelines of the real architectures, with random weights, at the sizes that broke others."""
+
+import gc
+
+import pytest
+import torch
+from tiny_models import noise
+
+import surestep
+from surestep.bench.pipelines import build_pipeline
+from surestep.ops.selfcheck import distance
+
+pytestmark = [pytest.mark.gpu, pytest.mark.large, pytest.mark.filterwarnings("ignore:.*rerun in slices")]
+GIB = 2**30
+
+
+@pytest.fixture(autouse=True)
+def cap(monkeypatch):
+    """Sets a limit on the card's memory, in GiB. Prints the peak, which `pytest -s` shows."""
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    total = torch.cuda.get_device_properties(0).total_memory
+
+    def cap(gib):
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        torch.cuda.set_per_process_memory_fraction(min(1.0, gib * GIB / total))
+
+    cap(1000)
+    yield cap
+    print(f"peak {torch.cuda.max_memory_allocated() / GIB:.1f} GiB allocated")
+    cap(1000)
+
+
+def build(name, encoders_gib):
+    pipe = build_pipeline(name, torch.device("cuda", 0), torch.float16).target
+    # The benchmark's pipelines have no text or image encoders. This takes their room.
+    pipe.ballast = torch.empty(int(encoders_gib * GIB), dtype=torch.uint8, device="cuda")
+    return surestep.accelerate(pipe, strict=True)
+
+
+@pytest.fixture
+def sdxl():
+    return build("sdxl-pipeline", 1.6)
+
+
+@pytest.fixture
+def svd():
+    return build("svd-pipeline", 1.2)
+
+
+def picture(pipe, side):
+    text, pooled = noise(1, 77, 2048).half().cuda(), noise(1, 1280).half().cuda()
+    embeddings = {"prompt_embeds": text, "pooled_prompt_embeds": pooled}
+    settings = {"num_inference_steps": 2, "generator": torch.Generator().manual_seed(0), "output_type": "pt"}
+    return pipe(**embeddings, height=side, width=side, **settings).images.cpu()
+
+
+def video(pipe, width, height, frames):
+    settings = {"num_inference_steps": 2, "generator": torch.Generator().manual_seed(0), "output_type": "pt"}
+    image = noise(1, 3, height, width).sigmoid()
+    return pipe(image, height, width, frames, decode_chunk_size=8, **settings).frames.cpu()
+
+
+def assert_drawn(result, shape, pipe):
+    assert result.shape == shape and result.flatten(-2)[..., ::101].float().std(-1).min() > 0.01
+    assert surestep.report(pipe).plain_calls == 0
+
+
+def test_svd_from_small_to_large_and_back(svd):
+    small = video(svd, 1024, 576, 25)
+    assert_drawn(video(svd, 2400, 1080, 25), (1, 25, 3, 1080, 2400), svd)
+    assert torch.equal(video(svd, 1024, 576, 25), small)
+
+
+def test_sdxl_at_4096(sdxl):
+    assert_drawn(picture(sdxl, 4096), (1, 3, 4096, 4096), sdxl)
+
+
+def test_a_decoder_past_two_to_the_31_elements_agrees_with_diffusers(svd, cap):
+    latents = noise(8, 4, 135, 300).half().cuda()
+
+    def decode():
+        return svd.vae.decode(latents, 8).sample[..., ::7].cpu()
+
+    whole = decode()
+    cap(22)
+    banded = decode()
+    assert "rerun in slices" in str(surestep.report(svd))
+    cap(1000)
+    surestep.restore(svd)
+    expected = decode()
+    assert max(distance(whole, expected), distance(banded, expected)) < 1e-2
+
+
+def test_sdxl_at_2048_under_a_cap_of_22_gib(sdxl, cap):
+    cap(22)
+    assert_drawn(picture(sdxl, 2048), (1, 3, 2048, 2048), sdxl)
+
+
+def test_svd_at_2400_under_a_cap_of_22_gib(svd, cap):
+    cap(22)
+    assert_drawn(video(svd, 2400, 1080, 14), (1, 14, 3, 1080, 2400), svd)
+    assert "rerun in slices" in str(surestep.report(svd))
+
+
+def test_a_pipeline_is_usable_after_running_out_under_a_cap(svd, cap):
+    cap(10)
+    before = video(svd, 512, 256, 8)
+    with pytest.raises(torch.OutOfMemoryError):
+        video(svd, 2400, 1080, 25)
+    assert torch.equal(video(svd, 512, 256, 8), before)
