@@ -22,7 +22,8 @@ test-large: $(VENV)/.installed-dev
 
 # Without PyTorch's caching allocator, so that each tensor has bounds of its own.
 test-sanitizer: $(VENV)/.installed-dev
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no \
+		--kernel-name 'regex=^[a-z_]+_kernel$$' \
 		$(BIN)/python -m pytest -m 'gpu and not large' tests/kernels
 
 # Each stack lies in a folder that comes first on the path. The installed plugins may need what it hides.

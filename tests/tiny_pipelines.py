@@ -13,6 +13,7 @@ from pathlib import Path
 import diffusers
 import torch
 import transformers
+from PIL import Image
 
 TEXT_WIDTH = 32
 WIDTHS = (32, 64)
@@ -123,9 +124,11 @@ def svd() -> diffusers.StableVideoDiffusionPipeline:
 
 
 def draw(pipe: diffusers.DiffusionPipeline, side: int = 16) -> torch.Tensor:
-    """From a text pipeline, in two steps."""
+    """From a prompt, or for a video from a picture, in two steps."""
     settings = {"height": side, "width": side, "num_inference_steps": 2, "output_type": "pt"}
-    return pipe("a cat", generator=torch.Generator().manual_seed(0), **settings)[0]
+    is_video = isinstance(pipe, diffusers.StableVideoDiffusionPipeline)
+    subject = Image.radial_gradient("L").convert("RGB") if is_video else "a cat"
+    return pipe(subject, generator=torch.Generator().manual_seed(0), **settings)[0]
 
 
 @contextmanager

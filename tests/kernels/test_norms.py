@@ -21,9 +21,11 @@ def group_norm_in_float64(x, gamma, beta, groups, frames=1):
     ],
 )
 def test_group_norm_with_bias_and_silu(shape, groups, frames, draw, assert_close, launches):
-    x, bias, gamma, beta = draw(*shape), draw(shape[0], shape[3]), draw(shape[3]), draw(shape[3])
-    out = ops.group_norm(ops.Picture(x), gamma, beta, groups, 1e-5, bias=bias, frames=frames, silu=True)
-    biased = x.double() + bias.double()[:, None, None]
+    x, time, (bias, gamma, beta) = draw(*shape), draw(shape[0], shape[3]), draw(3, shape[3])
+    out = ops.group_norm(
+        ops.Picture(x), gamma, beta, groups, 1e-5, bias=bias, time=time, frames=frames, silu=True
+    )
+    biased = x.double() + bias.double() + time.double()[:, None, None]
     assert_close(out, F.silu(group_norm_in_float64(biased, gamma, beta, groups, frames)))
     assert launches == ["moments", "merge_moments", "affine"]
 

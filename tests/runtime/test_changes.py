@@ -5,7 +5,9 @@ import torch
 from diffusers.models.attention_processor import AttnProcessor2_0, IPAdapterAttnProcessor2_0
 from tiny_models import Twins, add_lora, noise, seeded
 
+from surestep.blocks.packing import packed
 from surestep.ops.selfcheck import distance
+from surestep.runtime import dispatch
 
 
 def scaled_weights(model):
@@ -43,6 +45,24 @@ def test_adapter_residuals_added_in_place_between_blocks(device):
         distance(twins.agree(calls=3, down_intrablock_additional_residuals=residuals), twins.agree()) > 0.01
     )
     assert twins.report.fallbacks == []
+
+
+def test_layers_within_a_lora_are_packed_and_not_called(device, monkeypatch):
+    twins = Twins("sd15", device)
+    for model in (twins.plain, twins.fast):
+        add_lora(model)
+    twins.agree(calls=3)
+    attention = twins.fast.mid_block.attentions[0].transformer_blocks[0].attn1
+    assert packed([layer.weight for layer in (attention.to_q, attention.to_k, attention.to_v)]) is not None
+    called, run_block = [], dispatch.run_block
+    monkeypatch.setattr(dispatch, "run_block", lambda *args: called.append(args[0]) or run_block(*args))
+    twins.agree((1, 4, 4))
+    assert called and not {attention.to_q, attention.to_out[0]} & set(called)
+
+
+@pytest.mark.parametrize("unusual", [{"lora_bias": True}, {"lora_dropout": 0.5}], ids=str)
+def test_an_unusual_lora(unusual, device):
+    Twins("sd15", device).follow(lambda model: (add_lora(model, **unusual), model.eval()))
 
 
 @pytest.mark.parametrize("name", ["sd15", "sdxl"])

@@ -154,21 +154,23 @@ def test_threads_may_share_a_model(device):
     assert twins.report.fast_calls == 12
 
 
+OPTIONS = {"ignored": ("a",), "graphs": "auto", "strict": True}
+
+
 @pytest.mark.parametrize(
-    ("path", "arguments"),
+    ("path", "version", "arguments"),
     [
-        ("surestep.runtime.dispatch:BlockForward", ()),
-        ("surestep.sliced.patches:SlicedMethod", (torch.nn.Identity, "decoder.forward")),
-        (
-            "surestep.runtime.attachment:ModelForward",
-            ({"ignored": ("a",), "graphs": "auto", "strict": True},),
-        ),
+        ("surestep.runtime.dispatch:BlockForward", 1, ()),
+        ("surestep.sliced.patches:SlicedMethod", 1, (torch.nn.Identity, "decoder.forward")),
+        ("surestep.runtime.attachment:ModelForward", 1, (OPTIONS,)),
+        ("surestep.runtime.attachment:ModelForward", 2, (OPTIONS | {"capturable": (object,)},)),
     ],
 )
-def test_what_pickles_of_format_1_hold_can_still_be_built(path, arguments):
+def test_what_pickles_of_each_format_hold_can_still_be_built(path, version, arguments):
     layer = torch.nn.Identity()
-    forward = pkgutil.resolve_name(path)(layer, 1, *arguments)
-    assert forward.__reduce__()[1] == (layer, 1, *arguments)
+    forward = pkgutil.resolve_name(path)(layer, version, *arguments)
+    completed = ({"capturable": ()} | value if isinstance(value, dict) else value for value in arguments)
+    assert forward.__reduce__()[1] == (layer, 2, *completed)
 
 
 def test_torch_compile_traces_the_original_forward():

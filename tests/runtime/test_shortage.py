@@ -1,10 +1,12 @@
 """Out of memory, a call is redone in slices, with the untiled result."""
 
 import pytest
+import tiny_pipelines
 import torch
 from live_tensors import LiveTensors
 from tiny_models import Twins, add_lora
 
+import surestep
 from surestep import ops
 from surestep.blocks import bands
 from surestep.runtime import shortage
@@ -118,3 +120,27 @@ def test_with_no_room_at_all_the_error_stands_and_the_model_is_usable(device, ro
     room.elements = 2**40
     twins.agree()
     assert (twins.report.fast_calls, twins.report.plain_calls) == (1, 0)
+
+
+@pytest.mark.parametrize(("name", "part"), [("sdxl", "decoder"), ("svd", "encoder"), ("svd", "decoder")])
+def test_a_pipeline_that_fails_while_its_vae_is_upcast_is_usable(name, part, device, monkeypatch):
+    pipe = surestep.accelerate(getattr(tiny_pipelines, name)().to(device, torch.float16), strict=True)
+    before, run = tiny_pipelines.draw(pipe), FastPath.run
+
+    def fail_in_part(path, model, *args):
+        if model is getattr(pipe.vae, part):
+            raise torch.OutOfMemoryError("no room")
+        return run(path, model, *args)
+
+    with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
+        patch.setattr(FastPath, "run", fail_in_part)
+        tiny_pipelines.draw(pipe)
+    assert pipe.vae.dtype == torch.float16 and torch.equal(tiny_pipelines.draw(pipe), before)
+
+
+def test_a_vae_that_the_user_keeps_in_fp32_stays_so(room):
+    pipe = surestep.accelerate(tiny_pipelines.svd())
+    room.elements = 0
+    with pytest.raises(torch.OutOfMemoryError):
+        tiny_pipelines.draw(pipe)
+    assert pipe.vae.dtype == torch.float32

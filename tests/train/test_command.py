@@ -65,6 +65,18 @@ def test_easyanimates_launch_line_trains_and_exports(train):
     assert changed == every
 
 
+@pytest.mark.gpu
+def test_a_card_trains_on_the_kernels_and_resumes(project, command, launches):
+    whole_loss = (f"{LOSS}.perceptual_weight=1", f"{LOSS}.disc_start=0", "--vgg-weights=random")
+    for steps in (4, 8):
+        status, _, errors = command(
+            *WORDS, "--precision=bf16", f"--max_steps={steps}", "--resume=True", *whole_loss
+        )
+        assert status == 0, errors
+    changed, every = changed_weights()
+    assert changed == every and steps_saved(*runs()) == [4, 8] and "unmodulate" in launches
+
+
 def test_held_out_clips_come_back_better_and_better(train):
     wider = {"ckpt_path": "null", "block_out_channels": [16] * 4, "layers_per_block": 1, "norm_num_groups": 1}
     train(

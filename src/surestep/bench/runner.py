@@ -45,20 +45,30 @@ def run_benchmarks(
                 announce(f"{trial.workload}: timing")
                 results["workloads"][trial.workload] = trial.measure(profile)
                 yield results
-    for name in lone:
-        announce(f"{name}: timing")
-        methods = ("surestep", *peers_of(name, peers))
-        results["workloads"][name] = {method: _measure_alone(name, method, device) for method in methods}
+    for name, figures in _measure_alone(lone, peers, device, announce):
+        results["workloads"][name] = figures
         yield results
 
 
-def _measure_alone(workload: str, method: str, device: str) -> Figures:
-    """With the whole card to itself."""
-    with (
-        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
-        closing(Worker(workload, device, Path(folder))) as worker,
-    ):
-        return worker.ask("measure", method)
+def _measure_alone(
+    workloads: list[str], peers: list[str], device: str, announce: Callable[[str], None]
+) -> Iterator[tuple[str, Figures]]:
+    """Each with the whole card to itself. The processes start together, since importing is slow."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, ExitStack() as stack:
+        workers = {
+            name: {
+                method: stack.enter_context(closing(Worker(name, device, Path(folder, name, method))))
+                for method in ("surestep", *peers_of(name, peers))
+            }
+            for name in workloads
+        }
+        for name, by_method in workers.items():
+            announce(f"{name}: timing")
+            figures = {}
+            for method, worker in by_method.items():
+                figures[method] = worker.ask("measure", method)
+                worker.close()
+            yield name, figures
 
 
 class _Trial:

@@ -12,12 +12,13 @@ from diffusers.models.attention_processor import (
 from torch import Tensor, nn
 
 from surestep import ops
-from surestep.blocks import layers
+from surestep.blocks import layers, lora
 from surestep.blocks.call import Call, Noise, NotUnderstoodError, Rewrite, Specimen
 from surestep.blocks.packing import packed
 from surestep.ops import Picture
 
 PROCESSORS = (AttnProcessor2_0, FusedAttnProcessor2_0, IPAdapterAttnProcessor2_0)
+HAS_PROCESSOR = "has the processor"
 
 
 def understands(call: Call, attn: Any, context: Any) -> bool:
@@ -50,6 +51,16 @@ def attend(
         mixed = mixed + ops.attention(q, k, v, attn.heads, few_keys=True) * scale
     del q, k, v
     return layers.linear_apart(call, attn.to_out[0], mixed)
+
+
+def call_layer(
+    call: Call, attn: Any, x: Tensor, context: Any, mask: Tensor | None, extras: dict[str, Any]
+) -> Tensor:
+    """For a layer that `attend` may not stand in for."""
+    # All that its own forward adds is a slow look at the processor's signature, to sift the extras.
+    if not extras and type(attn) is Attention and call.foreign.get(attn, "").startswith(HAS_PROCESSOR):
+        return attn.processor(attn, x, encoder_hidden_states=context, attention_mask=mask)
+    return attn(x, encoder_hidden_states=context, attention_mask=mask, **extras)
 
 
 def is_one_key(call: Call, attn: Any, norm: nn.Module, context: Any) -> bool:
@@ -85,17 +96,18 @@ def _project(call: Call, attn: Any, x: Tensor, context: Tensor | None) -> tuple[
 
 
 def _linears(call: Call, group: Sequence[Any], x: Tensor) -> tuple[Tensor, ...]:
-    found = [call.weights(layer, nn.Linear) for layer in group]
-    weights = [pair[0] for pair in found if pair and pair[1] is None]
-    if len(weights) == len(group) and (joint := packed(weights)) is not None:
-        return ops.linear(x, joint).chunk(len(group), -1)
+    found = [lora.projection(call, layer) for layer in group]
+    usable = [projection for projection in found if projection and projection.bias is None]
+    if len(usable) == len(group) and (joint := packed([each.weight for each in usable])) is not None:
+        outputs = ops.linear(x, joint).chunk(len(group), -1)
+        return tuple(each.add_terms(out, x) for each, out in zip(usable, outputs, strict=True))
     return tuple(layers.linear(call, layer, x) for layer in group)
 
 
 def _why_unusual(call: Call, attn: Any, context: Any) -> str | None:
     processor = attn.processor
     if type(processor) not in PROCESSORS:
-        return f"has the processor {type(processor).__name__}"
+        return f"{HAS_PROCESSOR} {type(processor).__name__}"
     if (attn.spatial_norm, attn.norm_q, attn.norm_k, attn.norm_cross) != (None,) * 4:
         return "has extra norms"
     if call.foreign and attn.to_out[1] in call.foreign:

@@ -5,19 +5,20 @@ from typing import Any
 from torch import Tensor, nn
 
 from surestep import ops
+from surestep.blocks import lora
 from surestep.blocks.call import Call, Rewrite, Weights
 from surestep.ops import Picture
 
 
 def linear(call: Call, layer: Any, x: Tensor) -> Tensor:
-    weights = call.weights(layer, nn.Linear)
-    return ops.linear(x, *weights) if weights else layer(x)
+    found = lora.projection(call, layer)
+    return found.add_terms(ops.linear(x, found.weight, found.bias), x) if found else layer(x)
 
 
 def linear_apart(call: Call, layer: Any, x: Tensor) -> tuple[Tensor, Tensor | None]:
     """The product, and the bias that the caller still has to add."""
-    weights = call.weights(layer, nn.Linear)
-    return (ops.linear(x, weights[0]), weights[1]) if weights else (layer(x), None)
+    found = lora.projection(call, layer)
+    return (found.add_terms(ops.linear(x, found.weight), x), found.bias) if found else (layer(x), None)
 
 
 def pointwise(call: Call, layer: Any, x: Tensor) -> Tensor:
@@ -85,17 +86,20 @@ def group_norm(
     x: Picture,
     activation: nn.Module | None = None,
     bias: Tensor | None = None,
+    time: Tensor | None = None,
     overwrite: bool = False,
     joined: Picture | None = None,
 ) -> Tensor:
-    """`activation(norm(x + bias))`. Only a plain norm takes `joined`, as `ops.group_norm` does."""
+    """`activation(norm(x + bias + time))`. Only a plain norm takes `joined`, as `ops.group_norm` does."""
     fused = False
     if weights := affine_weights(call, norm, nn.GroupNorm):
         fused = activation is not None and call.owns(activation, nn.SiLU)
         settings = (*weights, norm.num_groups, norm.eps)
-        out = ops.group_norm(x, *settings, bias=bias, silu=fused, overwrite=overwrite, joined=joined)
+        out = ops.group_norm(
+            x, *settings, bias=bias, time=time, silu=fused, overwrite=overwrite, joined=joined
+        )
     else:
-        channels = x.values.shape[3]
+        channels, bias = x.values.shape[3], ops.add_biases(bias, time)
         out = _call_on_picture(norm, x.values if bias is None else x.values + bias.view(-1, 1, 1, channels))
     return out if activation is None or fused else _call_on_picture(activation, out)
 
@@ -113,10 +117,6 @@ def layer_norm(
         return ops.layer_norm(x, *weights, norm.eps, update, bias, next_bias)
     total = ops.add_terms(x, update, bias)
     return ops.add_terms(total, None, next_bias), norm(total)
-
-
-def add_biases(first: Tensor | None, second: Tensor | None) -> Tensor | None:
-    return second if first is None else first if second is None else first + second
 
 
 def _call_on_picture(layer: Any, x: Tensor) -> Tensor:

@@ -92,8 +92,8 @@ def over_picture(
     inner, bias = start_picture(call, block, x, joined)
     if inner_moments is not None:
         inner = Picture(inner.values, inner_moments)
-    bias = _add_time(call, block, bias, temb)
-    hidden = layers.group_norm(call, block.norm2, inner, block.nonlinearity, bias, overwrite=True)
+    time = _project_time(call, block, temb)
+    hidden = layers.group_norm(call, block.norm2, inner, block.nonlinearity, bias, time, overwrite=True)
     del inner
     shortcut, projection = x.values, block.conv_shortcut
     if joined is not None:
@@ -123,8 +123,8 @@ def over_frames(
     inner = start_frames(block, x, frames)
     if inner_moments is not None:
         inner = Picture(inner.values, inner_moments)
-    bias = _add_time(call, temporal, temporal.conv1.bias, temb)
-    hidden = _normalise(temporal.norm2, inner, frames, bias=bias, overwrite=True)
+    time = _project_time(call, temporal, temb)
+    hidden = _normalise(temporal.norm2, inner, frames, bias=temporal.conv1.bias, time=time, overwrite=True)
     # Blending x with x + h is x + share × h.
     share = temporal_share(block.time_mixer, image_only_indicator)
     return ops.conv_over_frames(hidden, temporal.conv2.weight, temporal.conv2.bias, frames, x.values, share)
@@ -139,13 +139,12 @@ def _normalise(norm: Any, x: Picture, frames: int, **options: Any) -> Tensor:
     return ops.group_norm(x, *settings, frames=frames, silu=True, **options)
 
 
-def _add_time(call: Call, block: Any, bias: Tensor | None, temb: Any) -> Tensor | None:
-    """`bias` plus the block's projection of the time embedding."""
+def _project_time(call: Call, block: Any, temb: Any) -> Tensor | None:
     projection = block.time_emb_proj
     if projection is None:
-        return bias
+        return None
 
-    def add() -> Tensor | None:
+    def project() -> Tensor:
         if getattr(block, "skip_time_act", False):
             activated = temb
         elif not call.owns(block.nonlinearity, nn.SiLU):
@@ -153,9 +152,9 @@ def _add_time(call: Call, block: Any, bias: Tensor | None, temb: Any) -> Tensor 
         elif (activated := call.recall("SiLU", temb)) is None:
             activated = F.silu(temb)
             call.remember("SiLU", temb, activated)
-        return layers.add_biases(bias, layers.linear(call, projection, activated))
+        return layers.linear(call, projection, activated)
 
-    return call.aside(add, temb)
+    return call.aside(project, temb)
 
 
 def _require_usual(call: Call, block: Any, temb: Tensor | None) -> None:

@@ -45,7 +45,7 @@ def _block(
     def attend(attn: Any, x: Tensor, context: Any, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
         if is_ours(attn, context, mask):
             return attention.attend(call, attn, x, context)
-        return attn(x, encoder_hidden_states=context, attention_mask=mask, **extras), None
+        return attention.call_layer(call, attn, x, context, mask, extras), None
 
     context = encoder_hidden_states
     x, hidden = layers.layer_norm(call, block.norm1, hidden_states)
@@ -58,7 +58,7 @@ def _block(
         if attention.is_one_key(call, cross, block.norm2, context) and is_ours(
             cross, context, encoder_attention_mask
         ):
-            bias = layers.add_biases(bias, attention.attend_to_one_key(call, cross, context))
+            bias = ops.add_biases(bias, attention.attend_to_one_key(call, cross, context))
         else:
             x, hidden = layers.layer_norm(call, block.norm2, x, update, bias)
             update, bias = attend(cross, hidden, context, encoder_attention_mask)

@@ -13,6 +13,7 @@ from diffusers.models.transformers.transformer_temporal import (
 )
 from torch import Tensor
 
+from surestep import ops
 from surestep.blocks import attention, layers
 from surestep.blocks.call import Call, Noise, NotUnderstoodError, Rewrite, Specimen
 from surestep.blocks.feed_forward import add_feed_forward
@@ -57,7 +58,7 @@ def _over_frames(call: Call, block: Any, tokens: Tensor, position: Tensor, conte
     del hidden
     if block.attn2 is not None:
         if attention.is_one_key(call, block.attn2, block.norm2, context):
-            bias = layers.add_biases(bias, attention.attend_to_one_key(call, block.attn2, context))
+            bias = ops.add_biases(bias, attention.attend_to_one_key(call, block.attn2, context))
         else:
             x, hidden = layers.layer_norm(call, block.norm2, x, update, bias)
             update, bias = attention.attend(call, block.attn2, hidden, context)

@@ -14,6 +14,7 @@ def merge_moments_kernel(
     moments: tl.tensor,
     joined_moments: tl.tensor,
     bias: tl.tensor,
+    time: tl.tensor,
     gamma: tl.tensor,
     beta: tl.tensor,
     affine: tl.tensor,
@@ -21,7 +22,8 @@ def merge_moments_kernel(
     joined_tiles: tl.int32,
     x_channels: tl.int32,
     frames: tl.int32,
-    bias_stride: tl.int32,
+    has_bias: tl.int32,
+    time_stride: tl.int32,
     channels: tl.int32,
     groups: tl.int32,
     eps: float,
@@ -33,7 +35,7 @@ def merge_moments_kernel(
     width = channels // groups
     first_sample = (tl.program_id(0) // groups * frames).to(tl.int64)
     first_channel = tl.program_id(0) % groups * width
-    has_bias = bias_stride >= 0
+    has_time = time_stride >= 0
 
     # Each lane merges its share of the (tile, channel) pairs by Chan's formula.
     count = tl.zeros((BLOCK,), tl.float32)
@@ -53,7 +55,8 @@ def merge_moments_kernel(
         part_mean = tl.load(record + column * 2, live, 0.0)
         part_squares = tl.load(record + column * 2 + 1, live, 0.0)
         sample = first_sample + tile // tiles
-        part_mean += tl.load(bias + sample * bias_stride + channel, live & has_bias, 0.0).to(tl.float32)
+        part_mean += tl.load(bias + channel, live & (has_bias > 0), 0.0).to(tl.float32)
+        part_mean += tl.load(time + sample * time_stride + channel, live & has_time, 0.0).to(tl.float32)
         share = part_count / tl.maximum(count + part_count, 1.0)
         gap = part_mean - mean
         squares += part_squares + gap * (count * share) * gap
@@ -69,7 +72,8 @@ def merge_moments_kernel(
         sample, channel = first_sample + pair // width, first_channel + pair % width
         live = pair < frames * width
         scale = tl.load(gamma + channel).to(tl.float32) * inverse_deviation
-        added = tl.load(bias + sample * bias_stride + channel, live & has_bias, 0.0).to(tl.float32)
+        added = tl.load(bias + channel, live & (has_bias > 0), 0.0).to(tl.float32)
+        added += tl.load(time + sample * time_stride + channel, live & has_time, 0.0).to(tl.float32)
         shift = tl.load(beta + channel).to(tl.float32) + (added - group_mean) * scale
         tl.store(affine + sample * 2 * channels + channel, scale, live)
         tl.store(affine + (sample * 2 + 1) * channels + channel, shift, live)
@@ -121,11 +125,12 @@ def group_norm(
     groups: int,
     eps: float,
     bias: Tensor | None,
+    time: Tensor | None,
     frames: int,
     silu: bool,
     out: Tensor,
 ) -> Tensor:
-    """Normalise `x + bias` over each group and each run of `frames` samples. `out` may be `x`.
+    """Normalise `x + bias + time` over each group and each run of `frames` samples. `out` may be `x`.
 
     Those of `out`'s channels that `x` lacks come from `joined`.
     """
@@ -133,13 +138,23 @@ def group_norm(
     x_channels = x.shape[3]
     rows, device = height * width, x.device
     affine = moments.new_empty(samples * 2 * channels)
-    # A negative stride stands for no bias, which spares compiling a second variant.
-    bias_stride = -1 if bias is None else bias.stride(0) if bias.numel() > channels else 0
+    # A negative stride stands for no time, which spares compiling a second variant.
+    time_stride = -1 if time is None else channels if len(time) > 1 else 0
+    added = gamma if bias is None else bias, gamma if time is None else time
     merge_moments_kernel(
         device,
         samples // frames * groups,
-        (moments, joined_moments, gamma if bias is None else bias, gamma, beta, affine),
-        (moments.shape[1], joined_moments.shape[1], x_channels, frames, bias_stride, channels, groups),
+        (moments, joined_moments, *added, gamma, beta, affine),
+        (
+            moments.shape[1],
+            joined_moments.shape[1],
+            x_channels,
+            frames,
+            int(bias is not None),
+            time_stride,
+            channels,
+            groups,
+        ),
         (eps, 512, MOMENT_PADDING),
     )
     affine_kernel(

@@ -2,7 +2,8 @@
 
 import inspect
 from collections.abc import Callable
-from functools import cache
+from functools import cache, reduce
+from operator import attrgetter, or_
 from typing import Any
 
 import torch
@@ -13,6 +14,12 @@ from triton.runtime.jit import JITFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from surestep.kernels.compiling import skipped_launches
+
+_address_of, _dtype_of, _described_dtype_of = (
+    torch.Tensor.data_ptr,
+    attrgetter("dtype"),
+    attrgetter("base.dtype"),
+)
 
 
 @cache
@@ -39,7 +46,7 @@ def await_inputs(OVERLAP: tl.constexpr) -> None:
 
 
 class Kernel:
-    """A Triton kernel whose parameters are: buffers, sizes, then constants and `OVERLAP`.
+    """A Triton kernel whose parameters are: buffers (descriptors first), sizes, then constants and `OVERLAP`.
 
     Sizes (the parameters annotated `tl.int32`) follow the input and are never compiled in. Constants follow
     the model, and with the buffers' types they pick the compiled variant.
@@ -48,6 +55,7 @@ class Kernel:
     def __init__(self, function: Callable[..., None]) -> None:
         parameters = inspect.signature(function).parameters.values()
         sizes = [parameter.name for parameter in parameters if parameter.annotation is tl.int32]
+        self._descriptors = sum(parameter.annotation is tl.tensor_descriptor for parameter in parameters)
         self.jitted = triton.jit(function, do_not_specialize=sizes)
         self._variants: dict[tuple[Any, ...], Any] = {}
 
@@ -72,16 +80,13 @@ class Kernel:
             return
         # Triton's own dispatch, and its check of each pointer, cost the host more than most of these kernels
         # cost the card.
-        key, addresses = [index, warps, stages, constants], []
-        for buffer in buffers:
-            if type(buffer) is TensorDescriptor:  # Its block shape follows from the constants.
-                key.append(buffer.base.dtype)
-                addresses.append(buffer)
-            else:
-                address = buffer.data_ptr()
-                key.append((buffer.dtype, "unaligned") if address % 16 else buffer.dtype)
-                addresses.append(address)
-        known = self._variants.get(tuple(key))
+        descriptors, tensors = buffers[: self._descriptors], buffers[self._descriptors :]
+        addresses = list(map(_address_of, tensors))
+        unaligned = reduce(or_, addresses) % 16 and tuple(address % 16 > 0 for address in addresses)
+        key = (index, warps, stages, constants, unaligned, *map(_dtype_of, tensors))
+        if descriptors:  # Their block shapes follow from the constants.
+            key += tuple(map(_described_dtype_of, descriptors))
+        known = self._variants.get(key)
         if known is None:
             overlap = torch.cuda.get_device_capability(device)[0] == 9
             skipped = skipped_launches.get()
@@ -90,14 +95,14 @@ class Kernel:
                 *buffers, *sizes, *constants, overlap, grid=(programs,), warmup=skipped is not None, **options
             )
             if skipped is None:
-                handles = variant.function, variant.packed_metadata
-                self._variants[tuple(key)] = variant.run, handles, overlap, variant
+                handles = variant.function, variant.packed_metadata, None, None, None  # no hooks
+                self._variants[key] = variant.run, handles, overlap, variant
             else:
                 skipped.append(self)
             return
         run, handles, overlap, _ = known
         stream = torch._C._cuda_getCurrentRawStream(index)
-        run(programs, 1, 1, stream, *handles, None, None, None, *addresses, *sizes, *constants, overlap)
+        run(programs, 1, 1, stream, *handles, *descriptors, *addresses, *sizes, *constants, overlap)
 
 
 def given(*buffers: torch.Tensor | None) -> list[int]:
@@ -107,4 +112,8 @@ def given(*buffers: torch.Tensor | None) -> list[int]:
 
 def tiles_of(tensor: torch.Tensor, block: tuple[int, ...]) -> Any:
     """Describe `tensor` to the copy engine, which reads zeros and drops writes beyond its edges."""
-    return TensorDescriptor(tensor, list(tensor.shape), list(tensor.stride()), list(block))
+    # Past the constructor's slow checks. The driver refuses a misaligned tensor all the same.
+    tiles = object.__new__(TensorDescriptor)
+    tiles.base, tiles.block_shape = tensor, list(block)
+    tiles.shape, tiles.strides = list(tensor.shape), list(tensor.stride())
+    return tiles

@@ -61,16 +61,26 @@ def layer_norm(
     channels = x.shape[-1]
     rows, block = x.numel() // channels, next_power_of_two(channels)
     flags = given(update, bias, next_bias)
-    total = torch.empty_like(x) if any(flags) else x
+    adds = 1 in flags
+    total = torch.empty_like(x) if adds else x
     out = torch.empty_like(x)
     warps = 2 if block <= 1024 else 4
     block_rows = max(1, warps * 1024 // block)
     layer_norm_kernel(
         x.device,
         ceil_div(rows, block_rows),
-        (x, *(x if term is None else term for term in (update, bias, next_bias)), gamma, beta, total, out),
+        (
+            x,
+            x if update is None else update,
+            x if bias is None else bias,
+            x if next_bias is None else next_bias,
+            gamma,
+            beta,
+            total,
+            out,
+        ),
         (rows, 1 if bias is None else x.numel() // bias.numel(), *flags),
-        (channels, eps, any(flags), block, block_rows),
+        (channels, eps, adds, block, block_rows),
         warps,
     )
     return total, out

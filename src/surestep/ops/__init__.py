@@ -9,11 +9,12 @@ from surestep.ops.convolve import bias_is_free, conv, conv_over_frames, upsample
 from surestep.ops.gating import gate, geglu
 from surestep.ops.modulation import modulate, modulation_gradients, unmodulate
 from surestep.ops.moments import group_statistics, take_moments
-from surestep.ops.norms import Picture, add_terms, finish, group_norm, layer_norm
+from surestep.ops.norms import Picture, add_biases, add_terms, finish, group_norm, layer_norm
 from surestep.ops.products import add_linear, joined_linear, linear
 
 __all__ = [
     "Picture",
+    "add_biases",
     "add_linear",
     "add_terms",
     "attention",

@@ -54,14 +54,15 @@ def group_norm(
     eps: float,
     *,
     bias: Tensor | None = None,
+    time: Tensor | None = None,
     frames: int = 1,
     silu: bool = False,
     overwrite: bool = False,
     joined: Picture | None = None,
 ) -> Tensor:
-    """Normalise `x + bias` over each group and each run of `frames` samples, then apply SiLU if asked.
+    """Normalise `x + bias + time` over each group and each run of `frames` samples, then SiLU if asked.
 
-    `joined`'s channels follow those of `x`. `bias` is [channels], [1, channels] or [samples, channels].
+    `joined`'s channels follow those of `x`. `bias` is [channels], and `time` [1 or samples, channels].
     """
     values, others = x.values, None if joined is None else joined.values
     samples, height, width, channels = values.shape
@@ -72,10 +73,9 @@ def group_norm(
         gamma.shape == beta.shape == (channels,) and channels % groups == 0, "the norm has other channels"
     )
     require(samples % frames == 0, "the batch is not a whole number of clips")
-    require(
-        bias is None or bias.shape in ((channels,), (1, channels), (samples, channels)), "a bias is amiss"
-    )
-    if kernels := kernels_for(values, others, gamma, beta, bias):
+    require(bias is None or bias.shape == (channels,), "the bias does not fit the channels")
+    require(time is None or time.shape in ((1, channels), (samples, channels)), "the time embedding is amiss")
+    if kernels := kernels_for(values, others, gamma, beta, bias, time):
         first = _with_moments(kernels, x)
         second = first if joined is None else _with_moments(kernels, joined)
         if joined is not None:
@@ -83,8 +83,19 @@ def group_norm(
         else:
             out = first[0] if overwrite else torch.empty_like(first[0])
         return kernels.group_norm.group_norm(
-            *first, *second, dense(gamma), dense(beta), groups, eps, dense(bias), frames, silu, out
+            *first,
+            *second,
+            dense(gamma),
+            dense(beta),
+            groups,
+            eps,
+            dense(bias),
+            dense(time),
+            frames,
+            silu,
+            out,
         )
+    bias = add_biases(bias, time)
     if others is not None:
         values, overwrite = torch.cat([values, others], 3), True
     if x.moments is not None and joined is None:
@@ -167,6 +178,10 @@ def add_terms(x: Tensor, update: Tensor | None, bias: Tensor | None) -> Tensor:
     bias = bias.view(-1, 1, x.shape[-1])
     total = ((x if update is None else update).reshape(len(bias), -1, x.shape[-1]) + bias).view(x.shape)
     return total if update is None else total.add_(x)
+
+
+def add_biases(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    return second if first is None else first if second is None else first + second
 
 
 def dense(tensor: Tensor | None) -> Tensor | None:

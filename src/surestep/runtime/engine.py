@@ -13,7 +13,7 @@ from torch.nn.modules import module as torch_module
 from surestep.blocks.signatures import argument_names
 from surestep.errors import NonFiniteError, SurestepError, one_line
 from surestep.ops.backend import HALVES
-from surestep.runtime import arguments, conventions, rescue, shortage
+from surestep.runtime import arguments, conventions, rescue, shortage, upcasting
 from surestep.runtime.dispatch import running
 from surestep.runtime.fast_path import FastPath, Outcome
 from surestep.runtime.launch_limits import within_launch_limits
@@ -47,8 +47,12 @@ class Engine:
         sample = next((tensor for tensor in inputs if tensor.dim() > 2), None)
         if sample is None or not sample.is_floating_point() or sample.is_meta:
             return self._decline(model, args, kwargs, "was given no picture of floating-point numbers")
-        with within_launch_limits(sample):
-            return self._run(model, args, kwargs, inputs, sample)
+        try:
+            with within_launch_limits(sample):
+                return self._run(model, args, kwargs, inputs, sample)
+        except (torch.OutOfMemoryError, SurestepError) as error:
+            upcasting.undo(model, error)
+            raise
 
     def _run(self, model: nn.Module, args: Any, kwargs: Any, inputs: list[Tensor], sample: Tensor) -> Any:
         if reason := self._why_plain(model, inputs, sample.device.type):

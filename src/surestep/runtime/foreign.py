@@ -28,7 +28,7 @@ def why_foreign(module: nn.Module, capturable: tuple[type, ...] = ()) -> str | N
         kind = type(module.processor)
         is_known = kind in attention.PROCESSORS and _is_from_library(kind.__call__)
         if not is_known and kind not in capturable:
-            return f"has the processor {kind.__name__}"
+            return f"{attention.HAS_PROCESSOR} {kind.__name__}"
     return lora.why_unusual(module) if lora.is_lora(module) else None
 
 

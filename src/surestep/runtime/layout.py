@@ -8,6 +8,7 @@ from diffusers.models.attention_processor import Attention
 from torch import Tensor, nn
 
 from surestep.blocks.attention import joint_layers
+from surestep.blocks.lora import is_lora
 from surestep.blocks.packing import pack, packed, unpack
 from surestep.runtime.foreign import is_plain_tensor
 
@@ -41,6 +42,7 @@ def disarrange(modules: Iterable[Any]) -> None:
 
 def _joint_weights(module: Any) -> list[Tensor]:
     group: Any = joint_layers(module) if type(module) is Attention else ()
+    group = [layer.base_layer if is_lora(layer) else layer for layer in group]
     if not all(type(layer) is nn.Linear and layer.bias is None for layer in group):
         return []
     weights = [layer.weight for layer in group]

@@ -9,7 +9,8 @@ from typing import Any
 from torch import nn
 
 # The version of what a pickled model holds of ours: the arguments of each `Patch` subclass.
-PICKLE_FORMAT = 1
+# Format 1 lacks the option `capturable`, which then takes its default.
+PICKLE_FORMAT = 2
 
 
 class Patch:
