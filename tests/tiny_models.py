@@ -174,6 +174,7 @@ CASES = {
         diffusers.AutoencoderKLTemporalDecoder, VIDEO_VAE, lambda b, h, w: {"x": noise(b, 3, h, w)}, "encode"
     ),
 }
+CASES["small-ddpm"] = CASES["ddpm"]._replace(settings=CASES["ddpm"].settings | {"sample_size": 8})
 
 
 class Twins:

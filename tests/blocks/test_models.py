@@ -52,6 +52,13 @@ def test_model_runs_on_our_kernels(name, kernel_device, launches, monkeypatch):
     assert {"moments", "affine"} <= set(launches)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "is_small"), [("ddpm", False), ("small-ddpm", True)])
+def test_a_model_of_small_pictures_normalises_in_one_launch(name, is_small, launches):
+    Twins(name, "cuda", torch.float16).agree((2, 40, 24))
+    assert ("small_norm" in launches, "affine" in launches) == (is_small, not is_small)
+
+
 @pytest.mark.parametrize("frames", [1, 2, 5])
 def test_any_number_of_frames(frames, device):
     twins = Twins("svd", device)

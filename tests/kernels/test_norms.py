@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from surestep import ops
+from surestep.ops.backend import small_pictures
 from surestep.ops.selfcheck import distance
 
 
@@ -34,6 +35,29 @@ def test_group_norm_of_joined_pictures_with_a_group_across_the_seam(draw, assert
     x, joined, gamma, beta = draw(2, 20, 21, 80, mean=2), draw(2, 20, 21, 16), draw(96), draw(96)
     out = ops.group_norm(ops.Picture(x), gamma, beta, 4, 1e-5, joined=ops.Picture(joined))
     assert_close(out, group_norm_in_float64(torch.cat([x, joined], 3), gamma, beta, 4))
+
+
+@pytest.mark.parametrize(
+    ("shape", "groups", "seam"),
+    [
+        ((1, 1, 1, 32), 2, None),  # one position
+        ((3, 13, 11, 96), 8, None),  # more rows than a tile, and programs of 48 channels
+        ((2, 3, 5, 70), 10, None),  # channels that no vector load fits
+        ((2, 4, 4, 128), 2, None),  # the widest group
+        ((2, 5, 5, 96), 4, 80),  # a group across the seam
+    ],
+)
+def test_group_norm_of_small_pictures_in_one_launch(shape, groups, seam, draw, assert_close, launches):
+    x, time, (bias, gamma, beta) = draw(*shape, mean=20), draw(shape[0], shape[3]), draw(3, shape[3])
+    biased = x.double() + bias.double() + time.double()[:, None, None]
+    expected = F.silu(group_norm_in_float64(biased, gamma, beta, groups))
+    joined = seam and ops.Picture(x[..., seam:])
+    with small_pictures(True):
+        options = {"bias": bias, "time": time, "silu": True, "overwrite": True, "joined": joined}
+        assert_close(
+            ops.group_norm(ops.Picture(x[..., :seam]), gamma, beta, groups, 1e-5, **options), expected
+        )
+    assert launches == ["small_norm"]
 
 
 def test_coarsened_moments_give_the_same_norm(draw, assert_close):

@@ -10,7 +10,7 @@ import pytest
 
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227}
 EVERYWHERE = {"moments", "merge_moments", "affine", "layer_norm", "gate", "attention", "softmax"}
-EVERYWHERE |= {"phase_filters", "weave", "modulate", "modulation_sums", "unmodulate"}
+EVERYWHERE |= {"phase_filters", "weave", "small_norm", "modulate", "modulation_sums", "unmodulate"}
 ON_HOPPER = {"conv", "coarsen", "geglu"}
 
 

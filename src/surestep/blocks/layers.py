@@ -44,19 +44,17 @@ def pointwise_weights(call: Call, layer: Any) -> Weights | None:
     return call.weights(layer, nn.Linear)
 
 
-def conv(
-    call: Call, layer: Any, x: Tensor, residual: Tensor | None = None, is_small: bool = False
-) -> Picture:
+def conv(call: Call, layer: Any, x: Tensor, residual: Tensor | None = None) -> Picture:
     """`layer(x) + residual`."""
     if weights := conv_weights(call, layer):
-        return ops.conv(x, *weights, layer.stride, layer.padding, residual, is_small=is_small)
+        return ops.conv(x, *weights, layer.stride, layer.padding, residual)
     return ops.finish(_call_on_picture(layer, x), None, residual)
 
 
-def conv_apart(call: Call, layer: Any, x: Tensor, is_small: bool) -> tuple[Picture, Tensor | None]:
+def conv_apart(call: Call, layer: Any, x: Tensor) -> tuple[Picture, Tensor | None]:
     """The convolution, which is our own to overwrite, and the bias still to add."""
     if not ops.bias_is_free(x) and (weights := conv_weights(call, layer)):
-        return ops.conv(x, weights[0], None, layer.stride, layer.padding, is_small=is_small), weights[1]
+        return ops.conv(x, weights[0], None, layer.stride, layer.padding), weights[1]
     return conv(call, layer, x), None
 
 

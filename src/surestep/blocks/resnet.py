@@ -77,7 +77,7 @@ def start_picture(
 ) -> tuple[Picture, Tensor | None]:
     """The first convolution's output, and the bias still to add."""
     hidden = layers.group_norm(call, block.norm1, x, block.nonlinearity, joined=joined)
-    return layers.conv_apart(call, block.conv1, hidden, _is_of_denoiser(block))
+    return layers.conv_apart(call, block.conv1, hidden)
 
 
 def over_picture(
@@ -100,7 +100,7 @@ def over_picture(
         shortcut = ops.joined_linear(x.values, joined.values, projection.weight.flatten(1), projection.bias)
     elif projection is not None:
         shortcut = layers.pointwise(call, projection, shortcut)
-    out = layers.conv(call, block.conv2, hidden, shortcut, _is_of_denoiser(block))
+    out = layers.conv(call, block.conv2, hidden, shortcut)
     return out if block.output_scale_factor == 1 else Picture(out.values.div_(block.output_scale_factor))
 
 
@@ -128,10 +128,6 @@ def over_frames(
     # Blending x with x + h is x + share × h.
     share = temporal_share(block.time_mixer, image_only_indicator)
     return ops.conv_over_frames(hidden, temporal.conv2.weight, temporal.conv2.bias, frames, x.values, share)
-
-
-def _is_of_denoiser(block: Any) -> bool:
-    return block.time_emb_proj is not None
 
 
 def _normalise(norm: Any, x: Picture, frames: int, **options: Any) -> Tensor:

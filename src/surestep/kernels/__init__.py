@@ -9,6 +9,7 @@ from surestep.kernels import (
     layer_norm,
     modulation,
     moments,
+    small_norm,
     softmax,
     upsample,
 )
@@ -22,6 +23,7 @@ __all__ = [
     "layer_norm",
     "modulation",
     "moments",
+    "small_norm",
     "softmax",
     "upsample",
 ]

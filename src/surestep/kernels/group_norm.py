@@ -139,7 +139,7 @@ def group_norm(
     rows, device = height * width, x.device
     affine = moments.new_empty(samples * 2 * channels)
     # A negative stride stands for no time, which spares compiling a second variant.
-    time_stride = -1 if time is None else channels if len(time) > 1 else 0
+    time_stride = -1 if time is None else channels if time.shape[0] > 1 else 0
     added = gamma if bias is None else bias, gamma if time is None else time
     merge_moments_kernel(
         device,

@@ -21,6 +21,8 @@ _allows_fp16_sums = getattr(torch._C, "_get_cublas_allow_fp16_accumulation", lam
 
 
 _pinned: ContextVar[str | None] = ContextVar("surestep_backend", default=None)
+_small: ContextVar[bool] = ContextVar("surestep_small_pictures", default=False)
+are_pictures_small = _small.get
 # The devices on which a kernel has failed, each with the reason.
 kernel_failures: dict[torch.device, str] = {}
 
@@ -42,6 +44,16 @@ def pinned_backend(choice: str | None = None) -> Iterator[None]:
         yield
     finally:
         _pinned.reset(token)
+
+
+@contextmanager
+def small_pictures(are_small: bool) -> Iterator[None]:
+    """Choose kernels for a model that was made for tiny pictures. They are right at any size."""
+    token = _small.set(are_small)
+    try:
+        yield
+    finally:
+        _small.reset(token)
 
 
 def why_no_kernels(device: torch.device) -> str | None:

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from surestep.ops.backend import kernels_for, own_products, require
+from surestep.ops.backend import are_pictures_small, kernels_for, own_products, require
 from surestep.ops.norms import Picture, check_finish, dense, finish
 
 # Our kernel wins where saving passes over the picture matters most. cuDNN is faster on wider layers.
@@ -22,19 +22,10 @@ def conv(
     stride: tuple[int, ...] = (1, 1),
     padding: tuple[int, ...] = (1, 1),
     residual: Tensor | None = None,
-    *,
-    is_small: bool = False,
 ) -> Picture:
-    """`conv2d(x) + residual`. `is_small` marks a layer whose pictures are, as a denoiser's.
-
-    Those do not fill our kernel's tiles, and its launch costs the host more than cuDNN's.
-    """
-    is_ours = not is_small and _suits_pictures(weight)
-    if (
-        is_ours
-        and (weight.shape[2:], stride, padding) == ((3, 3), (1, 1), (1, 1))
-        and (kernels := _own_kernels(x, weight, bias, residual))
-    ):
+    """`conv2d(x) + residual`."""
+    is_ours = _suits_pictures(weight) and (weight.shape[2:], stride, padding) == ((3, 3), (1, 1), (1, 1))
+    if is_ours and (kernels := _own_kernels(x, weight, bias, residual)):
         check_finish((*x.shape[:3], weight.shape[0]), bias, residual, None)
         out, moments = _own_conv(kernels, x, weight, bias, (1, 1), _PICTURE_TILING, residual, None)
         return Picture(out, kernels.moments.coarsen(moments))
@@ -134,6 +125,8 @@ def _merge_taps(taps: Tensor) -> tuple[Tensor, ...]:
 
 
 def _suits_pictures(weight: Tensor) -> bool:
+    if are_pictures_small():  # They do not fill our tiles, and our launch costs the host more than cuDNN's.
+        return False
     return weight.shape[0] % 128 == 0 and weight.shape[0] <= _WIDEST_PICTURE and weight.shape[1] % 64 == 0
 
 

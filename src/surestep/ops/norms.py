@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from surestep.ops.backend import kernels_for, require
+from surestep.ops.backend import are_pictures_small, kernels_for, require
 from surestep.ops.moments import group_statistics
 
 _WIDEST_LAYER_NORM = 8192
@@ -76,25 +76,17 @@ def group_norm(
     require(bias is None or bias.shape == (channels,), "the bias does not fit the channels")
     require(time is None or time.shape in ((1, channels), (samples, channels)), "the time embedding is amiss")
     if kernels := kernels_for(values, others, gamma, beta, bias, time):
-        first = _with_moments(kernels, x)
-        second = first if joined is None else _with_moments(kernels, joined)
-        if joined is not None:
-            out = values.new_empty((samples, height, width, channels))
+        values = values.contiguous()
+        if others is not None:
+            others, out = others.contiguous(), values.new_empty((samples, height, width, channels))
         else:
-            out = first[0] if overwrite else torch.empty_like(first[0])
-        return kernels.group_norm.group_norm(
-            *first,
-            *second,
-            dense(gamma),
-            dense(beta),
-            groups,
-            eps,
-            dense(bias),
-            dense(time),
-            frames,
-            silu,
-            out,
-        )
+            others, out = values, values if overwrite else torch.empty_like(values)
+        settings = (gamma.contiguous(), beta.contiguous(), groups, eps, dense(bias), dense(time))
+        if are_pictures_small() and frames == 1 and channels // groups <= kernels.small_norm.WIDEST_GROUP:
+            return kernels.small_norm.group_norm(values, others, *settings, silu, out)
+        first = _with_moments(kernels, values, x.moments)
+        second = first if joined is None else _with_moments(kernels, others, joined.moments)
+        return kernels.group_norm.group_norm(*first, *second, *settings, frames, silu, out)
     bias = add_biases(bias, time)
     if others is not None:
         values, overwrite = torch.cat([values, others], 3), True
@@ -120,9 +112,8 @@ def group_norm(
     return F.silu(out, inplace=True) if silu else out
 
 
-def _with_moments(kernels: Any, x: Picture) -> tuple[Tensor, Tensor]:
-    values = x.values.contiguous()
-    return values, kernels.moments.take_moments(values) if x.moments is None else x.moments
+def _with_moments(kernels: Any, values: Tensor, moments: Tensor | None) -> tuple[Tensor, Tensor]:
+    return values, kernels.moments.take_moments(values) if moments is None else moments
 
 
 def _two_pass_group_norm(

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from surestep import ops
 from surestep.errors import one_line
+from surestep.ops.backend import small_pictures
 
 # A few roundings of the type. fp32 leaves room for TF32, which cuDNN uses by default.
 TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float32: 2e-3}
@@ -49,6 +50,10 @@ _CLIP = (2, 3, 4, 6, 64)
 _PICTURE, _FILTER, _TOKENS = (2, 5, 7, 64), (128, 64, 3, 3), (2, 35, 64)
 _CASES: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
     "group norm": (lambda x, g: _normed(ops.Picture(x), g), [_PICTURE, (64,)]),
+    "group norm of small pictures": (
+        small_pictures(True)(lambda x, g: _normed(ops.Picture(x), g)),
+        [_PICTURE, (64,)],
+    ),
     "bias and residual": (lambda x, r, g: _normed(ops.finish(x, g, r), g), [_PICTURE, _PICTURE, (64,)]),
     "layer norm": (
         lambda x, u, g: torch.cat(ops.layer_norm(x, g, g, 1e-5, u, g, g)),

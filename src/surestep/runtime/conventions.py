@@ -16,6 +16,7 @@ MODELS = (*DENOISERS, Encoder, Decoder, TemporalDecoder)
 
 # Four guided SDXL pictures of 1024². Beyond it the card is the bottleneck, and a graph only holds memory.
 _MOST_LAUNCH_BOUND_POSITIONS = 8 * 128 * 128
+_LARGEST_SMALL_SIDE = 32
 
 
 def launches_dominate(model: nn.Module, named: dict[str, Any]) -> bool:
@@ -24,6 +25,15 @@ def launches_dominate(model: nn.Module, named: dict[str, Any]) -> bool:
     if not isinstance(model, DENOISERS) or not isinstance(sample, Tensor) or sample.dim() < 4:
         return False
     return sample.numel() <= _MOST_LAUNCH_BOUND_POSITIONS * sample.shape[-3]
+
+
+def has_small_pictures(model: nn.Module) -> bool:
+    """Going by what it was trained on. Its launches then cost the host more than the card."""
+    if not isinstance(model, UNet2DModel):
+        return False
+    size = model.config.sample_size
+    sides = size if isinstance(size, tuple | list) else (size,)
+    return all(isinstance(side, int) and side <= _LARGEST_SMALL_SIDE for side in sides)
 
 
 def timestep_as_tensor(model: nn.Module, named: dict[str, Any]) -> None:

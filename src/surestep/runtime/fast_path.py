@@ -12,7 +12,7 @@ from surestep.blocks.call import Call
 from surestep.blocks.decoders import SLICED_REWRITES
 from surestep.blocks.signatures import by_name
 from surestep.errors import one_line
-from surestep.ops.backend import kernel_failures, pinned_backend, why_no_kernels
+from surestep.ops.backend import kernel_failures, pinned_backend, small_pictures, why_no_kernels
 from surestep.runtime import arguments, conventions, graphs, probe
 from surestep.runtime.dispatch import Running, run_block, running
 from surestep.runtime.ledger import Ledger, Options
@@ -183,6 +183,7 @@ class FastPath:
             torch.no_grad(),
             running(state),
             pinned_backend(),
+            small_pictures(survey.has_small_pictures),
         ):
             output = run_block(model, arguments.fresh(args), arguments.fresh(kwargs))
             output = arguments.map_tensors(Tensor.contiguous, output)

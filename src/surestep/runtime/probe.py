@@ -16,7 +16,14 @@ from torch.overrides import TorchFunctionMode
 
 from surestep.blocks.call import Call, Rewrite, Specimen
 from surestep.errors import one_line
-from surestep.ops.backend import forced_backend, give_up_kernels, pinned_backend, rehearsal, why_no_kernels
+from surestep.ops.backend import (
+    are_pictures_small,
+    forced_backend,
+    give_up_kernels,
+    pinned_backend,
+    rehearsal,
+    why_no_kernels,
+)
 from surestep.runtime import arguments, specimens
 
 # Some times what rounding alone gives, and far below what a wrong formula does. fp32 leaves room for TF32.
@@ -51,6 +58,7 @@ def distrusted(
                 device,
                 dtype,
                 why_no_kernels(device),
+                are_pictures_small(),
             )
             if key not in _verdicts:
                 trials[key] = trial

@@ -8,8 +8,8 @@ from torch import nn
 
 from surestep.blocks import is_block, lora, rewrite_for
 from surestep.blocks.call import Rewrite
-from surestep.ops.backend import why_no_kernels
-from surestep.runtime import layout, patching, probe
+from surestep.ops.backend import small_pictures, why_no_kernels
+from surestep.runtime import conventions, layout, patching, probe
 from surestep.runtime.dispatch import BlockForward
 from surestep.runtime.foreign import HOOKED, has_library_hook, why_altered, why_foreign
 from surestep.runtime.ledger import Options
@@ -44,6 +44,7 @@ class Survey:
             else:
                 self._examine(module, name, capturable)
         self.model_alteration = why_altered(model)
+        self.has_small_pictures = conventions.has_small_pictures(model)
         self.is_trusted = not self.foreign and not self.model_alteration
         # Offloading hooks keep copies of weights, and move them on other streams.
         settled = not any(map(has_library_hook, self.names))
@@ -65,7 +66,8 @@ class Survey:
         """The blocks whose rewrite fails its probe here, each with the reason."""
         key = (device, dtype, why_no_kernels(device))
         if key not in self._barred:
-            self._barred[key] = probe.distrusted(self.rewrites, device, dtype)
+            with small_pictures(self.has_small_pictures):
+                self._barred[key] = probe.distrusted(self.rewrites, device, dtype)
         return self._barred[key]
 
     def _examine(self, module: nn.Module, name: str, capturable: tuple[type, ...]) -> None:

@@ -28,6 +28,7 @@ class Journal:
     ) -> None:
         self._run, self._settings, self._start, self._total = run, settings, start, total
         self._began = time.monotonic()
+        self._first_ended: float | None = None
         self._deadline = None if seconds_left is None else self._began + seconds_left
         # What a killed run logged past its last checkpoint is hidden.
         self._board: Any = SummaryWriter(
@@ -100,8 +101,13 @@ class Journal:
 
     def _time_left(self, updates: int) -> str:
         now, guesses = time.monotonic(), []
+        # The first update starts the workers and tunes cuDNN, which can take as long as thirty others.
+        if self._first_ended is None:
+            self._first_ended, pace = now, now - self._began
+        else:
+            pace = (now - self._first_ended) / (updates - self._start - 1)
         if self._total is not None:
-            guesses.append((now - self._began) / (updates - self._start) * (self._total - updates))
+            guesses.append(pace * (self._total - updates))
         if self._deadline is not None:
             guesses.append(self._deadline - now)
         return f"  {timedelta(seconds=max(0, round(min(guesses))))} left" if guesses else ""
