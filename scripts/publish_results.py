@@ -7,7 +7,7 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 
-from surestep.bench.catalogue import MAIN, WORKLOADS
+from surestep.bench.catalogue import MAIN, SWITCHING, TRAINING, WORKLOADS
 
 ROOT = Path(__file__).resolve().parents[1]
 COLOURS = {"eager": "#b8bec6", "compile": "#e8a33d", "surestep": "#2166ac"}
@@ -16,7 +16,6 @@ Results = dict[str, dict[str, Any]]
 
 
 def read_results(pattern: str) -> Results:
-    """Where two files hold a workload, the one whose name sorts last counts."""
     found: Results = {}
     for file in sorted((ROOT / "benchmarks").glob(pattern)):
         found |= json.loads(file.read_text())["workloads"]
@@ -48,17 +47,36 @@ def table(results: Results, columns: dict[str, Any]) -> str:
 
 
 def figure_of(method: str, key: str, form: str) -> Any:
-    return lambda methods: form.format(methods[method][key]) if key in methods[method] else ""
+    return lambda methods: form.format(methods[method][key]) if key in methods.get(method, ()) else ""
 
 
 def ratio_to(peer: str) -> Any:
-    return lambda methods: f"{methods[peer]['ms'] / methods['surestep']['ms']:.2f}×"
+    return lambda methods: (
+        f"{methods[peer]['ms'] / methods['surestep']['ms']:.2f}×" if peer in methods else ""
+    )
+
+
+def gib_of(method: str, key: str) -> Any:
+    return lambda methods: f"{methods[method][key] / 1024:.1f}" if method in methods else ""
+
+
+def beside_eager(results: Results, eager: str) -> str:
+    columns = {}
+    for method, label in (("surestep", ""), ("eager", f"{eager}: ")):
+        columns[f"{label}ms"] = figure_of(method, "ms", "{:.0f}")
+        columns[f"{label}GiB allocated"] = gib_of(method, "allocated_mib")
+        columns[f"{label}GiB reserved"] = gib_of(method, "peak_mib")
+    return table(results, columns | {f"Over {eager}": ratio_to("eager")})
 
 
 def tables(card: Results, cpu: Results) -> dict[str, str]:
     def across(key: str, form: str, methods: Any = tuple(LABELS)) -> dict[str, Any]:
         return {LABELS[method]: figure_of(method, key, form) for method in methods}
 
+    training, switching = (
+        {name: card[name] for name in card if name in kind} for kind in (TRAINING, SWITCHING)
+    )
+    card = {name: methods for name, methods in card.items() if name not in training | switching}
     ratios = {"Over torch.compile": ratio_to("compile"), "Over eager": ratio_to("eager")}
     starts = across("first_call_s", "{:.1f}", COLOURS) | {
         "surestep, warm cache": figure_of("surestep", "warm_first_call_s", "{:.1f}"),
@@ -71,6 +89,8 @@ def tables(card: Results, cpu: Results) -> dict[str, str]:
         "start": table(card, starts),
         "memory": table(card, across("peak_mib", "{:.0f}")),
         "distance": table(card, across("distance", "{:.2e}", COLOURS)),
+        "training": beside_eager(training, "diffusers"),
+        "switching": beside_eager(switching, "PEFT"),
         "cpu": table(cpu, on_cpu | {"Distance": figure_of("surestep", "distance", "{:.1e}")}),
     }
 

@@ -11,7 +11,7 @@ from surestep.bench.pipelines import build_pipeline
 from surestep.ops.selfcheck import distance
 
 pytestmark = [pytest.mark.gpu, pytest.mark.large, pytest.mark.filterwarnings("ignore:.*rerun in slices")]
-GIB = 2**30
+GIB, ROOMY = 2**30, 60
 
 
 @pytest.fixture(autouse=True)
@@ -26,7 +26,7 @@ def cap(monkeypatch):
         torch.cuda.reset_peak_memory_stats()
         torch.cuda.set_per_process_memory_fraction(min(1.0, gib * GIB / total))
 
-    cap(1000)
+    cap(ROOMY)
     yield cap
     print(f"peak {torch.cuda.max_memory_allocated() / GIB:.1f} GiB allocated")
     cap(1000)
@@ -87,7 +87,7 @@ def test_a_decoder_past_two_to_the_31_elements_agrees_with_diffusers(svd, cap):
     cap(22)
     banded = decode()
     assert "rerun in slices" in str(surestep.report(svd))
-    cap(1000)
+    cap(ROOMY)
     surestep.restore(svd)
     expected = decode()
     assert max(distance(whole, expected), distance(banded, expected)) < 1e-2
