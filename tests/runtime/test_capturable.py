@@ -119,3 +119,11 @@ def test_a_copy_keeps_the_declaration(duplicate):
 def test_only_classes_can_be_declared(mistake):
     with pytest.raises(surestep.SurestepError, match="takes classes"):
         Twins("sd15", capturable=mistake)
+
+
+def test_attributes_that_cannot_be_watched_are_refused():
+    class Slotted(AttnProcessor2_0):
+        __slots__ = ("gain",)
+
+    with pytest.raises(surestep.SurestepError, match="__slots__"):
+        Twins("sd15", capturable=Slotted)

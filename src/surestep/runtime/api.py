@@ -44,6 +44,11 @@ def accelerate(
     declared = tuple(capturable) if isinstance(capturable, Iterable) else (capturable,)
     if not all(isinstance(kind, type) for kind in declared):
         raise SurestepError(f"capturable takes classes of attention processor, not {capturable!r}")
+    for kind in declared:
+        if any(vars(base).get("__slots__") for base in kind.__mro__):
+            raise SurestepError(
+                f"{kind.__name__} cannot be capturable: a change to its __slots__ would be missed"
+            )
     forced_backend()
     ignored = (ignore,) if isinstance(ignore, str) else tuple(ignore)
     # Within a bare module, names start at its children.
