@@ -1,6 +1,6 @@
 """Tiny pipelines with the real block types and seeded random weights, built without a download.
 
-Every call returns a new pipeline with the same weights. Their VAEs scale by 2, and their own size is 32×32.
+Every call returns a new pipeline with the same weights. Their VAEs scale by 2, or by 8 if causal.
 """
 
 import json
@@ -18,6 +18,7 @@ from PIL import Image
 TEXT_WIDTH = 32
 WIDTHS = (32, 64)
 BETAS = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear", "steps_offset": 1}
+T5 = {"vocab_size": 32, "d_model": TEXT_WIDTH, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2}
 VOCABULARY = [
     "<|startoftext|>",
     "<|endoftext|>",
@@ -123,6 +124,104 @@ def svd() -> diffusers.StableVideoDiffusionPipeline:
     )
 
 
+def flux() -> diffusers.FluxPipeline:
+    with _seeded():
+        transformer = diffusers.FluxTransformer2DModel(
+            in_channels=16,
+            num_layers=1,
+            num_single_layers=1,
+            attention_head_dim=16,
+            num_attention_heads=2,
+            joint_attention_dim=TEXT_WIDTH,
+            pooled_projection_dim=TEXT_WIDTH,
+            axes_dims_rope=(4, 6, 6),
+            guidance_embeds=True,
+        )
+        pipe = diffusers.FluxPipeline(
+            transformer=transformer,
+            vae=_image_vae(shift_factor=0.1),
+            text_encoder=transformers.CLIPTextModel(_text_config()),
+            text_encoder_2=transformers.T5EncoderModel(transformers.T5Config(**T5)),
+            tokenizer=_tokenizer(),
+            tokenizer_2=_t5_tokenizer(),
+            scheduler=diffusers.FlowMatchEulerDiscreteScheduler(),
+        )
+    return _ready(pipe)
+
+
+def sd3() -> diffusers.StableDiffusion3Pipeline:
+    with _seeded():
+        transformer = diffusers.SD3Transformer2DModel(
+            sample_size=16,
+            in_channels=4,
+            out_channels=4,
+            num_layers=2,
+            attention_head_dim=16,
+            num_attention_heads=2,
+            joint_attention_dim=2 * TEXT_WIDTH,
+            caption_projection_dim=32,
+            pooled_projection_dim=2 * TEXT_WIDTH,
+        )
+        pipe = diffusers.StableDiffusion3Pipeline(
+            transformer=transformer,
+            vae=_image_vae(shift_factor=0.1),
+            text_encoder=transformers.CLIPTextModelWithProjection(_text_config()),
+            text_encoder_2=transformers.CLIPTextModelWithProjection(_text_config()),
+            text_encoder_3=transformers.T5EncoderModel(
+                transformers.T5Config(**T5 | {"d_model": 2 * TEXT_WIDTH})
+            ),
+            tokenizer=_tokenizer(),
+            tokenizer_2=_tokenizer(),
+            tokenizer_3=_t5_tokenizer(),
+            scheduler=diffusers.FlowMatchEulerDiscreteScheduler(),
+        )
+    return _ready(pipe)
+
+
+def wan() -> diffusers.WanPipeline:
+    """As 2.2, with one transformer for high noise and one for low."""
+    settings = {"num_attention_heads": 2, "attention_head_dim": 12, "num_layers": 1}
+    with _seeded():
+        first, second = (
+            diffusers.WanTransformer3DModel(**settings, text_dim=TEXT_WIDTH, ffn_dim=32) for _ in range(2)
+        )
+        pipe = diffusers.WanPipeline(
+            transformer=first,
+            transformer_2=second,
+            boundary_ratio=0.875,
+            vae=diffusers.AutoencoderKLWan(base_dim=4, dim_mult=[1, 2, 2, 2], num_res_blocks=1),
+            text_encoder=transformers.UMT5EncoderModel(transformers.UMT5Config(**T5)),
+            tokenizer=_t5_tokenizer(),
+            scheduler=diffusers.FlowMatchEulerDiscreteScheduler(),
+        )
+    return _ready(pipe)
+
+
+def cogvideox() -> diffusers.CogVideoXPipeline:
+    with _seeded():
+        transformer = diffusers.CogVideoXTransformer3DModel(
+            num_attention_heads=2,
+            attention_head_dim=16,
+            time_embed_dim=8,
+            text_embed_dim=TEXT_WIDTH,
+            num_layers=1,
+            sample_width=4,
+            sample_height=4,
+            sample_frames=9,
+            use_rotary_positional_embeddings=True,
+        )
+        pipe = diffusers.CogVideoXPipeline(
+            transformer=transformer,
+            vae=diffusers.AutoencoderKLCogVideoX(
+                block_out_channels=(8,) * 4, layers_per_block=1, norm_num_groups=2
+            ),
+            text_encoder=transformers.T5EncoderModel(transformers.T5Config(**T5)),
+            tokenizer=_t5_tokenizer(),
+            scheduler=diffusers.CogVideoXDDIMScheduler(),
+        )
+    return _ready(pipe)
+
+
 def draw(pipe: diffusers.DiffusionPipeline, side: int = 16) -> torch.Tensor:
     """From a prompt, or for a video from a picture, in two steps."""
     settings = {"height": side, "width": side, "num_inference_steps": 2, "output_type": "pt"}
@@ -158,12 +257,19 @@ def _text_unet(**settings: object) -> diffusers.UNet2DConditionModel:
     )
 
 
-def _image_vae() -> diffusers.AutoencoderKL:
+def _image_vae(**settings: object) -> diffusers.AutoencoderKL:
     return diffusers.AutoencoderKL(
         block_out_channels=WIDTHS,
         down_block_types=("DownEncoderBlock2D",) * 2,
         up_block_types=("UpDecoderBlock2D",) * 2,
+        **settings,
     )
+
+
+def _t5_tokenizer() -> object:
+    """One token a letter."""
+    pieces = ["<pad>", "</s>", "<unk>", "▁", *string.ascii_lowercase]
+    return transformers.T5Tokenizer(vocab=[(piece, 0.0) for piece in pieces], extra_ids=0)
 
 
 def _text_config() -> transformers.CLIPTextConfig:

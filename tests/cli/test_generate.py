@@ -2,6 +2,7 @@ import huggingface_hub
 import numpy as np
 import pytest
 import tiny_pipelines
+import torch
 from PIL import Image
 
 import surestep
@@ -12,7 +13,7 @@ from surestep.files import open_picture
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
-    for name in ("ddpm", "sd", "sdxl", "svd"):
+    for name in ("ddpm", "sd", "sdxl", "svd", "flux", "sd3", "wan", "cogvideox"):
         getattr(tiny_pipelines, name)().save_pretrained(folder / name)
     Image.radial_gradient("L").resize((48, 32)).save(folder / "start.png")
     return folder
@@ -43,7 +44,7 @@ def test_an_unconditional_model_gives_a_grid_that_follows_the_seed(command, mode
     assert surestep.report(loaded[0]).fast_calls == 2
 
 
-@pytest.mark.parametrize("name", ["sd", "sdxl"])
+@pytest.mark.parametrize("name", ["sd", "sdxl", "flux", "sd3"])
 @pytest.mark.parametrize("from_image", [False, True])
 def test_a_prompt_gives_a_picture_of_the_size_asked(name, from_image, command, models, loaded):
     start = ["--image", models / "start.png"] * from_image
@@ -62,6 +63,64 @@ def test_an_image_gives_a_video(command, models, loaded):
     with av.open("surestep.mp4") as video:
         assert [(frame.width, frame.height) for frame in video.decode(video=0)] == [(48, 32)] * 4
     assert surestep.report(loaded[0]).parts["unet"].fast_calls == 2
+
+
+@pytest.mark.parametrize(("name", "rate"), [("wan", 16), ("cogvideox", 8)])
+def test_a_prompt_gives_a_video_at_the_models_rate(name, rate, command, models):
+    av = pytest.importorskip("av")
+    options = ["--prompt", "a cat", "--size", "48x32", "--frames", 9, "--steps", 2]
+    status, _, errors = command("generate", models / name, *options)
+    assert status == 0 and "surestep:" not in errors
+    with av.open("surestep.mp4") as video:
+        assert video.streams.video[0].average_rate == rate
+        assert [(frame.width, frame.height) for frame in video.decode(video=0)] == [(48, 32)] * 9
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "saying"),
+    [
+        ("wan", "--frames 7", "made --frames 5, not 7"),
+        ("cogvideox", "--count 2", "made --count 1, not 2"),
+    ],
+)
+def test_what_a_pipeline_changes_of_the_request_is_said(name, options, saying, command, models):
+    words = ["--prompt", "a cat", "--size", "32x32", "--steps", 1, *options.split()]
+    status, _, errors = command("generate", models / name, *words)
+    assert status == 0 and saying in errors
+
+
+def test_a_size_that_the_pipeline_rounds_is_said(command, models, monkeypatch):
+    def load_with_the_real_scale(*args, load=loading.load):
+        pipe = load(*args)
+        pipe.vae_scale_factor = 8
+        return pipe
+
+    monkeypatch.setattr(loading, "load", load_with_the_real_scale)
+    status, _, errors = command("generate", models / "flux", "--prompt", "a", "--size", "40x32", "--steps", 1)
+    assert status == 0 and "made --size {}x{}, not 40x32".format(*Image.open("surestep.png").size) in errors
+
+
+@pytest.mark.parametrize("has_room", [True, False])
+@pytest.mark.parametrize(
+    ("name", "denoiser", "vae"),
+    [
+        ("sd", torch.float16, torch.float16),
+        ("flux", torch.bfloat16, torch.bfloat16),
+        ("wan", torch.bfloat16, torch.float32),
+    ],
+)
+def test_on_a_card_each_part_gets_its_type_and_is_offloaded_if_need_be(
+    name, denoiser, vae, has_room, models, monkeypatch
+):
+    kind, card, placed = loading.pipeline_class(str(models / name), False), torch.device("cuda", 1), []
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (2**30 if has_room else 2**10, 2**30))
+    monkeypatch.setattr(kind, "to", lambda pipe, device: placed.append(("whole", device)) or pipe)
+    monkeypatch.setattr(
+        kind, "enable_model_cpu_offload", lambda _, device: placed.append(("in turn", device))
+    )
+    pipe = loading.load(kind, str(models / name), card)
+    assert ((pipe.unet if name == "sd" else pipe.transformer).dtype, pipe.vae.dtype) == (denoiser, vae)
+    assert placed == [("whole" if has_room else "in turn", card)]
 
 
 @pytest.mark.parametrize("byte_order", "<>")

@@ -1,30 +1,17 @@
-"""`surestep generate`: its options, and the checks that need no model."""
+"""`surestep generate`: its options."""
 
-import re
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
+from surestep.cli.job_lists import read_jobs
 from surestep.cli.paths import require_writable
+from surestep.cli.request import Request, parse_size
 from surestep.errors import SurestepError
 from surestep.files import open_picture
 
 DEFAULT_MODEL = "google/ddpm-cifar10-32"
-
-
-@dataclass(frozen=True)
-class Request:
-    model: str
-    prompt: str | None
-    image: Any
-    steps: int | None
-    size: tuple[int, int] | None  # width, height
-    frames: int | None
-    seed: int
-    count: int | None
-    out: Path | None
 
 
 def generate(
@@ -38,29 +25,31 @@ def generate(
     frames: Annotated[int | None, typer.Option(help="Frames of a video.")] = None,
     seed: Annotated[int, typer.Option(help="The same seed gives the same picture.")] = 0,
     count: Annotated[int | None, typer.Option(help="Pictures or videos, laid out in a grid.")] = None,
-    out: Annotated[Path | None, typer.Option(help="Default: surestep.png or surestep.mp4.")] = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(help="Default: surestep.png or surestep.mp4. With --prompts a folder: surestep-out."),
+    ] = None,
+    prompts: Annotated[
+        Path | None, typer.Option(help="A job on each line: a prompt, or in a .jsonl file an object.")
+    ] = None,
 ) -> None:
     """Make pictures or a video with an accelerated pipeline."""
-    for name, number in (("steps", steps), ("frames", frames), ("count", count)):
-        if number is not None and number < 1:
-            raise SurestepError(f"--{name} must be at least 1, not {number}")
-    if not 0 <= seed < 2**63:
-        raise SurestepError(f"--seed must be from 0 to 2^63 - 1, not {seed}")
+    request = Request(model, prompt, image, steps, parse_size(size), frames, seed, count)
+    if image is not None:
+        open_picture(image)
+    if prompts is not None:
+        if prompt is not None:
+            raise SurestepError("give --prompt or --prompts, not both")
+        jobs = read_jobs(prompts, request)
+
+        from surestep.cli.jobs import run_jobs
+
+        run_jobs(model, jobs, out or Path("surestep-out"))
+        return
     if out is not None and out.suffix.lower() not in (".png", ".mp4"):
         raise SurestepError(f"cannot write {out}: name a .png or an .mp4 file")
     require_writable(out or Path("surestep.png"))
-    picture = None if image is None else open_picture(image)
-    request = Request(model, prompt, picture, steps, _parse_size(size), frames, seed, count, out)
 
     from surestep.cli.sampling import sample
 
-    print(f"Wrote {sample(request)}")
-
-
-def _parse_size(size: str | None) -> tuple[int, int] | None:
-    if size is None:
-        return None
-    match = re.fullmatch(r"([1-9][0-9]*)[xX×]([1-9][0-9]*)", size)
-    if match is None:
-        raise SurestepError(f"--size must be WIDTHxHEIGHT, such as 1024x576, not {size!r}")
-    return int(match[1]), int(match[2])
+    print(f"Wrote {sample(request, out)}")

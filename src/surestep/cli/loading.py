@@ -2,6 +2,8 @@
 
 import inspect
 import json
+import os
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,8 @@ import torch
 from surestep.errors import SurestepError, one_line
 
 _UNCONDITIONAL = ("DDPMPipeline", "DDIMPipeline")
+# Of the card's free memory. The rest is for activations.
+_WEIGHTS_SHARE = 0.8
 
 
 def pipeline_class(model: str, from_image: bool) -> Any:
@@ -29,13 +33,44 @@ def parameters_of(kind: Any) -> dict[str, inspect.Parameter]:
     return dict(inspect.signature(kind.__call__).parameters)
 
 
-def load(kind: Any, model: str) -> Any:
-    device, dtype = ("cuda", torch.float16) if torch.cuda.is_available() else ("cpu", torch.float32)
+def own_device() -> torch.device:
+    """Under torchrun each process takes the card of its number."""
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    cards, processes = torch.cuda.device_count(), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if processes > cards:
+        raise SurestepError(
+            f"{processes} processes were started on {cards} cards; use --nproc_per_node={cards}"
+        )
+    torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def load(kind: Any, model: str, device: torch.device) -> Any:
+    dtype = _card_dtypes(_read_index(model)) if device.type == "cuda" else torch.float32
     try:
         pipe = kind.from_pretrained(model, dtype=dtype, variant=_only_variant(model))
     except (OSError, ValueError) as error:
         raise SurestepError(f"cannot load {model}: {one_line(error)}") from error
+    if device.type == "cuda" and _bytes_of(pipe) > _WEIGHTS_SHARE * torch.cuda.mem_get_info(device)[0]:
+        print("surestep: the card is too small for all parts at once, so they take turns", file=sys.stderr)
+        pipe.enable_model_cpu_offload(device=device)
+        return pipe
     return pipe.to(device)
+
+
+def _card_dtypes(index: dict[str, Any]) -> Any:
+    """Transformers are trained in bf16, and overflow fp16. Wan's makers run its VAE in fp32."""
+    if "transformer" not in index:
+        return torch.float16
+    if "AutoencoderKLWan" in index.get("vae", ()):
+        return {"default": torch.bfloat16, "vae": torch.float32}
+    return torch.bfloat16
+
+
+def _bytes_of(pipe: Any) -> int:
+    parts = (part for part in pipe.components.values() if isinstance(part, torch.nn.Module))
+    return sum(weight.nbytes for part in parts for weight in part.parameters())
 
 
 def _only_variant(model: str) -> str | None:

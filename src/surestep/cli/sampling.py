@@ -1,6 +1,7 @@
 """Turn a request into a pipeline's arguments, run it, and write the result."""
 
 import importlib.util
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,10 @@ from PIL import ImageOps
 
 import surestep
 from surestep.cli import loading, writing
-from surestep.cli.generate import Request
 from surestep.cli.paths import require_writable
+from surestep.cli.request import Request
 from surestep.errors import SurestepError, one_line
+from surestep.files import open_picture
 
 _UNCONDITIONAL_STEPS, _UNCONDITIONAL_COUNT = 20, 16
 _COUNTS = ("batch_size", "num_images_per_prompt", "num_videos_per_prompt")
@@ -19,26 +21,46 @@ _FRAMES_DECODED_AT_ONCE = 8
 _SIZE_STEP = 8
 
 
-def sample(request: Request) -> Path:
+def sample(request: Request, out: Path | None) -> Path:
     kind = loading.pipeline_class(request.model, from_image=request.image is not None)
-    arguments = _arguments(request, kind)
-    is_video = "num_frames" in loading.parameters_of(kind)
-    out = _output_path(request.out, is_video)
-    pipe = surestep.accelerate(loading.load(kind, request.model))
+    arguments = arguments_for(request, kind)
+    out = out or Path(f"surestep{suffix_of(kind)}")
+    require_output(out, kind)
+    pipe = surestep.accelerate(loading.load(kind, request.model, loading.own_device()))
+    write(pipe, draw(pipe, request, arguments), out)
+    return out
+
+
+def draw(pipe: Any, request: Request, arguments: dict[str, Any]) -> Any:
+    """A list of pictures, or of videos that are lists of them."""
     try:
         result = pipe(**arguments)
     except torch.OutOfMemoryError as error:
         raise SurestepError("the card ran out of memory: lower --size, --frames or --count") from error
     except ValueError as error:  # How pipelines reject their arguments.
-        raise SurestepError(f"{kind.__name__} refused the request: {one_line(error)}") from error
-    if is_video:
-        writing.write_video(result.frames, out)
+        raise SurestepError(f"{type(pipe).__name__} refused the request: {one_line(error)}") from error
+    is_video = _makes_video(type(pipe))
+    clips = result.frames if is_video else [[picture] for picture in result.images]
+    # Some pipelines round a size or a length, or ignore the count, and say nothing.
+    for option, asked, made in (
+        ("size", request.size and "{}x{}".format(*request.size), "{}x{}".format(*clips[0][0].size)),
+        ("frames", request.frames, len(clips[0])),
+        ("count", request.count, len(clips)),
+    ):
+        if asked not in (None, made):
+            print(f"surestep: {type(pipe).__name__} made --{option} {made}, not {asked}", file=sys.stderr)
+    return clips if is_video else result.images
+
+
+def write(pipe: Any, results: Any, path: Path) -> None:
+    if _makes_video(type(pipe)):
+        writing.write_video(results, path, _frames_a_second(pipe))
     else:
-        writing.write_pictures(result.images, out)
-    return out
+        writing.write_pictures(results, path)
 
 
-def _arguments(request: Request, kind: Any) -> dict[str, Any]:
+def arguments_for(request: Request, kind: Any) -> dict[str, Any]:
+    image = None if request.image is None else open_picture(request.image)
     takes = loading.parameters_of(kind)
     arguments: dict[str, Any] = {
         "generator": torch.Generator().manual_seed(request.seed),
@@ -55,7 +77,7 @@ def _arguments(request: Request, kind: Any) -> dict[str, Any]:
                 raise SurestepError(f"{request.model} is a {kind.__name__}, which takes no --{option}")
             arguments[name] = value
 
-    for name, value in (("prompt", request.prompt), ("image", request.image)):
+    for name, value in (("prompt", request.prompt), ("image", image)):
         give(name, name, value)
         if value is None and name in takes:
             raise SurestepError(f"{request.model} needs --{name}")
@@ -64,22 +86,36 @@ def _arguments(request: Request, kind: Any) -> dict[str, Any]:
     give("count", next((name for name in _COUNTS if name in takes), _COUNTS[0]), request.count)
     if request.size is not None:
         width, height = request.size
-        if request.image is None or "width" in takes:
+        if image is None or "width" in takes:
             give("size", "width", width)
             give("size", "height", height)
         if width % _SIZE_STEP or height % _SIZE_STEP:
             raise SurestepError(f"--size must be in multiples of {_SIZE_STEP}, not {width}x{height}")
-        if request.image is not None:
-            arguments["image"] = ImageOps.fit(request.image, request.size)
+        if image is not None:
+            arguments["image"] = ImageOps.fit(image, request.size)
     return arguments
 
 
-def _output_path(out: Path | None, is_video: bool) -> Path:
-    suffix, product = (".mp4", "a video") if is_video else (".png", "pictures")
-    out = out or Path(f"surestep{suffix}")
-    if out.suffix.lower() != suffix:
-        raise SurestepError(f"cannot write {out}: this model makes {product}; name a {suffix} file")
-    if is_video and importlib.util.find_spec("av") is None:
+def suffix_of(kind: Any) -> str:
+    return ".mp4" if _makes_video(kind) else ".png"
+
+
+def require_output(out: Path, kind: Any) -> None:
+    if out.suffix.lower() != suffix_of(kind):
+        product = "a video" if _makes_video(kind) else "pictures"
+        raise SurestepError(f"cannot write {out}: this model makes {product}; name a {suffix_of(kind)} file")
+    if _makes_video(kind) and importlib.util.find_spec("av") is None:
         raise SurestepError("writing a video needs PyAV: pip install av")
     require_writable(out)
-    return out
+
+
+def _makes_video(kind: Any) -> bool:
+    return "num_frames" in loading.parameters_of(kind)
+
+
+def _frames_a_second(pipe: Any) -> int:
+    """What the model was trained on. A pipeline does not say."""
+    name = type(pipe).__name__
+    if name.startswith("Wan"):
+        return 24 if pipe.config.get("expand_timesteps") else 16  # That marks Wan 2.2's 5B model.
+    return 8 if name.startswith("CogVideoX") else 7  # SVD is conditioned on 7 by default.

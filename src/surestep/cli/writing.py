@@ -9,20 +9,18 @@ from PIL import Image
 
 from surestep.errors import SurestepError
 
-_FRAMES_A_SECOND = 7  # what SVD is conditioned on by default
-
 
 def write_pictures(pictures: Sequence[Image.Image], path: Path) -> None:
     with _writing(path):
         _grid(pictures).save(path, "PNG")
 
 
-def write_video(videos: Sequence[Sequence[Image.Image]], path: Path) -> None:
+def write_video(videos: Sequence[Sequence[Image.Image]], path: Path, frames_a_second: int) -> None:
     import av
 
     frames = [_grid(moment) for moment in zip(*videos, strict=True)]
     with _writing(path), path.open("wb") as file, av.open(file, "w", format="mp4") as container:
-        stream = container.add_stream("libx264", rate=_FRAMES_A_SECOND, options={"crf": "17"})
+        stream = container.add_stream("libx264", rate=frames_a_second, options={"crf": "17"})
         stream.width, stream.height = frames[0].size
         stream.pix_fmt = "yuv420p"
         for frame in frames:
