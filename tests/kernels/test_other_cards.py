@@ -10,8 +10,8 @@ import pytest
 
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227}
 EVERYWHERE = {"moments", "merge_moments", "affine", "layer_norm", "gate", "attention", "softmax"}
-EVERYWHERE |= {"phase_filters", "weave", "small_norm", "modulate", "modulation_sums", "unmodulate"}
-ON_HOPPER = {"conv", "coarsen", "geglu"}
+EVERYWHERE |= {"phase_filters", "weave", "coarsen", "small_norm", "modulate", "modulation_sums", "unmodulate"}
+ON_HOPPER = {"conv", "geglu"}
 
 
 @pytest.mark.parametrize("capability", SHARED_KIB)

@@ -8,13 +8,16 @@ import warnings
 import pytest
 import tiny_pipelines
 import torch
+from tiny_models import noise
 from tiny_pipelines import draw
+from tiny_vaes import build_vae
 
 import surestep
 from surestep import support
 from surestep.ops import backend
 from surestep.ops.selfcheck import distance
 from surestep.runtime import probe
+from surestep.sliced import vetting
 
 
 @pytest.fixture
@@ -89,6 +92,27 @@ def test_a_really_broken_machine_costs_one_warning(fault, tmp_path):
         for file in cache.rglob("*.cubin" if fault == "corrupt kernels" else "*.*"):
             file.write_bytes(b"damaged" * 100)
     assert count_warnings() == 1
+
+
+@pytest.mark.parametrize("fault", ["failed with .*no compiler", "is off by"])
+def test_training_without_sound_kernels_costs_one_warning(fault, new_machine, monkeypatch):
+    def launch(kernel, device, programs, buffers, *args, **kwargs):
+        if "compiler" in fault:
+            raise RuntimeError("no compiler")
+        buffers[-1].fill_(1)
+
+    def gradient(vae):
+        clip = noise(1, 3, 9, 16, 16).to(new_machine).requires_grad_()
+        with torch.enable_grad():
+            return torch.autograd.grad(vae(clip).sample.square().sum(), clip)[0]
+
+    monkeypatch.setattr("surestep.kernels.launch.Kernel.__call__", launch)
+    monkeypatch.setattr(vetting, "_vet", vetting._vet.__wrapped__)
+    vae = build_vae("cogvideox").to(new_machine)
+    expected = gradient(vae)
+    with pytest.warns(UserWarning, match=f"runs on PyTorch's operations: .*{fault}") as caught:
+        assert distance(gradient(surestep.low_memory(vae)), expected) < 1e-3
+    assert len(caught) == 1
 
 
 def test_a_card_older_than_ampere_takes_the_pytorch_forms(monkeypatch):

@@ -1,6 +1,6 @@
 """Check each kernel against its PyTorch form in float64, on this machine."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -65,18 +65,27 @@ _CASES: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
         [_PICTURE, (64, 64, 3, 1, 1), (64,)],
     ),
     "upsampling": (lambda x, w, g: _normed(ops.upsample_conv(x, w, g), g), [_PICTURE, _FILTER, (128,)]),
-    "modulation, for training": (_modulated, [_CLIP, _CLIP, (2, 2, 3, 2, 3, 64)]),
+    "statistics of a clip": (
+        lambda x: torch.cat(ops.group_statistics(ops.take_moments(x), 64, 8)),
+        [_PICTURE],
+    ),
+    "modulation of a clip": (_modulated, [_CLIP, _CLIP, (2, 2, 3, 2, 3, 64)]),
     "GEGLU": (ops.geglu, [(70, 64), (144, 64), (144,)]),
     "gate": (ops.gate, [_TOKENS]),
     "attention to a prompt": (partial(ops.attention, heads=2, few_keys=True), [_TOKENS] * 3),
     "attention over frames": (partial(ops.attention, heads=1, lanes=5), [_TOKENS] * 3),
     "wide attention": (partial(ops.attention, heads=1), [(1, 19, 512)] * 3),
 }
+FOR_TRAINING = ("statistics of a clip", "modulation of a clip")
 
 
-def check_kernels(device: torch.device, dtypes: tuple[torch.dtype, ...]) -> Iterator[KernelCheck]:
+def check_kernels(
+    device: torch.device, dtypes: tuple[torch.dtype, ...], names: Iterable[str] = ()
+) -> Iterator[KernelCheck]:
+    """Those named, or all."""
     generator = torch.Generator().manual_seed(0)
-    for name, (function, shapes) in _CASES.items():
+    for name in names or _CASES:
+        function, shapes = _CASES[name]
         for dtype in dtypes:
             inputs = [torch.randn(shape, generator=generator).to(dtype) for shape in shapes]
             try:
