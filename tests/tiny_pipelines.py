@@ -3,6 +3,8 @@
 Every call returns a new pipeline with the same weights. Their VAEs scale by 2, or by 8 if causal.
 """
 
+from __future__ import annotations  # The old stacks lack some of the classes.
+
 import json
 import string
 import tempfile

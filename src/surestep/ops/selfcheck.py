@@ -50,7 +50,7 @@ _CLIP = (2, 3, 4, 6, 64)
 _PICTURE, _FILTER, _TOKENS = (2, 5, 7, 64), (128, 64, 3, 3), (2, 35, 64)
 _CASES: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
     "group norm": (lambda x, g: _normed(ops.Picture(x), g), [_PICTURE, (64,)]),
-    "group norm of small pictures": (
+    "group norm in one launch": (
         small_pictures(True)(lambda x, g: _normed(ops.Picture(x), g)),
         [_PICTURE, (64,)],
     ),
