@@ -35,11 +35,11 @@ def generate(
 ) -> None:
     """Make pictures or a video with an accelerated pipeline."""
     request = Request(model, prompt, image, steps, parse_size(size), frames, seed, count)
-    if image is not None:
-        open_picture(image)
     if prompts is not None:
         if prompt is not None:
             raise SurestepError("give --prompt or --prompts, not both")
+        if image is not None:  # Or every job would report it.
+            open_picture(image)
         jobs = read_jobs(prompts, request)
 
         from surestep.cli.jobs import run_jobs

@@ -11,7 +11,9 @@ import diffusers
 import huggingface_hub
 import torch
 
+from surestep.cards import take_card
 from surestep.errors import SurestepError, one_line
+from surestep.runtime.names import parts_of
 
 _UNCONDITIONAL = ("DDPMPipeline", "DDIMPipeline")
 # Of the card's free memory. The rest is for activations.
@@ -37,13 +39,7 @@ def own_device() -> torch.device:
     """Under torchrun each process takes the card of its number."""
     if not torch.cuda.is_available():
         return torch.device("cpu")
-    cards, processes = torch.cuda.device_count(), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    if processes > cards:
-        raise SurestepError(
-            f"{processes} processes were started on {cards} cards; use --nproc_per_node={cards}"
-        )
-    torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
-    return torch.device("cuda", torch.cuda.current_device())
+    return take_card(int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
 def load(kind: Any, model: str, device: torch.device) -> Any:
@@ -69,8 +65,7 @@ def _card_dtypes(index: dict[str, Any]) -> Any:
 
 
 def _bytes_of(pipe: Any) -> int:
-    parts = (part for part in pipe.components.values() if isinstance(part, torch.nn.Module))
-    return sum(weight.nbytes for part in parts for weight in part.parameters())
+    return sum(weight.nbytes for part in parts_of(pipe).values() for weight in part.parameters())
 
 
 def _only_variant(model: str) -> str | None:

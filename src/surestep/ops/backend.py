@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
@@ -62,9 +63,10 @@ def why_no_kernels(device: torch.device) -> str | None:
 
 
 def give_up_kernels(device: torch.device, reason: str) -> None:
-    """For the rest of the process."""
+    """For the rest of the process, with a warning."""
     kernel_failures[device] = reason
     _why_no_kernels.cache_clear()
+    warnings.warn(f"surestep runs on PyTorch's operations: {reason}", stacklevel=1)
 
 
 def kernels_for(x: Tensor, *others: Tensor | None) -> Any:

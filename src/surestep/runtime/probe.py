@@ -68,10 +68,7 @@ def distrusted(
             failures = {key: trials[key] for key, why in verdicts.items() if why}
             blamed = _failing_only_on_kernels(failures, device, dtype)
         if blamed is not None:
-            give_up_kernels(
-                device, why := f"with the kernels, {trials[blamed].kind.__name__} {verdicts[blamed]}"
-            )
-            warnings.warn(f"surestep runs on PyTorch's operations: {why}", stacklevel=1)
+            give_up_kernels(device, f"with the kernels, {trials[blamed].kind.__name__} {verdicts[blamed]}")
             return distrusted(rewrites, device, dtype)
         _verdicts.update(verdicts)
         if failed := {trials[key].kind.__name__: why for key, why in verdicts.items() if why}:

@@ -1,6 +1,5 @@
 """Check the trainer's kernels before their first use, so that a faulty machine loses only speed."""
 
-import warnings
 from functools import cache
 
 import torch
@@ -22,5 +21,4 @@ def _vet(device: torch.device, dtype: torch.dtype) -> None:
         )
     if failed is not None:
         fault = f"failed with {failed.error}" if failed.error else f"is off by {failed.distance:.1e}"
-        give_up_kernels(device, why := f"the kernel for the {failed.name} {fault}")
-        warnings.warn(f"surestep runs on PyTorch's operations: {why}", stacklevel=1)
+        give_up_kernels(device, f"the kernel for the {failed.name} {fault}")

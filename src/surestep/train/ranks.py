@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from surestep.cards import take_card
 from surestep.errors import SurestepError
 from surestep.train.config.settings import TrainerSettings
 
@@ -65,7 +66,7 @@ def joined(trainer: TrainerSettings, say: Callable[[str], None]) -> Iterator[Ran
     count, rank = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0))
     on_this_node = int(os.environ.get("LOCAL_WORLD_SIZE", count))
     listed = _listed_cards(trainer.devices if trainer.gpus is None else trainer.gpus)
-    device = _choose_device(listed, on_this_node)
+    device = take_card(on_this_node, listed) if torch.cuda.device_count() else torch.device("cpu")
     if listed and (len(listed) != on_this_node or max(listed) >= torch.cuda.device_count()):
         say(
             f"gpus lists {len(listed)} cards and this machine has {torch.cuda.device_count()}. The launcher "
@@ -73,8 +74,6 @@ def joined(trainer: TrainerSettings, say: Callable[[str], None]) -> Iterator[Ran
         )
     if trainer.num_nodes != count // on_this_node:
         say(f"num_nodes is {trainer.num_nodes}, but the launcher started {count // on_this_node}.")
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
     if count > 1:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     try:
@@ -96,19 +95,6 @@ def _listed_cards(gpus: Any) -> list[int]:
         return list(range(int(gpus)))
     except (TypeError, ValueError) as error:
         raise SurestepError(f'gpus must be a count or a list like "0,1", not {gpus}') from error
-
-
-def _choose_device(listed: list[int], on_this_node: int) -> torch.device:
-    cards = torch.cuda.device_count()
-    if not cards:
-        return torch.device("cpu")
-    if on_this_node > cards:
-        raise SurestepError(
-            f"{on_this_node} processes were started on {cards} cards; use --nproc_per_node={cards}"
-        )
-    present = [card for card in listed if 0 <= card < cards]
-    local_rank = int(os.environ.get("LOCAL_RANK", 0))
-    return torch.device("cuda", present[local_rank] if len(present) >= on_this_node else local_rank)
 
 
 def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
