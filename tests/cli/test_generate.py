@@ -1,3 +1,4 @@
+import diffusers
 import huggingface_hub
 import numpy as np
 import pytest
@@ -161,12 +162,33 @@ def test_a_bad_request_gets_one_line_before_any_loading(words, saying, assert_re
     assert loaded == []
 
 
+@pytest.mark.parametrize("is_downloaded", [True, False])
+def test_a_downloaded_model_does_not_need_the_hub(is_downloaded, command, models, monkeypatch):
+    def hub(path, *, local_files_only=False):
+        if not (local_files_only and is_downloaded):
+            raise (FileNotFoundError if local_files_only else RuntimeError)("the connection dropped")
+        return path
+
+    monkeypatch.setattr(
+        huggingface_hub, "hf_hub_download", lambda _, name, **options: hub(models / "ddpm" / name, **options)
+    )
+    monkeypatch.setattr(
+        diffusers.DDIMPipeline, "download", lambda _, **options: hub(models / "ddpm", **options)
+    )
+    status, _, errors = command("generate", "someone/model", "--count", 1, "--steps", 1)
+    assert (status, "RuntimeError: the connection dropped" in errors) == (
+        1 - is_downloaded,
+        not is_downloaded,
+    )
+
+
 def test_the_default_model_draws_pictures(command, loaded):
     try:
-        huggingface_hub.hf_hub_download("google/ddpm-cifar10-32", "model_index.json")
+        diffusers.DDIMPipeline.download("google/ddpm-cifar10-32")
     except Exception as error:
         pytest.skip(f"the Hub cannot be reached: {type(error).__name__}")
-    assert command("generate", "--count", 4, "--steps", 10)[0] == 0
+    status, _, errors = command("generate", "--count", 4, "--steps", 10)
+    assert status == 0, errors
     grid = pixels("surestep.png").astype(float)
     # Unlike noise, a picture changes little from one pixel to the next.
     assert np.abs(np.diff(grid, axis=1)).mean() < 0.5 * grid.std()

@@ -4,6 +4,9 @@ import inspect
 import json
 import os
 import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -44,8 +47,9 @@ def own_device() -> torch.device:
 
 def load(kind: Any, model: str, device: torch.device) -> Any:
     dtype = _card_dtypes(_read_index(model)) if device.type == "cuda" else torch.float32
+    folder = model if Path(model).exists() else _fetch(partial(kind.download, model), f"cannot load {model}")
     try:
-        pipe = kind.from_pretrained(model, dtype=dtype, variant=_only_variant(model))
+        pipe = kind.from_pretrained(folder, dtype=dtype, variant=_only_variant(model))
     except (OSError, ValueError) as error:
         raise SurestepError(f"cannot load {model}: {one_line(error)}") from error
     if device.type == "cuda" and _bytes_of(pipe) > _WEIGHTS_SHARE * torch.cuda.mem_get_info(device)[0]:
@@ -74,18 +78,24 @@ def _only_variant(model: str) -> str | None:
     return "fp16" if names and all(".fp16" in name for name in names) else None
 
 
+def _fetch(download: Callable[..., Any], problem: str) -> Any:
+    """A copy on the disk serves however the Hub fails. The libraries turn to it only after some failures."""
+    try:
+        return download()
+    except Exception as error:  # The Hub's errors have no base in common.
+        with suppress(Exception):
+            return download(local_files_only=True)
+        raise SurestepError(f"{problem}; the Hub gave {one_line(error)}") from error
+
+
 def _read_index(model: str) -> dict[str, Any]:
     if Path(model).exists():
         index = Path(model, "model_index.json")
         if not index.is_file():
             raise SurestepError(f"{model} is no diffusers pipeline: that is a folder with a model_index.json")
     else:
-        try:
-            index = Path(huggingface_hub.hf_hub_download(model, "model_index.json"))
-        except Exception as error:  # The Hub's errors have no base in common.
-            raise SurestepError(
-                f"no model {model}: it is not a folder, and the Hub gave {type(error).__name__}"
-            ) from error
+        download = partial(huggingface_hub.hf_hub_download, model, "model_index.json")
+        index = Path(_fetch(download, f"no model {model}: it is not a folder"))
     try:
         return dict(json.loads(index.read_text(encoding="utf-8")))
     except (OSError, TypeError, ValueError) as error:
