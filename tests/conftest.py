@@ -66,6 +66,13 @@ def keep_masks_boolean(monkeypatch):
 
 
 @pytest.fixture
+def uncompiled():
+    """For tests of other things: torch.compile takes half a minute for each kind of block."""
+    with torch.compiler.set_stance("force_eager"):
+        yield
+
+
+@pytest.fixture
 def launches(monkeypatch):
     """The names of the kernels launched so far."""
     from surestep.kernels.launch import Kernel

@@ -182,7 +182,7 @@ def sd3() -> diffusers.StableDiffusion3Pipeline:
 
 def wan() -> diffusers.WanPipeline:
     """As 2.2, with one transformer for high noise and one for low."""
-    settings = {"num_attention_heads": 2, "attention_head_dim": 12, "num_layers": 1}
+    settings = {"num_attention_heads": 2, "attention_head_dim": 12, "num_layers": 2}
     with _seeded():
         first, second = (
             diffusers.WanTransformer3DModel(**settings, text_dim=TEXT_WIDTH, ffn_dim=32) for _ in range(2)

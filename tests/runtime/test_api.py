@@ -83,7 +83,9 @@ def test_the_report_names_what_was_left_alone():
     assert "no rewrite for Linear" in str(surestep.report(surestep.accelerate(torch.nn.Linear(2, 2))))
 
 
-@pytest.mark.parametrize("options", [{"graphs": "yes"}, {"fp8": True}, {"step_cache": 3}])
+@pytest.mark.parametrize(
+    "options", [{"graphs": "yes"}, {"fp8": True}, *({"step_cache": bad} for bad in (0, -1, True, 2.0, "3"))]
+)
 def test_bad_options_raise(options):
     with pytest.raises(surestep.SurestepError, match=next(iter(options))):
         surestep.accelerate(torch.nn.Linear(2, 2), **options)

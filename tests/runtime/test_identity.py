@@ -164,13 +164,15 @@ OPTIONS = {"ignored": ("a",), "graphs": "auto", "strict": True}
         ("surestep.sliced.patches:SlicedMethod", 1, (torch.nn.Identity, "decoder.forward")),
         ("surestep.runtime.attachment:ModelForward", 1, (OPTIONS,)),
         ("surestep.runtime.attachment:ModelForward", 2, (OPTIONS | {"capturable": (object,)},)),
+        ("surestep.runtime.attachment:ModelForward", 3, (OPTIONS | {"capturable": (), "step_cache": 3},)),
     ],
 )
 def test_what_pickles_of_each_format_hold_can_still_be_built(path, version, arguments):
     layer = torch.nn.Identity()
     forward = pkgutil.resolve_name(path)(layer, version, *arguments)
-    completed = ({"capturable": ()} | value if isinstance(value, dict) else value for value in arguments)
-    assert forward.__reduce__()[1] == (layer, 2, *completed)
+    defaults = {"capturable": (), "step_cache": None}
+    completed = (defaults | value if isinstance(value, dict) else value for value in arguments)
+    assert forward.__reduce__()[1] == (layer, 3, *completed)
 
 
 def test_torch_compile_traces_the_original_forward():

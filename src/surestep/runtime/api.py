@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Iterable
+from numbers import Integral
 from typing import Literal, TypeVar
 
 from torch import nn
@@ -32,15 +33,20 @@ def accelerate(
     `ignore` names parts to leave alone, such as `"vae"` or `["text_encoder", "vae.encoder"]`. `graphs` says
     when to use CUDA graphs: `"auto"` does where launches dominate. `strict` raises where the default would
     fall back to diffusers' own code. `capturable` names your own classes of attention processor that a graph
-    may replay: they only compute, from their arguments and their own attributes. `fp8` and `step_cache` are
-    reserved, and raise if set.
+    may replay: they only compute, from their arguments and their own attributes. `step_cache=3` runs the
+    whole denoiser only at every third step, which changes the picture. `fp8` is reserved, and raises if set.
     """
     if os.environ.get("SURESTEP_DISABLE", "") not in ("", "0"):
         return target
     if graphs != "auto" and not isinstance(graphs, bool):
         raise SurestepError(f'graphs must be "auto", True or False, not {graphs!r}')
-    if fp8 or step_cache is not None:
-        raise SurestepError("this release has neither fp8 nor step_cache")
+    if fp8:
+        raise SurestepError("this release has no fp8")
+    if step_cache is not None and (
+        isinstance(step_cache, bool) or not isinstance(step_cache, Integral) or step_cache < 1
+    ):
+        raise SurestepError(f"step_cache must be None or a whole number from 1, not {step_cache!r}")
+    interval = int(step_cache) if step_cache and step_cache > 1 else None
     declared = tuple(capturable) if isinstance(capturable, Iterable) else (capturable,)
     if not all(isinstance(kind, type) for kind in declared):
         raise SurestepError(f"capturable takes classes of attention processor, not {capturable!r}")
@@ -69,7 +75,7 @@ def accelerate(
                 continue
             prefix = f"{name}." if name else ""
             inner = tuple(other.removeprefix(prefix) for other in ignored if other.startswith(prefix))
-            if not attachment.attach(model, Options(inner, graphs, strict, declared)) and strict:
+            if not attachment.attach(model, Options(inner, graphs, strict, declared, interval)) and strict:
                 raise SurestepError(f"strict mode: {name or 'the model'} has a replaced forward")
     pictures.attach(target)
     return target

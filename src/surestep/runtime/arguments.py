@@ -46,6 +46,16 @@ def describe(value: Any) -> tuple[Any, ...]:
     raise TypeError(f"was given a {type(value).__name__}")
 
 
+def is_all_floats(value: Any) -> bool:
+    """Whether its tensors are all floating, and it has no object that may hide state."""
+    try:
+        describe(dict(value) if isinstance(value, BaseOutput) else value)
+    except TypeError:
+        return False
+    tensors = tensors_in(value)
+    return bool(tensors) and all(map(Tensor.is_floating_point, tensors))
+
+
 def largest_magnitudes(value: Any) -> Tensor:
     """One number for each floating tensor, finite only if all of that tensor is."""
     tensors = [tensor for tensor in tensors_in(value) if tensor.is_floating_point() and tensor.numel()]

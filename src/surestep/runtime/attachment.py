@@ -9,7 +9,7 @@ from torch import nn
 
 from surestep.blocks import is_block
 from surestep.runtime import layout, patching
-from surestep.runtime.conventions import MODELS
+from surestep.runtime.conventions import MODELS, is_transformer
 from surestep.runtime.engine import Engine
 from surestep.runtime.ledger import Options
 from surestep.runtime.names import join_names
@@ -79,7 +79,7 @@ def detach(model: nn.Module) -> None:
 
 
 def _known_models(module: nn.Module, name: str) -> Iterator[tuple[str, nn.Module]]:
-    if isinstance(module, MODELS):
+    if isinstance(module, MODELS) or is_transformer(module):
         yield name, module
     elif not _is_compiled(module):
         for child_name, child in module.named_children():

@@ -5,11 +5,20 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from diffusers import ControlNetModel, UNet2DConditionModel, UNet2DModel, UNetSpatioTemporalConditionModel
+from diffusers import (
+    ControlNetModel,
+    SD3Transformer2DModel,
+    UNet2DConditionModel,
+    UNet2DModel,
+    UNetSpatioTemporalConditionModel,
+)
 from diffusers.models.autoencoders.autoencoder_kl_temporal_decoder import TemporalDecoder
 from diffusers.models.autoencoders.vae import Decoder, Encoder
+from diffusers.models.cache_utils import CacheMixin
 from diffusers.utils import USE_PEFT_BACKEND, scale_lora_layers, unscale_lora_layers
 from torch import Tensor, nn
+
+from surestep.runtime import arguments
 
 DENOISERS = (UNet2DModel, UNet2DConditionModel, ControlNetModel, UNetSpatioTemporalConditionModel)
 MODELS = (*DENOISERS, Encoder, Decoder, TemporalDecoder)
@@ -17,6 +26,35 @@ MODELS = (*DENOISERS, Encoder, Decoder, TemporalDecoder)
 # Four guided SDXL pictures of 1024². Beyond it the card is the bottleneck, and a graph only holds memory.
 _MOST_LAUNCH_BOUND_POSITIONS = 8 * 128 * 128
 _LARGEST_SMALL_SIDE = 32
+
+
+def is_transformer(model: nn.Module) -> bool:
+    """Or any other model that has no rewrites but declares repeated blocks."""
+    if isinstance(model, MODELS) or hasattr(type(model), "decode"):  # A VAE's `forward` is never called.
+        return False
+    return isinstance(model, CacheMixin | SD3Transformer2DModel) or bool(
+        getattr(model, "_repeated_blocks", None)
+    )
+
+
+def is_denoiser(model: nn.Module) -> bool:
+    return isinstance(model, DENOISERS) or is_transformer(model)
+
+
+def why_calls_matter(model: nn.Module, named: dict[str, Any]) -> str | None:
+    """Why a transformer's call may be neither skipped nor repeated."""
+    for name, value in named.items():
+        if "cache" in name and value is not None and value is not False:
+            return f"was given a {name}"
+    for module in model.modules():
+        hooks = getattr(vars(module).get("_diffusers_hook"), "hooks", {})
+        if any(hook._is_stateful for hook in hooks.values()):
+            return "has one of diffusers' caches"
+    try:
+        arguments.describe(named)
+    except TypeError as error:
+        return str(error)
+    return None
 
 
 def launches_dominate(model: nn.Module, named: dict[str, Any]) -> bool:
@@ -48,7 +86,7 @@ def timestep_as_tensor(model: nn.Module, named: dict[str, Any]) -> None:
 
 def take_output_scale(model: nn.Module, named: dict[str, Any]) -> float:
     """Remove a ControlNet's strength, which only multiplies its outputs."""
-    if _has_forward_of(model, ControlNetModel) and isinstance(named.get("conditioning_scale"), int | float):
+    if has_forward_of(model, ControlNetModel) and isinstance(named.get("conditioning_scale"), int | float):
         return float(named.pop("conditioning_scale"))
     return 1.0
 
@@ -57,7 +95,7 @@ def take_output_scale(model: nn.Module, named: dict[str, Any]) -> float:
 def lora_scale_applied(model: nn.Module, kwargs: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """Do what the model's forward does with a LoRA scale, but around it, where a graph can see the result."""
     extras = kwargs.get("cross_attention_kwargs")
-    scaled_by_model = USE_PEFT_BACKEND and _has_forward_of(model, UNet2DConditionModel, ControlNetModel)
+    scaled_by_model = USE_PEFT_BACKEND and has_forward_of(model, UNet2DConditionModel, ControlNetModel)
     if not (scaled_by_model and isinstance(extras, dict) and "scale" in extras):
         yield kwargs
         return
@@ -70,6 +108,6 @@ def lora_scale_applied(model: nn.Module, kwargs: dict[str, Any]) -> Iterator[dic
         unscale_lora_layers(model, scale)
 
 
-def _has_forward_of(model: nn.Module, *kinds: Any) -> bool:
+def has_forward_of(model: nn.Module, *kinds: Any) -> bool:
     """A subclass that inherits it counts too."""
     return any(type(model).forward is kind.forward for kind in kinds)

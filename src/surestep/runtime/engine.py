@@ -13,11 +13,13 @@ from torch.nn.modules import module as torch_module
 from surestep.blocks.signatures import argument_names
 from surestep.errors import NonFiniteError, SurestepError, one_line
 from surestep.ops.backend import HALVES
-from surestep.runtime import arguments, conventions, rescue, shortage, upcasting
-from surestep.runtime.dispatch import running
+from surestep.runtime import arguments, conventions, rescue, shortage, step_cache, upcasting
+from surestep.runtime.compiled_path import CompiledPath
+from surestep.runtime.dispatch import run_own, running
 from surestep.runtime.fast_path import FastPath, Outcome
 from surestep.runtime.launch_limits import within_launch_limits
 from surestep.runtime.ledger import Ledger, Options
+from surestep.runtime.regions import Regions
 from surestep.runtime.survey import Survey
 
 _NEEDS_GRADIENTS = "needs gradients"
@@ -37,12 +39,32 @@ class Engine:
             self.options = options
             self.ledger.fallbacks.clear()
             self._fast_path = FastPath(options, self.ledger)
+            self._compiled_path = CompiledPath(options, self.ledger)
 
-    def survey(self, model: nn.Module) -> Survey:
+    def survey(self, model: nn.Module) -> Survey | Regions:
         with self._lock:
-            return self._fast_path.survey(model)
+            return (self._compiled_path if conventions.is_transformer(model) else self._fast_path).survey(
+                model
+            )
+
+    def _is_trusted(self, model: nn.Module) -> bool:
+        """Whether a call of `model` runs only code that we know."""
+        survey = self.survey(model)
+        return isinstance(survey, Survey) and survey.is_trusted and not survey.vouched
 
     def __call__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        plan = step_cache.plan_for(model, self.options)
+        if plan is None:
+            return self.guard(model, args, kwargs)
+
+        def call(more: dict[str, Any]) -> Any:
+            return self.guard(model, args, kwargs | more)
+
+        with self._lock:
+            return step_cache.run(model, args, kwargs, plan, call, self.options, self.ledger)
+
+    def guard(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """One call, whatever the step cache would make of it."""
         inputs = arguments.tensors_in((args, kwargs))
         sample = next((tensor for tensor in inputs if tensor.dim() > 2), None)
         if sample is None or not sample.is_floating_point() or sample.is_meta:
@@ -60,7 +82,7 @@ class Engine:
         with self._lock:
             if self.ledger.overflows:
                 self.survey(model)  # Other weights get another chance.
-            if self.ledger.overflows:
+            if self.ledger.overflows and not _why_no_rerun(model, args, kwargs):
                 return self._recover(model, args, kwargs, sample, _NOT_FINITE)
             try:
                 output, magnitudes = self._run_fast(model, args, kwargs, sample)
@@ -72,12 +94,14 @@ class Engine:
             except (SurestepError, torch.OutOfMemoryError):
                 raise
             except Exception as error:
-                if self.options.strict:
+                if self.options.strict or _why_no_rerun(model, args, kwargs):
                     raise
                 failure = one_line(error)
             return self._recover(model, args, kwargs, sample, failure)
 
     def _run_fast(self, model: nn.Module, args: Any, kwargs: Any, sample: Tensor) -> Outcome:
+        if conventions.is_transformer(model):
+            return self._compiled_path.run(model, args, kwargs)
         with conventions.lora_scale_applied(model, kwargs) as unscaled:
             run = partial(self._fast_path.run, model, args, unscaled, sample)
             # Each retry comes after the handler, whose traceback holds the failed call's tensors.
@@ -94,8 +118,7 @@ class Engine:
         if torch.is_grad_enabled():
             if any(tensor.requires_grad for tensor in (*inputs, *model.parameters())):
                 return _NEEDS_GRADIENTS
-            survey = self.survey(model)
-            if not survey.is_trusted or survey.vouched:  # Users' code may bring in a tensor being trained.
+            if not self._is_trusted(model):  # Users' code may bring in a tensor being trained.
                 return _NEEDS_GRADIENTS
         if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
             return "runs under autocast"
@@ -124,8 +147,10 @@ class Engine:
             return NonFiniteError(f"{name} returned NaN or infinity, which began in {origin}")
 
         if failure == _NOT_FINITE:
-            if origin := rescue.bad_argument(dict(zip(argument_names(model), args, strict=False)) | kwargs):
+            if origin := rescue.bad_argument(_named(model, args, kwargs)):
                 raise not_finite(origin)
+            if obstacle := _why_no_rerun(model, args, kwargs):
+                raise NonFiniteError(f"{name} returned NaN or infinity, and cannot be rerun: it {obstacle}")
             if self.options.strict:
                 raise not_finite(rescue.first_fault(model, rerun))
         output = rerun()
@@ -145,6 +170,18 @@ class Engine:
         self.ledger.fall_back("", reason, is_error=False)
 
 
+def _why_no_rerun(model: nn.Module, args: Any, kwargs: Any) -> str | None:
+    if not conventions.is_transformer(model):
+        return None
+    if getattr(model, "_parallel_config", None) is not None:
+        return "has to keep in step with other processes"
+    return conventions.why_calls_matter(model, _named(model, args, kwargs))
+
+
+def _named(model: nn.Module, args: Any, kwargs: Any) -> dict[str, Any]:
+    return dict(zip(argument_names(model), args, strict=False)) | kwargs
+
+
 def _run_plain(model: nn.Module, args: Any, kwargs: Any) -> Any:
     with running(None):
-        return type(model).forward(model, *args, **kwargs)
+        return run_own(model, args, kwargs)

@@ -18,12 +18,8 @@ def why_foreign(module: nn.Module, capturable: tuple[type, ...] = ()) -> str | N
     """The user vouches for the code of `capturable` processors, but not for hooks around it."""
     if type(module) not in capturable and (reason := why_altered(module)):
         return reason
-    if module._forward_hooks or module._forward_pre_hooks:
-        return HOOKED
-    if is_wrapped(module):
-        return "has an offloading or other hook" if has_library_hook(module) else "has a replaced forward"
-    if isinstance(module, nn.Dropout) and module.training and module.p:
-        return "drops out at random in training mode"
+    if reason := _why_unsteady(module):
+        return reason
     if isinstance(module, Attention):
         kind = type(module.processor)
         is_known = kind in attention.PROCESSORS and _is_from_library(kind.__call__)
@@ -32,10 +28,21 @@ def why_foreign(module: nn.Module, capturable: tuple[type, ...] = ()) -> str | N
     return lora.why_unusual(module) if lora.is_lora(module) else None
 
 
-def why_altered(module: nn.Module) -> str | None:
+def why_untraceable(module: nn.Module, capturable: tuple[type, ...]) -> str | None:
+    """torch.compile follows any class's code, but not what is added to a module later."""
+    processor = getattr(module, "processor", None)
+    kind = type(processor)
+    code = kind.forward if issubclass(kind, nn.Module) else kind.__call__
+    # A user's is often there for its side effects, such as saving attention maps.
+    if callable(processor) and kind not in capturable and not _is_from_library(code):
+        return f"{attention.HAS_PROCESSOR} {kind.__name__}"
+    return why_altered(module, trusts_its_class=True) or _why_unsteady(module)
+
+
+def why_altered(module: nn.Module, trusts_its_class: bool = False) -> str | None:
     """Why the module's own forward may not be the one that our rewrite was written from."""
     kind = type(module)
-    if not (_is_from_library(kind.forward) and _is_from_library(kind.__call__)):
+    if not (trusts_its_class or (_is_from_library(kind.forward) and _is_from_library(kind.__call__))):
         return f"is a {kind.__name__} with code of its own"
     if kind.__module__.startswith("peft") and not lora.is_lora(module):
         return f"is an adapter of the kind {kind.__module__}.{kind.__name__}"
@@ -55,6 +62,16 @@ def has_library_hook(module: nn.Module) -> bool:
 
 def is_plain_tensor(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, nn.Parameter)
+
+
+def _why_unsteady(module: nn.Module) -> str | None:
+    if module._forward_hooks or module._forward_pre_hooks:
+        return HOOKED
+    if is_wrapped(module):
+        return "has an offloading or other hook" if has_library_hook(module) else "has a replaced forward"
+    if isinstance(module, nn.Dropout) and module.training and module.p:
+        return "drops out at random in training mode"
+    return None
 
 
 @cache

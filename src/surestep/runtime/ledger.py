@@ -20,6 +20,7 @@ class Options:
     strict: bool = False
     # Classes of attention processor that the user declares safe to capture.
     capturable: tuple[type, ...] = ()
+    step_cache: int | None = None
 
 
 @dataclass
@@ -29,6 +30,8 @@ class Ledger:
     fast_calls: int = 0
     plain_calls: int = 0
     graphs_captured: int = 0
+    # Those that drew on the step cache.
+    cached_calls: int = 0
     # An ordered set of (name, reason).
     fallbacks: dict[tuple[str, str], None] = field(default_factory=dict)
     # Of the latest call: the blocks that ran their own forward, and the device.

@@ -9,8 +9,8 @@ from typing import Any
 from torch import nn
 
 # The version of what a pickled model holds of ours: the arguments of each `Patch` subclass.
-# Format 1 lacks the option `capturable`, which then takes its default.
-PICKLE_FORMAT = 2
+# Format 2 lacks the option `step_cache`, and format 1 `capturable` too. They then take their defaults.
+PICKLE_FORMAT = 3
 
 
 class Patch:

@@ -39,6 +39,10 @@ class _Trial(NamedTuple):
     specimen: Specimen
 
 
+def tolerance(dtype: torch.dtype) -> float:
+    return _TOLERANCES.get(dtype, _FULL_PRECISION_TOLERANCE)
+
+
 def distrusted(
     rewrites: Mapping[nn.Module, Rewrite], device: torch.device, dtype: torch.dtype
 ) -> dict[nn.Module, str]:
@@ -115,7 +119,7 @@ def _judge(trials: dict[Any, _Trial], device: torch.device, dtype: torch.dtype) 
                 block, inputs = specimens.build(kind, specimen, device, dtype)
                 results[key] = rewrite.forward(Call(foreign={}), block, **inputs)
             distance = ((_first_tensor(results[key]) - reference).norm() / reference.norm()).item()
-            agrees = distance <= _TOLERANCES.get(dtype, _FULL_PRECISION_TOLERANCE)
+            agrees = distance <= tolerance(dtype)
             verdicts[key] = None if agrees else f"differs from its rewrite by {distance:.1e} on a probe"
     return verdicts
 

@@ -5,8 +5,10 @@ from torch import nn
 from surestep.blocks import is_block
 from surestep.ops.backend import why_no_kernels
 from surestep.runtime.attachment import engine_of, models_in
+from surestep.runtime.conventions import is_transformer
 from surestep.runtime.names import join_names
 from surestep.runtime.patching import is_wrapped
+from surestep.runtime.regions import repeated_blocks
 from surestep.runtime.report import Fallback, Report
 
 _COUNTS = ("fast_calls", "plain_calls", "blocks_fast", "blocks_total", "graphs_captured")
@@ -27,14 +29,17 @@ def _report_on_part(name: str, part: nn.Module) -> Report:
     if not models:
         report._notes[f"left as it was: no rewrite for {type(part).__name__}"] = None
     for path, model in models.items():
-        report.blocks_total += sum(map(is_block, model.modules()))
+        is_compiled = is_transformer(model)
+        report.blocks_total += (
+            len(repeated_blocks(model)) if is_compiled else sum(map(is_block, model.modules()))
+        )
         engine = engine_of(model)
         if engine is None:
             why = "has a replaced forward" if is_wrapped(model) else "is not accelerated"
             report._notes[f"{path} {why}".strip()] = None
             continue
         survey, ledger = engine.survey(model), engine.ledger
-        taken = [survey.names[block] for block in survey.blocks if block in survey.rewrites]
+        taken = [survey.names[block] for block in survey.taken]
         report.blocks_fast += len({*taken, *[""] * is_block(model)} - ledger.declined)
         report.fast_calls += ledger.fast_calls
         report.plain_calls += ledger.plain_calls
@@ -42,6 +47,11 @@ def _report_on_part(name: str, part: nn.Module) -> Report:
         unreachable = {(survey.names[block], reason): None for block, reason in survey.unreachable.items()}
         for block_name, reason in unreachable | ledger.fallbacks:
             report.fallbacks.append(Fallback(name, join_names(path, block_name), reason))
+        if is_compiled:
+            how = "its repeated blocks go through torch.compile" if taken else "its output is only checked"
+            report._notes[f"no rewrite for {type(model).__name__}: {how}"] = None
+        if ledger.cached_calls:
+            report._notes[f"{ledger.cached_calls} calls drew on the step cache"] = None
         if ledger.device is not None and (no_kernels := why_no_kernels(ledger.device)):
             report._notes[f"on PyTorch ops: {no_kernels}"] = None
     return report

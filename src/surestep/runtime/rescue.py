@@ -16,6 +16,7 @@ from surestep.runtime.foreign import is_plain_tensor
 # Those that want all their operands in one type. The rest promote by themselves.
 _UNPROMOTING = {
     *(F.linear, F.conv1d, F.conv2d, F.conv3d, F.conv_transpose2d, F.group_norm, F.layer_norm),
+    *(F.rms_norm, torch.rms_norm),
     *(F.scaled_dot_product_attention, torch.matmul, torch.bmm, torch.baddbmm, Tensor.matmul),
 }
 

@@ -57,6 +57,10 @@ class Survey:
         self.snapshot = Snapshot(model, watches_weights=settled, processors=processors)
         self._barred: dict[tuple[Any, ...], dict[nn.Module, str]] = {}
 
+    @property
+    def taken(self) -> list[nn.Module]:
+        return [block for block in self.blocks if block in self.rewrites]
+
     def why_untrusted(self) -> str | None:
         if self.model_alteration:
             return f"it {self.model_alteration}"

@@ -10,6 +10,7 @@ from surestep.runtime.engine import Engine
 from surestep.runtime.foreign import has_library_hook
 from surestep.runtime.names import join_names, parts_of
 from surestep.runtime.outlines import made_up
+from surestep.runtime.survey import Survey
 
 
 def collect(target: Any) -> dict[str, list[Any]]:
@@ -20,7 +21,8 @@ def repeat(target: Any, calls: dict[str, list[Any]]) -> None:
     """Only those that were made on this kind of device, in this type, and never through a user's code."""
     generator = torch.Generator().manual_seed(0)
     for name, (model, engine) in _engines(target).items():
-        if has_library_hook(model) or not engine.survey(model).is_trusted:
+        survey = engine.survey(model)
+        if has_library_hook(model) or not (isinstance(survey, Survey) and survey.is_trusted):
             continue
         weight, overflows = next(model.parameters()), engine.ledger.overflows
         for call in calls.get(name, ()):
@@ -28,7 +30,7 @@ def repeat(target: Any, calls: dict[str, list[Any]]) -> None:
                 args, kwargs = made_up(call["arguments"], weight.device, generator)
                 with torch.no_grad():
                     for _ in range(1 + weight.is_cuda):  # The second call captures the graph.
-                        engine(model, args, kwargs)
+                        engine.guard(model, args, kwargs)
                 engine.ledger.overflows = overflows  # Noise says nothing of real inputs.
 
 

@@ -1,0 +1,105 @@
+"""One model's call with its repeated blocks under torch.compile, which is done once for all of a kind."""
+
+import warnings
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from surestep.errors import one_line
+from surestep.ops.selfcheck import distance
+from surestep.runtime import arguments, probe
+from surestep.runtime.dispatch import detoured, running
+from surestep.runtime.fast_path import Outcome
+from surestep.runtime.ledger import Ledger, Options
+from surestep.runtime.regions import Regions
+from surestep.runtime.survey import IGNORED
+
+
+class CompiledPath:
+    def __init__(self, options: Options, ledger: Ledger) -> None:
+        self._options, self._ledger = options, ledger
+        self._regions: Regions | None = None
+        # Kinds of block, with a type and a device: those that agree with eager, and why others do not.
+        self._checked: set[Any] = set()
+        self._failures: dict[Any, str] = {}
+
+    def survey(self, model: nn.Module) -> Regions:
+        old = self._regions
+        if old is not None and old.snapshot.holds(model, every_weight=False):
+            return old
+        self._regions = new = Regions(model, self._options)
+        if old is None or not old.snapshot.equals(new.snapshot):
+            self._checked.clear()
+            self._ledger.forget_model()
+        return new
+
+    def run(self, model: nn.Module, args: Any, kwargs: Any) -> Outcome:
+        """The arguments are not copied: an unknown model may hand results back through them."""
+        regions = self.survey(model)
+        fallbacks = dict(regions.unreachable)
+        detours = {block: partial(self._run_block, block, fallbacks) for block in regions.taken}
+        with torch.no_grad(), running(None), detoured(detours):
+            output = type(model).forward(model, *args, **kwargs)
+        self._ledger.declined = {regions.names[block] for block in fallbacks}
+        for block, reason in fallbacks.items():
+            self._ledger.fall_back(regions.names[block], reason, self._options.strict and reason != IGNORED)
+        return Outcome(output, arguments.largest_magnitudes(output))
+
+    def _run_block(
+        self, block: nn.Module, fallbacks: dict[nn.Module, str], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        own = type(block).forward
+        try:
+            arguments.describe((args, kwargs))
+        except TypeError as error:  # Such as a cache, which the check would advance twice.
+            fallbacks[block] = str(error)
+            return own(block, *args, **kwargs)
+        key = own, *((tensor.dtype, tensor.device) for tensor in arguments.tensors_in((args, kwargs))[:1])
+        if key in self._failures:
+            fallbacks[block] = self._failures[key]
+            return own(block, *args, **kwargs)
+        is_checked = key in self._checked
+        # A block may write into its arguments, and eager needs them as they were.
+        given = (args, kwargs) if is_checked else arguments.map_tensors(Tensor.clone, (args, kwargs))
+        try:
+            result = _compiled(own)(block, *given[0], **given[1])
+        except _compiler_errors() as error:
+            expected = own(block, *args, **kwargs)  # If this raises too, the compiler was not at fault.
+            reason: str | None = f"failed to compile with {one_line(error)}"
+        else:
+            if is_checked:
+                return result
+            expected = own(block, *args, **kwargs)
+            if not arguments.is_finite(expected):  # That proves nothing, and the engine will see to it.
+                return expected
+            reason = _why_different(result, expected)
+        if reason is None:
+            self._checked.add(key)
+            return result
+        self._failures[key] = fallbacks[block] = reason
+        warnings.warn(f"surestep leaves {type(block).__name__} to eager: it {reason}", stacklevel=1)
+        return expected
+
+
+@cache
+def _compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
+    # As one graph, so that a failure comes before any of the block has run.
+    return torch.compile(forward, dynamic=True, fullgraph=True)
+
+
+def _compiler_errors() -> tuple[type[Exception], ...]:
+    from torch._dynamo import exc
+
+    return exc.TorchDynamoException, exc.FailOnRecompileLimitHit
+
+
+def _why_different(result: Any, expected: Any) -> str | None:
+    for ours, theirs in zip(arguments.tensors_in(result), arguments.tensors_in(expected), strict=True):
+        if not torch.equal(ours, theirs) and not (apart := distance(ours, theirs)) <= probe.tolerance(
+            ours.dtype
+        ):
+            return f"differs from eager by {apart:.1e} when compiled"
+    return None

@@ -1,0 +1,58 @@
+"""A model with no rewrites: its repeated blocks, and which of them torch.compile may take."""
+
+from collections.abc import Iterator
+
+from torch import nn
+
+from surestep.runtime import patching
+from surestep.runtime.dispatch import BlockForward
+from surestep.runtime.foreign import why_altered, why_untraceable
+from surestep.runtime.ledger import Options
+from surestep.runtime.names import is_within, join_names
+from surestep.runtime.snapshot import Snapshot
+from surestep.runtime.survey import IGNORED
+
+
+def repeated_blocks(model: nn.Module) -> dict[nn.Module, str]:
+    """The outermost ones, each with its name."""
+    kinds = getattr(model, "_repeated_blocks", None) or ()
+
+    def search(module: nn.Module, prefix: str) -> Iterator[tuple[nn.Module, str]]:
+        for name, child in module.named_children():
+            if type(child).__name__ in kinds:
+                yield child, join_names(prefix, name)
+            else:
+                yield from search(child, join_names(prefix, name))
+
+    return dict(search(model, ""))
+
+
+class Regions:
+    """Patches the blocks that it takes. It does not hold the model, whose attribute it is."""
+
+    def __init__(self, model: nn.Module, options: Options) -> None:
+        self.names = repeated_blocks(model)
+        self.taken: list[nn.Module] = []
+        self.unreachable: dict[nn.Module, str] = {}
+        for block, name in self.names.items():
+            if block._compiled_call_impl is not None:
+                # The user's own compiling would take each of our patches for a new kind of block.
+                patching.uninstall(block)
+            elif reason := _why_left(block, name, options):
+                self.unreachable[block] = reason
+                patching.uninstall(block)
+            elif patching.installed(block) or patching.install(block, BlockForward(block)):
+                self.taken.append(block)
+            else:
+                self.unreachable[block] = "has a replaced forward"
+        self.snapshot = Snapshot(model, watches_weights=False, processors=[])
+
+
+def _why_left(block: nn.Module, name: str, options: Options) -> str | None:
+    """A hook on the block itself runs around what is compiled. torch.compile would miss a new one within."""
+    for inner_name, inner in block.named_modules(prefix=name):
+        if is_within(inner_name, options.ignored):
+            return IGNORED
+        if inner is not block and (reason := why_untraceable(inner, options.capturable)):
+            return f"holds a {type(inner).__name__} that {reason}"
+    return why_altered(block, trusts_its_class=True)

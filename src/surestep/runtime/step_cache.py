@@ -1,0 +1,129 @@
+"""Which of a denoiser's calls run whole, and which earlier call each of the others draws on."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from surestep.blocks.signatures import by_name
+from surestep.runtime import arguments, conventions, generation, shallow
+from surestep.runtime.ledger import Ledger, Options
+from surestep.runtime.reuse import Reuse, Run, reuse_for
+
+_TIMESTEP_NAMES = ("timestep", "timesteps", "t")
+
+
+class Plan(NamedTuple):
+    is_whole: Callable[[int], bool]
+    # Of a UNet's cut: DeepCache's usual one, below the first layer.
+    depth: int = 1
+
+
+_override: ContextVar[Plan | None] = ContextVar("surestep_plan", default=None)
+
+
+@contextmanager
+def planned(plan: Plan) -> Iterator[None]:
+    """Follow `plan`, whatever the models' options say."""
+    token = _override.set(plan)
+    try:
+        yield
+    finally:
+        _override.reset(token)
+
+
+def plan_for(model: nn.Module, options: Options) -> Plan | None:
+    plan, interval = _override.get(), options.step_cache
+    if plan is None and interval is not None:
+        plan = Plan(lambda step: step % interval == 0)
+    return plan if plan is not None and conventions.is_denoiser(model) else None
+
+
+@dataclass
+class _Slot:
+    """One of a step's calls, such as the half of guidance that has no prompt."""
+
+    form: Any
+    prompt: list[Tensor]
+    reuse: Reuse
+    is_current: bool = False
+
+    def fits(self, form: Any, prompt: list[Tensor]) -> bool:
+        pairs = zip(self.prompt, prompt, strict=True)
+        return self.form == form and all(old is new or torch.equal(old, new) for old, new in pairs)
+
+
+@dataclass
+class _Progress:
+    """One model's, through one generation. A step is a run of calls at one timestep."""
+
+    timestep: float
+    direction: float = 0.0
+    step: int = 0
+    calls: int = 0
+    slots: dict[int, _Slot] = field(default_factory=dict)
+
+    def move_to(self, timestep: float, plan: Plan) -> None:
+        if timestep == self.timestep:
+            return
+        change, self.timestep, self.calls = timestep - self.timestep, timestep, 0
+        if change * self.direction < 0:  # The pipeline has begun another pass.
+            self.direction, self.step, self.slots = 0.0, 0, {}
+            return
+        self.direction, self.step = change, self.step + 1
+        if plan.is_whole(self.step):
+            for slot in self.slots.values():
+                slot.is_current = False
+
+
+def run(
+    model: nn.Module, args: Any, kwargs: Any, plan: Plan, call: Run, options: Options, ledger: Ledger
+) -> Any:
+    named, state = by_name(model, args, kwargs), generation.state()
+    timestep = _timestep_in(named)
+    if state is None:
+        reason: str | None = "was called outside a pipeline"
+    elif timestep is None:
+        reason = "was given no timestep"
+    else:
+        reason = _why_not(model, named, plan, options)
+    if state is None or timestep is None or reason:
+        ledger.fall_back("", f"has no step cache: it {reason}", options.strict)
+        return call({})
+    progress = state.setdefault(model, _Progress(timestep))
+    progress.move_to(timestep, plan)
+    place, progress.calls = progress.calls, progress.calls + 1
+    # Out of the table while it runs: a call that raises leaves nothing to draw on.
+    slot = progress.slots.pop(place, None)
+    form = plan.depth, [(tensor.shape, tensor.dtype, tensor.device) for tensor in arguments.tensors_in(named)]
+    prompt = arguments.tensors_in(named.get("encoder_hidden_states"))
+    if slot is None or not slot.fits(form, prompt):
+        slot = _Slot(form, prompt, reuse_for(model, plan.depth))
+    output = slot.reuse.run_cached(call, progress.step) if slot.is_current else None
+    if output is None:
+        output = slot.reuse.run_whole(call, progress.step)
+    else:
+        ledger.cached_calls += 1
+    slot.is_current, progress.slots[place] = True, slot
+    return output
+
+
+def _why_not(model: nn.Module, named: dict[str, Any], plan: Plan, options: Options) -> str | None:
+    if torch.is_grad_enabled():
+        return "may need gradients"
+    if named.get("guess_mode"):
+        return "weighs its outputs by their number in guess_mode"
+    if isinstance(model, conventions.DENOISERS):
+        return shallow.prepare(model, plan.depth, options.ignored)
+    return conventions.why_calls_matter(model, named)
+
+
+def _timestep_in(named: dict[str, Any]) -> float | None:
+    value = next((named[name] for name in _TIMESTEP_NAMES if name in named), None)
+    if isinstance(value, Tensor) and value.numel():
+        return value.max().item()  # Tokens that are given, not generated, have timestep 0.
+    return value if isinstance(value, int | float) else None

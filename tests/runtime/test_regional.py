@@ -1,0 +1,238 @@
+"""Models with no rewrites, whose repeated blocks go through torch.compile."""
+
+import copy
+import pickle
+
+import diffusers
+import peft
+import pytest
+import tiny_pipelines
+import torch
+from tiny_generations import latents_of
+from tiny_models import noise, seeded
+from torch import nn
+
+import surestep
+from onediffx import compile_pipe
+from surestep.ops.selfcheck import distance
+from surestep.runtime import compiled_path
+from surestep.runtime.arguments import map_tensors
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.layer, self.gain = nn.LayerNorm(8), nn.Linear(8, 8), 1
+
+    def forward(self, x, notes=None):
+        x += self.gain * self.layer(self.norm(x)).relu()  # In place, as some of diffusers' do.
+        return x
+
+
+class Stack(nn.Module):
+    _repeated_blocks = ("Block",)
+
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(Block() for _ in range(3))
+
+    def forward(self, x, notes=None, kv_cache=None):
+        x = x.clone()
+        for block in self.blocks:
+            x = block(x, notes)
+        if kv_cache is not None:
+            kv_cache.append(x)
+        return x
+
+
+class Tracer:
+    """A back end for torch.compile that counts, and builds no code."""
+
+    def __init__(self):
+        self.graphs, self.runs, self.spoil = 0, 0, lambda outputs: outputs
+
+    def __call__(self, graph, inputs):
+        self.graphs += 1
+
+        def run(*args):
+            self.runs += 1
+            return self.spoil(graph(*args))
+
+        return run
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+    compiled_path._compiled.cache_clear()
+    yield
+    compiled_path._compiled.cache_clear()
+
+
+@pytest.fixture
+def tracer(monkeypatch):
+    tracer, compile = Tracer(), torch.compile
+    monkeypatch.setattr(
+        torch, "compile", lambda function, **options: compile(function, backend=tracer, **options)
+    )
+    return tracer
+
+
+def twins(**options):
+    return seeded(Stack), surestep.accelerate(seeded(Stack), **options)
+
+
+def test_inductor_compiles_once_for_all_blocks_and_sizes(device):
+    from torch._dynamo.utils import counters
+
+    plain, fast = (model.to(device) for model in twins(strict=True))
+    before, random_state = counters["stats"]["unique_graphs"], torch.get_rng_state()
+    for shape in ((2, 5, 8), (3, 11, 8), (4, 7, 8)):
+        x = noise(*shape).to(device)
+        assert distance(fast(x), plain(x)) < 1e-5
+    report = surestep.report(fast)
+    assert counters["stats"]["unique_graphs"] == before + 1
+    assert (report.fast_calls, report.blocks_fast, report.blocks_total) == (3, 3, 3)
+    assert "torch.compile" in str(report) and torch.equal(random_state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize(
+    ("change", "compiled"),
+    [
+        (lambda model: model.blocks[1].layer.register_forward_hook(lambda *args: 2 * args[2]), 2),
+        (lambda model: model.blocks[1].register_forward_hook(lambda *args: 2 * args[2]), 3),
+        (lambda model: setattr(model.blocks[1].layer, "forward", torch.sin), 2),
+        (lambda model: setattr(model.blocks[1], "gain", 3), 3),
+        (lambda model: model.blocks[1].layer.weight.data.mul_(3), 3),
+        (lambda model: setattr(model.blocks[1], "norm", nn.Tanh()), 3),
+    ],
+)
+def test_changes_take_effect(change, compiled, tracer):
+    (plain, fast), x = twins(), noise(2, 5, 8)
+    before = fast(x)
+    change(plain)
+    change(fast)
+    assert distance(fast(x), plain(x)) < 1e-6 and distance(plain(x), before) > 1e-2
+    assert tracer.runs == 3 + compiled and surestep.report(fast).blocks_fast == compiled
+
+
+@pytest.mark.parametrize("fault", ["differs from eager", "failed to compile"])
+def test_a_faulty_compiler_costs_only_speed(fault, tracer, monkeypatch):
+    if fault == "differs from eager":
+        tracer.spoil = lambda outputs: [1.1 * output for output in outputs]
+    else:
+        monkeypatch.setattr(Tracer, "__call__", lambda *_: 1 / 0)
+    (plain, fast), x = twins(), noise(2, 5, 8)
+    with pytest.warns(UserWarning, match=fault) as warned:
+        assert torch.equal(fast(x), plain(x)) and torch.equal(fast(x), plain(x))
+    assert len(warned) == 1 and surestep.report(fast).blocks_fast == 0 and fault in str(surestep.report(fast))
+    with pytest.raises(surestep.SurestepError, match=fault), pytest.warns(UserWarning):
+        surestep.accelerate(fast, strict=True)(x)
+
+
+def test_a_users_mistake_is_not_held_against_the_compiler(tracer):
+    _, fast = twins()
+    with pytest.raises(RuntimeError, match="normalized_shape"):
+        fast(noise(2, 5, 9))
+    fast(noise(2, 5, 8))
+    assert tracer.runs == 3 and not surestep.report(fast).fallbacks
+
+
+def test_arguments_that_may_hold_state_pass_through_once(tracer):
+    (plain, fast), x, cache = twins(), noise(2, 5, 8), []
+    assert torch.equal(fast(x, object(), kv_cache=cache), plain(x)) and len(cache) == 1
+    assert tracer.runs == 0 and "was given a object" in str(surestep.report(fast))
+
+
+@pytest.mark.parametrize("cache", [None, []])
+def test_an_overflow_is_rescued_unless_the_call_cannot_be_repeated(cache, tracer):
+    fast, x = surestep.accelerate(seeded(Stack).half()), noise(2, 5, 8).half()
+    fast.blocks[0].gain, fast.blocks[2].gain = 100_000, 0
+    fast.blocks[2].register_forward_hook(lambda *args: args[2] / 1000)
+    if cache is None:
+        expected = surestep.restore(copy.deepcopy(fast)).float()(x.float())
+        with pytest.warns(UserWarning, match="fp32"):
+            assert distance(fast(x), expected) < 1e-3
+    else:
+        with pytest.raises(surestep.NonFiniteError, match="kv_cache"):
+            fast(x, kv_cache=cache)
+        assert len(cache) == 1
+
+
+@pytest.mark.parametrize("name", ["flux", "sd3", "wan", "cogvideox"])
+def test_todays_transformers_are_rescued_from_an_overflow(name, uncompiled):
+    pipe = getattr(tiny_pipelines, name)()
+    model, calls = pipe.transformer, []
+    hook = model.register_forward_pre_hook(lambda _, *given: calls.append(given), with_kwargs=True)
+    latents_of(pipe, 1, guidance_scale=1.0)
+    hook.remove()
+    inner = next(layer for name, layer in model.named_modules() if name.endswith(("ff.net.0", "ffn.net.0")))
+    inner.proj.weight *= 2e5
+    args, kwargs = map_tensors(
+        lambda tensor: tensor.half() if tensor.dim() > 2 or tensor.shape[:-1] == (1,) else tensor, calls[0]
+    )
+    model.half()
+    widened = map_tensors(torch.Tensor.float, kwargs)
+    expected = copy.deepcopy(model).float()(*args, **widened)[0]
+    with pytest.warns(UserWarning, match="fp32"):
+        assert distance(surestep.accelerate(model)(*args, **kwargs)[0], expected) < 5e-3
+
+
+def test_ignored_and_already_compiled_blocks_are_left_alone(tracer):
+    (plain, fast), x = twins(ignore="blocks.0.norm", strict=True), noise(2, 5, 8)
+    fast.blocks[1].compile()
+    assert torch.equal(fast(x), plain(x))
+    assert ["forward" in vars(block) for block in fast.blocks] == [False, False, True]
+
+
+def test_the_model_stays_itself(tracer):
+    (plain, fast), x = twins(strict=True), noise(2, 5, 8)
+    fast(x)
+    for other in (copy.deepcopy(fast), pickle.loads(pickle.dumps(fast))):
+        assert torch.equal(other(x), plain(x)) and surestep.report(other).fast_calls == 1
+    assert (tracer.graphs, tracer.runs) == (1, 9)
+    assert torch.equal(surestep.restore(fast)(x), plain(x)) and tracer.runs == 9
+    assert not any("forward" in vars(module) for module in fast.modules())
+
+
+@pytest.mark.parametrize("speed_up", [surestep.accelerate, compile_pipe])
+def test_wan_with_two_transformers_two_loras_group_offload_and_an_fp32_vae(speed_up, tracer, device):
+    def build(has_loras=True):
+        pipe = tiny_pipelines.wan()
+        pipe.text_encoder.to(device, torch.bfloat16)
+        pipe.vae.to(device)
+        for seed, model in enumerate((pipe.transformer, pipe.transformer_2)):
+            if has_loras:
+                model.add_adapter(peft.LoraConfig(r=2, target_modules=["to_q", "to_out.0", "net.2"]))
+            for name, weight in model.named_parameters():
+                if "lora_" in name:
+                    weight.copy_(0.5 * noise(*weight.shape, seed=seed))
+            model.to(torch.bfloat16).enable_group_offload(device, num_blocks_per_group=1)
+        return pipe
+
+    def video(pipe):
+        return latents_of(pipe, 3, output_type="pt")
+
+    expected, fast = video(build()), speed_up(build())
+    assert distance(video(fast), expected) < 0.2 * distance(video(build(has_loras=False)), expected)
+    report = surestep.report(fast)
+    assert [report.parts[name].fast_calls for name in ("transformer", "transformer_2")] == [2, 4]
+    assert tracer.runs == 12 and not report.fallbacks
+
+
+def test_flux_follows_its_attention_back_end_and_processors(tracer):
+    class Halving(diffusers.models.transformers.transformer_flux.FluxAttnProcessor):
+        def __call__(self, *args, **kwargs):
+            return super().__call__(*args, **kwargs) / 2
+
+    plain, fast = tiny_pipelines.flux(), surestep.accelerate(tiny_pipelines.flux())
+    before = latents_of(fast, 1)
+    assert distance(before, latents_of(plain, 1)) < 1e-5 and (tracer.graphs, tracer.runs) == (2, 2)
+    for pipe in (plain, fast):
+        pipe.transformer.transformer_blocks[0].attn.set_attention_backend("_native_math")
+        pipe.transformer.single_transformer_blocks[0].attn.set_processor(Halving())
+    assert distance(latents_of(fast, 1), latents_of(plain, 1)) < 1e-5 < distance(latents_of(plain, 1), before)
+    assert (
+        "Halving" in str(surestep.report(fast))
+        and surestep.report(fast).parts["transformer"].blocks_total == 2
+    )
