@@ -54,11 +54,6 @@ def test_quantising_names_the_option_to_use(name):
         pkgutil.resolve_name(name)(None)
 
 
-def test_deep_cache_names_the_option_to_use():
-    with pytest.raises(ImportError, match="step_cache"):
-        import onediffx.deep_cache  # noqa: F401
-
-
 def test_variables_are_written_and_read(monkeypatch):
     monkeypatch.setattr(os, "environ", {"ODD": "many"})
     utils.set_boolean_env_var("A", True)

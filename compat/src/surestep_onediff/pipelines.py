@@ -78,6 +78,7 @@ def _parts(pipe: Any, ignores: tuple[str, ...] = ()) -> dict[str, Any]:
         for name in _PARTS
         if not any(f"{name}.".startswith(f"{ignored}.") for ignored in ignores)
         and isinstance(part := _find(pipe, name), nn.Module)
+        and (name != "fast_unet" or part is not _find(pipe, "unet"))
     }
 
 

@@ -1,4 +1,70 @@
-raise ImportError(
-    "surestep has no DeepCache pipelines. Their counterpart is surestep.accelerate(pipe, step_cache=3), "
-    "which this release does not have yet. Import the pipeline from diffusers, without the cache_ arguments"
-)
+"""diffusers' pipelines with DeepCache's arguments, on surestep's step cache."""
+
+import inspect
+from typing import Any
+
+import diffusers
+
+from surestep_onediff.deep_cache import caching, dense_steps, depth_of, uniform_steps
+
+
+class _WithFastUNet:
+    unet: Any
+
+    @property
+    def fast_unet(self) -> Any:
+        """The UNet runs its shallow path itself. Scripts compile this and assign it back."""
+        return self.unet
+
+    @fast_unet.setter
+    def fast_unet(self, compiled: Any) -> None:
+        pass
+
+
+class _ForPictures(_WithFastUNet):
+    def __call__(
+        self,
+        *args: Any,
+        cache_interval: int = 1,
+        cache_layer_id: int | None = None,
+        cache_block_id: int | None = None,
+        uniform: bool = True,
+        pow: float | None = None,
+        center: int | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        run = super().__call__  # type: ignore[misc]
+        if cache_interval == 1:
+            return run(*args, **kwargs)
+        is_whole = uniform_steps(cache_interval)
+        if not uniform:
+            given = inspect.signature(run).bind(*args, **kwargs)
+            given.apply_defaults()
+            own = given.arguments.get("timesteps") or given.arguments.get("sigmas")
+            steps = len(own) if own else given.arguments["num_inference_steps"]
+            is_whole = dense_steps(steps, cache_interval, center, pow).__contains__
+        with caching(self.unet, is_whole, depth_of(self.unet, cache_layer_id or 0, cache_block_id or 0)):
+            return run(*args, **kwargs)
+
+
+class StableDiffusionPipeline(_ForPictures, diffusers.StableDiffusionPipeline):
+    pass
+
+
+class StableDiffusionXLPipeline(_ForPictures, diffusers.StableDiffusionXLPipeline):
+    pass
+
+
+class StableVideoDiffusionPipeline(_WithFastUNet, diffusers.StableVideoDiffusionPipeline):
+    def __call__(
+        self, *args: Any, cache_interval: int = 1, cache_branch: int | None = None, **kwargs: Any
+    ) -> Any:
+        if cache_interval == 1:
+            return super().__call__(*args, **kwargs)
+        level, layer = divmod(cache_branch or 0, len(self.unet.down_blocks[0].resnets) + 1)
+        with caching(self.unet, uniform_steps(cache_interval), depth_of(self.unet, level, layer)):
+            return super().__call__(*args, **kwargs)
+
+
+def disable_deep_cache_pipeline() -> None:
+    """There is nothing to undo: importing this module does not patch diffusers."""
