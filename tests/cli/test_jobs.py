@@ -185,7 +185,8 @@ def test_two_processes_write_what_one_does(run, model):
         "torch.distributed.run",
         "--standalone",
         "--nproc_per_node=2",
-        "--tee=1",
+        "--redirects=1",
+        "--log-dir=logs",
     ]
     done = subprocess.run(
         [*launcher, "-m", "surestep", "generate", model, "--prompts", "list.txt", *SMALL],
@@ -195,9 +196,10 @@ def test_two_processes_write_what_one_does(run, model):
         env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": threads},
     )
     assert done.returncode == 0, done.stderr
-    assert files() == files("alone") and done.stdout.count("12 written") == 1
-    writers = [line.partition(":")[0] for line in done.stdout.splitlines() if "wrote" in line]
-    assert len(writers) == 12 and len(set(writers)) == 2
+    outputs = [log.read_text() for log in Path("logs").rglob("stdout.log")]
+    assert files() == files("alone") and "".join(outputs).count("12 written") == 1
+    first, second = (output.count("wrote") for output in outputs)
+    assert first + second == 12 and first and second
 
 
 def test_the_death_of_a_process_ends_the_other_with_an_error(command, model):

@@ -6,6 +6,7 @@ import sys
 import typer
 
 from surestep.cli.bench import bench
+from surestep.cli.compare import compare
 from surestep.cli.doctor import doctor
 from surestep.cli.generate import generate
 from surestep.cli.train_vae import PASS_THROUGH, train_vae
@@ -17,7 +18,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (generate, bench, doctor):
+for command in (generate, compare, bench, doctor):
     app.command()(command)
 app.command(context_settings=PASS_THROUGH)(train_vae)
 

@@ -1,4 +1,4 @@
-"""The processes that torchrun started to share a list of jobs."""
+"""The processes that torchrun started to share a list of jobs, or one job."""
 
 import os
 from collections.abc import Iterator
@@ -11,10 +11,12 @@ import torch
 import torch.distributed as dist
 
 from surestep.cli.loading import own_device
-from surestep.errors import SurestepError
+from surestep.errors import SurestepError, one_line
 
 # A process may wait for another's long video. One that dies closes its connections, which ends the wait.
 _PATIENCE = timedelta(days=1)
+# NCCL may notice a death only by its silence.
+_PATIENCE_ON_CARDS = timedelta(minutes=10)
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,8 @@ class Crew:
     rank: int = 0
     count: int = 1
     store: Any = None
+    # For waiting on each other. None is the default group.
+    patient_group: Any = None
 
     def claim(self, jobs: int) -> Iterator[int]:
         """The numbers of this process's jobs. Whoever is free takes the next one."""
@@ -30,7 +34,7 @@ class Crew:
             yield from range(jobs)
             return
         while True:
-            with _needing_others():
+            with needing_others():
                 index = self.store.add("claimed", 1) - 1
             if index >= jobs:
                 return
@@ -39,13 +43,13 @@ class Crew:
     def add_up(self, counts: list[int]) -> list[int]:
         totals = torch.tensor(counts)
         if self.count > 1:
-            with _needing_others():
-                dist.all_reduce(totals)
+            with needing_others():
+                dist.all_reduce(totals, group=self.patient_group)
         return totals.tolist()
 
 
 @contextmanager
-def joined() -> Iterator[Crew]:
+def joined(exchanges_tensors: bool = False) -> Iterator[Crew]:
     device = own_device()
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield Crew(device)
@@ -53,16 +57,27 @@ def joined() -> Iterator[Crew]:
     store, rank, count = next(dist.rendezvous("env://"))
     # torchrun keeps its store when it restarts the processes.
     store = dist.PrefixStore(f"surestep-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=count, timeout=_PATIENCE)
+    place = {"store": store, "rank": rank, "world_size": count}
+    uses_cards = exchanges_tensors and device.type == "cuda"
+    if uses_cards:
+        dist.init_process_group("cpu:gloo,cuda:nccl", **place, timeout=_PATIENCE_ON_CARDS)
+    else:
+        dist.init_process_group("gloo", **place, timeout=_PATIENCE)
     try:
-        yield Crew(device, rank, count, store)
+        patient_group = dist.new_group(backend="gloo", timeout=_PATIENCE) if uses_cards else None
+        yield Crew(device, rank, count, store, patient_group)
     finally:
         dist.destroy_process_group()
 
 
 @contextmanager
-def _needing_others() -> Iterator[None]:
+def needing_others() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        raise SurestepError("another process has died; run the command again to finish") from error
+        # gloo's errors have no class of their own.
+        if not isinstance(error, dist.DistError) and "gloo" not in str(error).lower():
+            raise
+        raise SurestepError(
+            f"another process has died or is out of reach; run the command again. {one_line(error)}"
+        ) from error

@@ -61,7 +61,7 @@ class _Worker:
             sampling.require_output(path, kind)
         except (SurestepError, OSError, ValueError) as error:
             return _fail(job, error)
-        pipe = self._load(kind, request.model, own)  # If that fails, so would every job.
+        pipe = self._load(kind, request, own)  # If that fails, so would every job.
         plain_calls = surestep.report(pipe).plain_calls
         try:
             results = sampling.draw(pipe, request, arguments)
@@ -74,14 +74,15 @@ class _Worker:
         finally:
             # A rescue in fp32 is remembered, but no job may depend on those that this process ran before.
             if surestep.report(pipe).plain_calls > plain_calls:
-                surestep.accelerate(pipe)
+                surestep.accelerate(pipe, step_cache=request.step_cache)
         print(f"Line {job.line}: wrote {path}", flush=True)
         return _WRITTEN
 
-    def _load(self, kind: Any, model: str, own: crew.Crew) -> Any:
+    def _load(self, kind: Any, request: Request, own: crew.Crew) -> Any:
         if type(self._pipe) is not kind:
             self._pipe = None  # Its memory is needed for the next one.
-            self._pipe = surestep.accelerate(loading.load(kind, model, own.device))
+            self._pipe = loading.load(kind, request.model, own.device)
+            surestep.accelerate(self._pipe, step_cache=request.step_cache)
             self._pipe.set_progress_bar_config(disable=own.count > 1)
         return self._pipe
 

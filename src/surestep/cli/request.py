@@ -17,9 +17,16 @@ class Request:
     frames: int | None
     seed: int
     count: int | None
+    step_cache: int | None = None
 
     def __post_init__(self) -> None:
-        for name, number in (("steps", self.steps), ("frames", self.frames), ("count", self.count)):
+        numbers = {
+            "steps": self.steps,
+            "frames": self.frames,
+            "count": self.count,
+            "step-cache": self.step_cache,
+        }
+        for name, number in numbers.items():
             if number is not None and number < 1:
                 raise SurestepError(f"--{name} must be at least 1, not {number}")
         if not 0 <= self.seed < 2**63:

@@ -26,7 +26,9 @@ def sample(request: Request, out: Path | None) -> Path:
     arguments = arguments_for(request, kind)
     out = out or Path(f"surestep{suffix_of(kind)}")
     require_output(out, kind)
-    pipe = surestep.accelerate(loading.load(kind, request.model, loading.own_device()))
+    pipe = surestep.accelerate(
+        loading.load(kind, request.model, loading.own_device()), step_cache=request.step_cache
+    )
     write(pipe, draw(pipe, request, arguments), out)
     return out
 
@@ -39,7 +41,7 @@ def draw(pipe: Any, request: Request, arguments: dict[str, Any]) -> Any:
         raise SurestepError("the card ran out of memory: lower --size, --frames or --count") from error
     except ValueError as error:  # How pipelines reject their arguments.
         raise SurestepError(f"{type(pipe).__name__} refused the request: {one_line(error)}") from error
-    is_video = _makes_video(type(pipe))
+    is_video = makes_video(type(pipe))
     clips = result.frames if is_video else [[picture] for picture in result.images]
     # Some pipelines round a size or a length, or ignore the count, and say nothing.
     for option, asked, made in (
@@ -53,7 +55,7 @@ def draw(pipe: Any, request: Request, arguments: dict[str, Any]) -> Any:
 
 
 def write(pipe: Any, results: Any, path: Path) -> None:
-    if _makes_video(type(pipe)):
+    if makes_video(type(pipe)):
         writing.write_video(results, path, _frames_a_second(pipe))
     else:
         writing.write_pictures(results, path)
@@ -97,19 +99,23 @@ def arguments_for(request: Request, kind: Any) -> dict[str, Any]:
 
 
 def suffix_of(kind: Any) -> str:
-    return ".mp4" if _makes_video(kind) else ".png"
+    return ".mp4" if makes_video(kind) else ".png"
 
 
 def require_output(out: Path, kind: Any) -> None:
     if out.suffix.lower() != suffix_of(kind):
-        product = "a video" if _makes_video(kind) else "pictures"
+        product = "a video" if makes_video(kind) else "pictures"
         raise SurestepError(f"cannot write {out}: this model makes {product}; name a {suffix_of(kind)} file")
-    if _makes_video(kind) and importlib.util.find_spec("av") is None:
-        raise SurestepError("writing a video needs PyAV: pip install av")
+    require_writer(kind)
     require_writable(out)
 
 
-def _makes_video(kind: Any) -> bool:
+def require_writer(kind: Any) -> None:
+    if makes_video(kind) and importlib.util.find_spec("av") is None:
+        raise SurestepError("writing a video needs PyAV: pip install av")
+
+
+def makes_video(kind: Any) -> bool:
     return "num_frames" in loading.parameters_of(kind)
 
 

@@ -119,6 +119,8 @@ def _why_not(model: nn.Module, named: dict[str, Any], plan: Plan, options: Optio
         return "weighs its outputs by their number in guess_mode"
     if isinstance(model, conventions.DENOISERS):
         return shallow.prepare(model, plan.depth, options.ignored)
+    if getattr(model, "_parallel_config", None) is not None and getattr(named.get("timestep"), "ndim", 0) > 1:
+        return "sees only its own tokens' timesteps, so its processes might disagree"
     return conventions.why_calls_matter(model, named)
 
 

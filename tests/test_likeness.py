@@ -4,7 +4,7 @@ import pytest
 import torch
 from tiny_models import noise
 
-from surestep.train.validation import psnr, ssim
+from surestep.likeness import psnr, ssim
 
 
 def test_psnr_takes_the_range_from_minus_one_to_one_as_its_peak():

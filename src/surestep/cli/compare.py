@@ -1,0 +1,50 @@
+"""`surestep compare`: its options."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from surestep.cli import options
+from surestep.cli.paths import require_writable
+from surestep.cli.request import Request, parse_size
+from surestep.errors import SurestepError
+from surestep.support import require_support
+
+_USUAL_INTERVALS = [2, 3, 5]
+
+
+def compare(
+    model: options.Model = options.DEFAULT_MODEL,
+    prompt: Annotated[list[str] | None, typer.Option(help="What to draw. Repeat it for more.")] = None,
+    image: options.Picture = None,
+    steps: options.Steps = None,
+    size: options.Size = None,
+    frames: options.Frames = None,
+    seed: Annotated[list[int] | None, typer.Option(help="Repeat it for more. Default: 0.")] = None,
+    count: options.Count = None,
+    step_cache: Annotated[
+        list[int] | None, typer.Option(help="A setting to try. Repeat it for more. Default: 2, 3 and 5.")
+    ] = None,
+    out: Annotated[Path, typer.Option(help="The page to write.")] = Path("surestep-compare.html"),
+) -> None:
+    """Show what each setting saves and how it changes the pictures, on one HTML page."""
+    prompts: list[str | None] = list(dict.fromkeys(prompt or [])) or [None]
+    requests = [
+        Request(model, text, image, steps, parse_size(size), frames, number, count)
+        for text in prompts
+        for number in dict.fromkeys(seed or [0])
+    ]
+    intervals = step_cache or _USUAL_INTERVALS
+    if min(intervals) < 1:
+        raise SurestepError(f"--step-cache must be at least 1, not {min(intervals)}")
+    if out.suffix.lower() not in (".html", ".htm"):
+        raise SurestepError(f"cannot write {out}: name an .html file")
+    require_writable(out)
+    require_support("compare")
+
+    from surestep.cli.comparing import run_comparison
+
+    settings = {f"step_cache={interval}": {"step_cache": interval} for interval in intervals}
+    print(run_comparison(requests, {"surestep": {}} | settings, out))
+    print(f"Wrote {out}")

@@ -1,0 +1,1 @@
+"""What each setting costs in quality and saves in time, beside plain diffusers."""

@@ -1,0 +1,101 @@
+"""The trials as a table, and as one HTML page that needs no other file and runs no script."""
+
+import math
+from base64 import b64encode
+from collections.abc import Sequence
+from html import escape
+from statistics import median
+
+from surestep.compare.scores import DIFFERENCE_GAIN, Score, psnr_of, ssim_of
+from surestep.compare.trials import Media, Shot, Trial
+
+_POLICY = "default-src 'none'; img-src data:; media-src data:; style-src 'unsafe-inline'"
+_STYLE = """
+:root { color-scheme: light dark; }
+body { font: 15px/1.5 system-ui, sans-serif; margin: 2rem; }
+h1, h2 { overflow-wrap: anywhere; }
+h2 { font-size: 1.1rem; margin-top: 2rem; white-space: pre-wrap; }
+p { max-width: 50rem; }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
+th, td { border-bottom: 1px solid #8886; padding: .3rem .8rem; text-align: right; }
+th:first-child, td:first-child { text-align: left; }
+.shots { display: grid; grid-auto-flow: column; grid-auto-columns: minmax(12rem, 32rem); }
+.shots { gap: .5rem; overflow-x: auto; }
+figure { margin: 0; }
+figcaption { min-height: 3em; }
+img, video { display: block; width: 100%; margin-bottom: .5rem; }
+pre { overflow-x: auto; }
+"""
+_METHOD = f"""Times are medians of whole generations, after a first run that also compiles. PSNR and SSIM
+compare 8-bit pictures with diffusers' own from the same seed: they show how much a picture changed, not
+whether it got worse. "Worst" is the lowest PSNR of a single picture or clip. Memory is the peak that PyTorch
+reserved on the card, and is not measured on a CPU. Beneath each result is its difference from diffusers',
+{DIFFERENCE_GAIN} times as bright. Clips are compressed for this page after they are scored. Random weights
+prove nothing about quality."""
+
+
+def summary(trials: Sequence[Trial]) -> list[list[str]]:
+    rows = [["setting", "PSNR, dB", "worst, dB", "SSIM", "time, s", "speed", "first run, s", "memory, MiB"]]
+    times = [median(shot.seconds for shot in trial.shots) for trial in trials]
+    for trial, seconds in zip(trials, times, strict=True):
+        quality = ["-"] * 3
+        if scores := [each for shot in trial.shots for each in shot.scores]:
+            worst = max(scores, key=lambda each: each.squared_error)
+            quality = [_decibels(scores), _decibels([worst]), f"{ssim_of(scores):.4f}"]
+        speed = [f"{seconds:.2f}", f"{times[0] / seconds:.2f}×", f"{trial.first_seconds:.1f}"]
+        memory = "-" if trial.peak_bytes is None else f"{trial.peak_bytes / 2**20:.0f}"
+        rows.append([trial.setting, *quality, *speed, memory])
+    return rows
+
+
+def as_text(rows: list[list[str]]) -> str:
+    first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return "\n".join("  ".join([name.ljust(first), *map(str.rjust, cells, others)]) for name, *cells in rows)
+
+
+def as_html(title: str, facts: str, headings: Sequence[str], trials: Sequence[Trial]) -> str:
+    """`headings` name the requests."""
+    head, *rows = summary(trials)
+    lines = [
+        '<!DOCTYPE html><html lang="en"><head><meta charset="utf-8">',
+        '<meta name="viewport" content="width=device-width">',
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
+        f"{_text('title', title)}<style>{_STYLE}</style></head><body>",
+        _text("h1", title) + _text("p", facts),
+        f"<table>{_row('th', head)}{''.join(_row('td', row) for row in rows)}</table>",
+        _text("p", _METHOD),
+    ]
+    for index, heading in enumerate(headings):
+        figures = "".join(_figure(trial.setting, trial.shots[index]) for trial in trials)
+        lines.append(f'{_text("h2", heading)}<div class="shots">{figures}</div>')
+    lines.append(_text("h2", "What ran fast"))
+    for trial in trials[1:]:
+        lines.append(f"<details>{_text('summary', trial.setting)}{_text('pre', trial.report)}</details>")
+    return "\n".join([*lines, "</body></html>\n"])
+
+
+def _figure(setting: str, shot: Shot) -> str:
+    figures, media = f"{shot.seconds:.2f} s", _media(shot.media, setting)
+    if shot.difference is not None:
+        figures += f", PSNR {_decibels(shot.scores)}, SSIM {ssim_of(shot.scores):.4f}"
+        media += _media(shot.difference, f"difference of {setting}")
+    return f"<figure><figcaption>{_text('b', setting)}<br>{figures}</figcaption>{media}</figure>"
+
+
+def _media(media: Media, label: str) -> str:
+    source = f"data:{media.mime_type};base64,{b64encode(media.content).decode()}"
+    if media.mime_type.startswith("video"):
+        return f'<video aria-label="{escape(label)}" src="{source}" autoplay loop muted controls></video>'
+    return f'<img alt="{escape(label)}" src="{source}">'
+
+
+def _decibels(scores: Sequence[Score]) -> str:
+    return f"{psnr:.1f}" if math.isfinite(psnr := psnr_of(scores)) else "identical"
+
+
+def _row(tag: str, cells: list[str]) -> str:
+    return f"<tr>{''.join(_text(tag, cell) for cell in cells)}</tr>"
+
+
+def _text(tag: str, text: str) -> str:
+    return f"<{tag}>{escape(text)}</{tag}>"

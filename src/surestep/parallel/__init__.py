@@ -1,0 +1,27 @@
+"""One generation, shared among the processes of `torch.distributed`'s default group.
+
+Every process runs the whole pipeline with the same arguments, and does only its share of the heavy calls.
+"""
+
+from typing import Any
+
+from surestep.parallel import batches, frames, tokens
+from surestep.runtime import conventions
+from surestep.runtime.names import parts_of
+
+
+def share_out(pipe: Any) -> list[str]:
+    """Returns the names of the denoisers that each process will have to run whole."""
+    unshared = []
+    for name, part in parts_of(pipe).items():
+        if tokens.can_share(part):
+            tokens.share(part)
+        elif batches.can_share(part):
+            batches.share(part)
+        elif conventions.is_denoiser(part) or name.startswith(("unet", "transformer")):
+            unshared.append(name)
+    if frames.can_share(pipe):
+        frames.share(pipe)
+    elif batches.can_share(decoder := getattr(getattr(pipe, "vae", None), "decoder", None)):
+        batches.share(decoder)
+    return unshared

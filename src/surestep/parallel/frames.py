@@ -1,0 +1,33 @@
+"""Share out the chunks of frames that Stable Video Diffusion decodes one after another."""
+
+from functools import partial
+from typing import Any
+
+import diffusers
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+def can_share(pipe: Any) -> bool:
+    return isinstance(pipe, diffusers.StableVideoDiffusionPipeline)
+
+
+def share(pipe: Any) -> None:
+    pipe.decode_latents = partial(_decode, pipe)
+
+
+def _decode(pipe: Any, latents: Tensor, num_frames: int, decode_chunk_size: int) -> Tensor:
+    """In the pipeline's own chunks, since the decoder mixes the frames of a chunk."""
+    chunks = latents.flatten(0, 1).split(decode_chunk_size)
+    rank, count = dist.get_rank(), dist.get_world_size()
+    size = [side * pipe.vae_scale_factor for side in latents.shape[-2:]]
+    video = latents.new_empty(
+        len(latents) * num_frames, pipe.vae.config.out_channels, *size, dtype=torch.float32
+    )
+    places = video.split(decode_chunk_size)
+    for chunk, place in list(zip(chunks, places, strict=True))[rank::count]:
+        place.copy_(type(pipe).decode_latents(pipe, chunk[None], len(chunk), len(chunk))[0].transpose(0, 1))
+    for index, place in enumerate(places):
+        dist.broadcast(place, index % count)
+    return video.unflatten(0, (-1, num_frames)).transpose(1, 2)

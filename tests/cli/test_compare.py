@@ -1,0 +1,129 @@
+import base64
+import io
+import math
+from html.parser import HTMLParser
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tiny_pipelines
+from PIL import Image
+
+from surestep.cli import loading
+from surestep.compare import scores
+
+HOSTILE = '<script>alert("x")</script> & <img src=x> 猫'
+
+
+class Page(HTMLParser):
+    def __init__(self, path="surestep-compare.html"):
+        super().__init__()
+        self.tags, self.texts, self.media = [], {}, {}
+        self.feed(Path(path).read_text(encoding="utf-8"))
+        cells, width = self.texts["td"], len(self.texts["th"])
+        rows = [cells[start : start + width] for start in range(0, len(cells), width)]
+        self.table = {row[0]: dict(zip(self.texts["th"], row, strict=True)) for row in rows}
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        attributes = dict(attributes)
+        assert "href" not in attributes
+        if "src" in attributes:
+            head, _, content = attributes["src"].partition(",")
+            assert head in ("data:image/png;base64", "data:video/mp4;base64")
+            label = attributes.get("alt") or attributes["aria-label"]
+            self.media.setdefault(label, []).append(io.BytesIO(base64.b64decode(content)))
+
+    def handle_data(self, text):
+        if text.strip():
+            self.texts.setdefault(self.tags[-1], []).append(text)
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    for name in ("ddpm", "sd", "svd"):
+        getattr(tiny_pipelines, name)().save_pretrained(folder / name)
+    Image.radial_gradient("L").resize((32, 32)).save(folder / "start.png")
+    return folder
+
+
+def pixels(file):
+    return np.asarray(Image.open(file)).astype(float)
+
+
+def test_the_page_shows_what_generate_gives_and_scores_that(command, models):
+    words = [models / "sd", "--size", "16x16", "--steps", 4, "--prompt", HOSTILE]
+    status, output, _ = command("compare", *words, "--seed", 1, "--seed", 2, "--step-cache", 3)
+    assert status == 0 and output.endswith("Wrote surestep-compare.html\n")
+    page = Page()
+    assert (
+        page.texts["h2"][:2] == [f"{HOSTILE} (seed 1)", f"{HOSTILE} (seed 2)"] and "script" not in page.tags
+    )
+    assert str(models) not in Path("surestep-compare.html").read_text(encoding="utf-8")
+    assert list(page.table) == ["diffusers", "surestep", "step_cache=3"]
+    plain, cached, shown = (
+        np.stack([pixels(file) for file in page.media[label]])
+        for label in ("diffusers", "step_cache=3", "difference of step_cache=3")
+    )
+    assert command("generate", *words, "--seed", 2, "--step-cache", 3)[0] == 0
+    assert np.array_equal(cached[1], pixels("surestep.png")) and not np.array_equal(plain[0], plain[1])
+    assert np.array_equal(shown, np.minimum(4 * np.abs(plain - cached), 255)) and shown.any()
+    row = page.table["step_cache=3"]
+    errors = np.square(plain - cached).mean(axis=(1, 2, 3)) / 255**2
+    assert row["PSNR, dB"] == f"{-10 * math.log10(errors.mean()):.1f}" and row["PSNR, dB"] in output
+    assert row["worst, dB"] == f"{-10 * math.log10(errors.max()):.1f}"
+    assert float(row["SSIM"]) < float(page.table["surestep"]["SSIM"]) and float(row["time, s"]) > 0
+    assert ["step cache" in report for report in page.texts["pre"]] == [False, True]
+
+
+def test_clips_are_shown_as_videos(command, models):
+    av = pytest.importorskip("av")
+    words = [
+        "--image",
+        models / "start.png",
+        "--size",
+        "32x32",
+        "--frames",
+        3,
+        "--steps",
+        2,
+        "--step-cache",
+        2,
+    ]
+    assert command("compare", models / "svd", *words, "--out", "clips.html")[0] == 0
+    media = Page("clips.html").media
+    assert len(media) == 5
+    for [file] in media.values():
+        with av.open(file) as video:
+            assert [(frame.width, frame.height) for frame in video.decode(video=0)] == [(32, 32)] * 3
+
+
+def test_without_settings_it_tries_the_usual_ones(command, models):
+    assert command("compare", models / "ddpm", "--steps", 1, "--count", 2)[0] == 0
+    assert list(Page().table)[2:] == ["step_cache=2", "step_cache=3", "step_cache=5"]
+
+
+def test_the_scores_of_flat_pictures_follow_the_formulas():
+    dark, light = ([[Image.new("RGB", (16, 16), (level,) * 3)]] for level in (51, 102))
+    found = scores.score(dark, light)
+    assert scores.psnr_of(found) == pytest.approx(-20 * math.log10(0.2))
+    assert scores.ssim_of(found) == pytest.approx((2 * 0.2 * 0.4 + 1e-4) / (0.2**2 + 0.4**2 + 1e-4))
+    assert scores.psnr_of(scores.score(dark, dark)) == math.inf
+
+
+@pytest.mark.parametrize(
+    ("words", "saying"),
+    [
+        ("sd", "needs --prompt"),
+        ("ddpm --prompt a", "takes no --prompt"),
+        ("ddpm --step-cache 0", "at least 1"),
+        ("ddpm --seed -1", "--seed must be"),
+        ("ddpm --out page.png", "name an .html"),
+        ("ddpm --out missing/page.html", "no folder missing"),
+    ],
+)
+def test_a_bad_request_gets_one_line_before_any_loading(words, saying, assert_refused, models, monkeypatch):
+    monkeypatch.setattr(loading, "load", lambda *args: pytest.fail("it was loaded"))
+    model, *options = words.split()
+    assert_refused("compare", models / model, *options, saying=saying)
