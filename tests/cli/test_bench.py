@@ -7,6 +7,7 @@ import torch
 
 import surestep
 from surestep.bench import extras
+from surestep.bench.catalogue import peers_of
 from surestep.bench.methods import apply_method
 from surestep.bench.models import build_model, noise
 from surestep.bench.switching import SwitchingSubject
@@ -26,6 +27,13 @@ def test_a_small_workload_is_measured_beside_eager(command):
     assert 0 < ours["distance"] <= max(1e-5, 1.25 * eager["distance"])
     assert ours["new_size_kernels"] == 0 and ours["profile"]
     assert f"{eager['ms'] / ours['ms']:.2f}×" in output
+
+
+def test_the_step_cache_is_a_peer_of_whole_pipelines():
+    assert [peers_of(name, ["step-cache"]) for name in ("svd-pipeline", "svd-unet")] == [["step-cache"], []]
+    apply_method("step-cache", pipe := tiny_pipelines.sdxl(), strict=True)
+    tiny_pipelines.draw(pipe)
+    assert "calls from the step cache: 1" in str(surestep.report(pipe))
 
 
 def test_training_is_measured_beside_diffusers_where_that_has_the_loss(command):

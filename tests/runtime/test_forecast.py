@@ -49,7 +49,8 @@ def test_it_is_diffusers_taylorseer_in_lite_mode(name, settings, reused, device)
     surestep.accelerate(fast, step_cache=3, strict=True)
     assert distance(latents_of(fast, 8, **settings), expected) < 1e-5 < 1e-3 < distance(exact, expected)
     for part, count in zip(parts, reused, strict=True):
-        assert f"{count} calls drew on the step cache" in str(surestep.report(fast).parts[part])
+        assert f"calls from the step cache: {count}" in str(surestep.report(fast).parts[part])
+    assert distance(latents_of(surestep.restore(fast), 8, **settings), exact) < 1e-5
 
 
 def test_it_gives_way_to_a_cache_that_the_user_has_enabled():

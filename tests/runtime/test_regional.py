@@ -1,7 +1,9 @@
 """Models with no rewrites, whose repeated blocks go through torch.compile."""
 
 import copy
+import gc
 import pickle
+import weakref
 
 import diffusers
 import peft
@@ -193,6 +195,15 @@ def test_the_model_stays_itself(tracer):
     assert (tracer.graphs, tracer.runs) == (1, 9)
     assert torch.equal(surestep.restore(fast)(x), plain(x)) and tracer.runs == 9
     assert not any("forward" in vars(module) for module in fast.modules())
+
+
+def test_the_compiler_does_not_keep_a_model_alive(tracer):
+    fast = surestep.accelerate(seeded(Stack), strict=True)
+    fast(noise(2, 5, 8))
+    weight = weakref.ref(fast.blocks[0].layer.weight)
+    del fast
+    gc.collect()
+    assert weight() is None and tracer.runs == 3
 
 
 @pytest.mark.parametrize("speed_up", [surestep.accelerate, compile_pipe])

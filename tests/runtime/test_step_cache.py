@@ -61,7 +61,7 @@ def test_a_stock_pipeline_gives_deepcaches_result(name, device):
     surestep.accelerate(fast, step_cache=3, strict=True)
     result = draw(fast)
     assert distance(result, expected) < 0.05 * distance(exact, expected) and distance(result, expected) < 1e-4
-    assert "3 calls drew on the step cache" in str(surestep.report(fast))
+    assert "calls from the step cache: 3" in str(surestep.report(fast))
     assert surestep.report(fast).parts["unet"].fast_calls == 5
 
 
@@ -288,6 +288,11 @@ def test_switching_it_off_brings_the_exact_picture_back(undo):
     assert distance(draw(undo(pipe)), exact) < CLOSE
 
 
+def test_it_warns_where_there_is_nothing_to_cache():
+    with pytest.warns(UserWarning, match="step_cache has no effect"):
+        surestep.accelerate(tiny_pipelines.sd(), step_cache=2, ignore="unet")
+
+
 def test_a_pickled_model_keeps_the_option():
     pipe = surestep.accelerate(tiny_pipelines.sd(), step_cache=3)
     expected = draw(pipe)
@@ -296,7 +301,7 @@ def test_a_pickled_model_keeps_the_option():
 
 
 def test_calls_that_need_gradients_run_whole():
-    unet = surestep.accelerate(CASES["sd15"].build(), step_cache=2)
+    unet = surestep.accelerate(CASES["sd15"].build(), step_cache=2, strict=True)
     with torch.enable_grad():
         outputs = steps_of(unet, CASES["sd15"].run)
     assert outputs.requires_grad and cached_calls(unet) == 0

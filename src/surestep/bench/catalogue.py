@@ -36,7 +36,8 @@ PRESETS = {
     "extras": EXTRAS,
     "train-vae": tuple(name for name in TRAINING if not name.startswith("small")),
 }
-PEERS = ("eager", "compile", "no-graphs")
+PEERS = ("eager", "compile", "no-graphs", "step-cache")
+_CACHED = ("sdxl-pipeline", "svd-pipeline")
 
 
 def runs_on_a_cpu(workload: str) -> bool:
@@ -49,7 +50,8 @@ def peers_of(workload: str, asked: list[str]) -> list[str]:
         return []
     if workload in (*TRAINING, *SWITCHING):
         return [peer for peer in asked if peer == "eager"]
-    return [peer for peer in asked if peer != "compile" or workload not in FOREIGN]
+    unfit = ["compile"] * (workload in FOREIGN) + ["step-cache"] * (workload not in _CACHED)
+    return [peer for peer in asked if peer not in unfit]
 
 
 def expand_workloads(names: list[str]) -> list[str]:

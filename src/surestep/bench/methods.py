@@ -15,6 +15,8 @@ from surestep.runtime.arguments import map_tensors, tensors_in
 def apply_method(method: str, target: Any, strict: bool) -> None:
     if method in ("surestep", "no-graphs"):
         surestep.accelerate(target, graphs="auto" if method == "surestep" else False, strict=strict)
+    elif method == "step-cache":
+        surestep.accelerate(target, step_cache=3, strict=strict)
     elif method == "compile":
         for model in _models_in(target):
             _compile(model)

@@ -81,7 +81,9 @@ class _Trial:
         folder.mkdir()
         self.workload, self._reference = workload, str(folder / "reference.pt")
         self._figures: Figures = {method: {} for method in ("surestep", *peers)}
-        self._workers = {method: spawn(method) for method in self._figures if method != "no-graphs"}
+        # The step cache needs the same kernels, so it shares their cache.
+        caches = {method: method.replace("step-cache", "surestep") for method in self._figures}
+        self._workers = {method: spawn(caches[method]) for method in self._figures if method != "no-graphs"}
         self._referee = spawn("reference")
         self._second_start = spawn("surestep")
 
@@ -97,7 +99,9 @@ class _Trial:
             self._figures["eager"] |= self._workers["eager"].ask("start", "eager")
 
     def start_surestep(self) -> None:
-        self._figures["surestep"] |= self._workers["surestep"].ask("start", "surestep")
+        for method in ("surestep", "step-cache"):
+            if method in self._workers:
+                self._figures[method] |= self._workers[method].ask("start", method)
 
     def await_compiling(self) -> None:
         if "compile" in self._workers:

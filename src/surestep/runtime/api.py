@@ -3,8 +3,9 @@
 import os
 import warnings
 from collections.abc import Iterable
+from dataclasses import replace
 from numbers import Integral
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from torch import nn
 
@@ -38,23 +39,7 @@ def accelerate(
     """
     if os.environ.get("SURESTEP_DISABLE", "") not in ("", "0"):
         return target
-    if graphs != "auto" and not isinstance(graphs, bool):
-        raise SurestepError(f'graphs must be "auto", True or False, not {graphs!r}')
-    if fp8:
-        raise SurestepError("this release has no fp8")
-    if step_cache is not None and (
-        isinstance(step_cache, bool) or not isinstance(step_cache, Integral) or step_cache < 1
-    ):
-        raise SurestepError(f"step_cache must be None or a whole number from 1, not {step_cache!r}")
-    interval = int(step_cache) if step_cache and step_cache > 1 else None
-    declared = tuple(capturable) if isinstance(capturable, Iterable) else (capturable,)
-    if not all(isinstance(kind, type) for kind in declared):
-        raise SurestepError(f"capturable takes classes of attention processor, not {capturable!r}")
-    for kind in declared:
-        if any(vars(base).get("__slots__") for base in kind.__mro__):
-            raise SurestepError(
-                f"{kind.__name__} cannot be capturable: a change to its __slots__ would be missed"
-            )
+    options = _checked_options(graphs, fp8, step_cache, strict, capturable)
     forced_backend()
     ignored = (ignore,) if isinstance(ignore, str) else tuple(ignore)
     # Within a bare module, names start at its children.
@@ -65,8 +50,9 @@ def accelerate(
             raise SurestepError(f"strict mode: {reason}")
         warnings.warn(f"surestep leaves every model as it is, since {reason}", stacklevel=1)
         return target
-    from surestep.runtime import attachment, pictures
+    from surestep.runtime import attachment, conventions, pictures
 
+    has_denoiser = False
     for part_name, part in parts.items():
         for path, model in attachment.models_in(part).items():
             name = join_names(part_name, path)
@@ -75,8 +61,14 @@ def accelerate(
                 continue
             prefix = f"{name}." if name else ""
             inner = tuple(other.removeprefix(prefix) for other in ignored if other.startswith(prefix))
-            if not attachment.attach(model, Options(inner, graphs, strict, declared, interval)) and strict:
+            if not attachment.attach(model, replace(options, ignored=inner)) and strict:
                 raise SurestepError(f"strict mode: {name or 'the model'} has a replaced forward")
+            has_denoiser |= conventions.is_denoiser(model)
+    if options.step_cache and not has_denoiser:
+        problem = "step_cache has no effect: no denoiser that surestep knows is being accelerated"
+        if strict:
+            raise SurestepError(f"strict mode: {problem}")
+        warnings.warn(problem, stacklevel=2)
     pictures.attach(target)
     return target
 
@@ -114,3 +106,24 @@ def _warn_of_unknown(ignored: tuple[str, ...], parts: dict[str, nn.Module]) -> N
     if unknown := [name for name in ignored if name not in names]:
         known = ", ".join(sorted(name for name in names if name and "." not in name))
         warnings.warn(f"ignore matches no part: {', '.join(unknown)}. The parts are: {known}", stacklevel=3)
+
+
+def _checked_options(graphs: Any, fp8: bool, step_cache: Any, strict: bool, capturable: Any) -> Options:
+    if graphs != "auto" and not isinstance(graphs, bool):
+        raise SurestepError(f'graphs must be "auto", True or False, not {graphs!r}')
+    if fp8:
+        raise SurestepError("this release has no fp8")
+    if step_cache is not None and (
+        isinstance(step_cache, bool) or not isinstance(step_cache, Integral) or step_cache < 1
+    ):
+        raise SurestepError(f"step_cache must be None or a whole number from 1, not {step_cache!r}")
+    interval = None if step_cache is None or step_cache == 1 else int(step_cache)
+    declared = tuple(capturable) if isinstance(capturable, Iterable) else (capturable,)
+    if not all(isinstance(kind, type) for kind in declared):
+        raise SurestepError(f"capturable takes classes of attention processor, not {capturable!r}")
+    for kind in declared:
+        if any(vars(base).get("__slots__") for base in kind.__mro__):
+            raise SurestepError(
+                f"{kind.__name__} cannot be capturable: a change to its __slots__ would be missed"
+            )
+    return Options((), graphs, strict, declared, interval)

@@ -41,6 +41,11 @@ def is_denoiser(model: nn.Module) -> bool:
     return isinstance(model, DENOISERS) or is_transformer(model)
 
 
+def is_parallel(model: nn.Module) -> bool:
+    """Whether it exchanges tensors with its copies in other processes."""
+    return getattr(model, "_parallel_config", None) is not None
+
+
 def why_calls_matter(model: nn.Module, named: dict[str, Any]) -> str | None:
     """Why a transformer's call may be neither skipped nor repeated."""
     for name, value in named.items():

@@ -173,7 +173,7 @@ class Engine:
 def _why_no_rerun(model: nn.Module, args: Any, kwargs: Any) -> str | None:
     if not conventions.is_transformer(model):
         return None
-    if getattr(model, "_parallel_config", None) is not None:
+    if conventions.is_parallel(model):
         return "has to keep in step with other processes"
     return conventions.why_calls_matter(model, _named(model, args, kwargs))
 

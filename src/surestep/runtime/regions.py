@@ -1,10 +1,11 @@
 """A model with no rewrites: its repeated blocks, and which of them torch.compile may take."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from torch import nn
 
-from surestep.runtime import patching
+from surestep.runtime import conventions, patching
 from surestep.runtime.dispatch import BlockForward
 from surestep.runtime.foreign import why_altered, why_untraceable
 from surestep.runtime.ledger import Options
@@ -38,7 +39,7 @@ class Regions:
             if block._compiled_call_impl is not None:
                 # The user's own compiling would take each of our patches for a new kind of block.
                 patching.uninstall(block)
-            elif reason := _why_left(block, name, options):
+            elif reason := _why_left(block, name, options) or _why_none_compile(model):
                 self.unreachable[block] = reason
                 patching.uninstall(block)
             elif patching.installed(block) or patching.install(block, BlockForward(block)):
@@ -46,6 +47,13 @@ class Regions:
             else:
                 self.unreachable[block] = "has a replaced forward"
         self.snapshot = Snapshot(model, watches_weights=False, processors=[])
+
+
+def _why_none_compile(model: Any) -> str | None:
+    sharing = model._parallel_config.context_parallel_config if conventions.is_parallel(model) else None
+    if sharing is not None and (sharing.ulysses_anything or sharing.ring_anything):
+        return "asks other processes for their sizes, which torch.compile cannot trace"
+    return None
 
 
 def _why_left(block: nn.Module, name: str, options: Options) -> str | None:

@@ -51,7 +51,7 @@ def _report_on_part(name: str, part: nn.Module) -> Report:
             how = "its repeated blocks go through torch.compile" if taken else "its output is only checked"
             report._notes[f"no rewrite for {type(model).__name__}: {how}"] = None
         if ledger.cached_calls:
-            report._notes[f"{ledger.cached_calls} calls drew on the step cache"] = None
+            report._notes[f"calls from the step cache: {ledger.cached_calls}"] = None
         if ledger.device is not None and (no_kernels := why_no_kernels(ledger.device)):
             report._notes[f"on PyTorch ops: {no_kernels}"] = None
     return report

@@ -83,17 +83,22 @@ class _Progress:
 def run(
     model: nn.Module, args: Any, kwargs: Any, plan: Plan, call: Run, options: Options, ledger: Ledger
 ) -> Any:
+    """`call` makes the model's own call. Where the cache cannot serve, that is all that happens."""
     named, state = by_name(model, args, kwargs), generation.state()
     timestep = _timestep_in(named)
-    if state is None:
-        reason: str | None = "was called outside a pipeline"
-    elif timestep is None:
-        reason = "was given no timestep"
-    else:
-        reason = _why_not(model, named, plan, options)
-    if state is None or timestep is None or reason:
-        ledger.fall_back("", f"has no step cache: it {reason}", options.strict)
+
+    def run_uncached(reason: str, is_error: bool = options.strict) -> Any:
+        ledger.fall_back("", f"has no step cache: it {reason}", is_error)
         return call({})
+
+    if torch.is_grad_enabled():
+        return run_uncached("may need gradients", is_error=False)
+    if state is None:
+        return run_uncached("was called outside a pipeline")
+    if timestep is None:
+        return run_uncached("was given no timestep")
+    if reason := _why_not(model, named, plan, options):
+        return run_uncached(reason)
     progress = state.setdefault(model, _Progress(timestep))
     progress.move_to(timestep, plan)
     place, progress.calls = progress.calls, progress.calls + 1
@@ -113,13 +118,11 @@ def run(
 
 
 def _why_not(model: nn.Module, named: dict[str, Any], plan: Plan, options: Options) -> str | None:
-    if torch.is_grad_enabled():
-        return "may need gradients"
     if named.get("guess_mode"):
         return "weighs its outputs by their number in guess_mode"
     if isinstance(model, conventions.DENOISERS):
         return shallow.prepare(model, plan.depth, options.ignored)
-    if getattr(model, "_parallel_config", None) is not None and getattr(named.get("timestep"), "ndim", 0) > 1:
+    if conventions.is_parallel(model) and getattr(named.get("timestep"), "ndim", 0) > 1:
         return "sees only its own tokens' timesteps, so its processes might disagree"
     return conventions.why_calls_matter(model, named)
 
