@@ -2,7 +2,9 @@
 
 import copy
 import gc
+import os
 import pickle
+import shutil
 import weakref
 
 import diffusers
@@ -87,6 +89,8 @@ def twins(**options):
 def test_inductor_compiles_once_for_all_blocks_and_sizes(device):
     from torch._dynamo.utils import counters
 
+    if device.type == "cpu" and not shutil.which(os.environ.get("CXX", "g++")):
+        pytest.skip("compiling for a CPU needs a C++ compiler")
     plain, fast = (model.to(device) for model in twins(strict=True))
     before, random_state = counters["stats"]["unique_graphs"], torch.get_rng_state()
     for shape in ((2, 5, 8), (3, 11, 8), (4, 7, 8)):
@@ -138,6 +142,34 @@ def test_a_users_mistake_is_not_held_against_the_compiler(tracer):
         fast(noise(2, 5, 9))
     fast(noise(2, 5, 8))
     assert tracer.runs == 3 and not surestep.report(fast).fallbacks
+
+
+@pytest.mark.parametrize("kept_in", ["attribute", "list", "buffer"])
+def test_a_block_with_state_of_its_own_runs_once_a_call(kept_in, tracer, monkeypatch):
+    def forward(block, x, notes):
+        if kept_in == "attribute":
+            block.gain += 1
+        elif kept_in == "list":
+            block.seen.append(x)
+        else:
+            block.count.add_(1)
+        return x * (block.gain + len(block.seen) + block.count)
+
+    monkeypatch.setattr(Block, "forward", forward)
+    (plain, fast), x = twins(), noise(2, 5, 8)
+    for block in (*plain.blocks, *fast.blocks):
+        block.seen = []
+        block.register_buffer("count", torch.zeros(()))
+    with pytest.warns(UserWarning, match="changes its own state"):
+        assert all(torch.equal(fast(x), plain(x)) for _ in range(3))
+
+
+def test_a_kind_that_stops_compiling_runs_eagerly(tracer, monkeypatch):
+    plain, fast = twins()
+    fast(noise(2, 5, 8))
+    monkeypatch.setattr(Tracer, "__call__", lambda *_: 1 / 0)
+    with pytest.warns(UserWarning, match="failed to compile"):
+        assert torch.equal(fast(noise(1, 5, 8)), plain(noise(1, 5, 8)))  # torch compiles a size of 1 apart.
 
 
 def test_arguments_that_may_hold_state_pass_through_once(tracer):

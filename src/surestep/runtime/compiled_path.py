@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,10 @@ from surestep.runtime.dispatch import detoured, running
 from surestep.runtime.fast_path import Outcome
 from surestep.runtime.ledger import Ledger, Options
 from surestep.runtime.regions import Regions
+from surestep.runtime.snapshot import Snapshot
 from surestep.runtime.survey import IGNORED
+
+_FAILED = "failed to compile with"
 
 
 class CompiledPath:
@@ -61,27 +64,51 @@ class CompiledPath:
         if key in self._failures:
             fallbacks[block] = self._failures[key]
             return own(block, *args, **kwargs)
-        is_checked = key in self._checked
-        # A block may write into its arguments, and eager needs them as they were.
-        given = (args, kwargs) if is_checked else arguments.map_tensors(Tensor.clone, (args, kwargs))
-        try:
-            result = _compiled(own)(block, *given[0], **given[1])
-        except _compiler_errors() as error:
-            expected = own(block, *args, **kwargs)  # If this raises too, the compiler was not at fault.
-            reason: str | None = f"failed to compile with {one_line(error)}"
+        if key not in self._checked:
+            output, reason, is_proven = _check(block, args, kwargs)
+            if is_proven:
+                self._checked.add(key)
         else:
-            if is_checked:
-                return result
-            expected = own(block, *args, **kwargs)
-            if not arguments.is_finite(expected):  # That proves nothing, and the engine will see to it.
-                return expected
-            reason = _why_different(result, expected)
-        if reason is None:
-            self._checked.add(key)
-            return result
-        self._failures[key] = fallbacks[block] = reason
-        warnings.warn(f"surestep leaves {type(block).__name__} to eager: it {reason}", stacklevel=1)
-        return expected
+            try:
+                return _compiled(own)(block, *args, **kwargs)
+            except _compiler_errors() as error:
+                output = own(block, *args, **kwargs)  # If this raises too, the compiler was not at fault.
+                reason = f"{_FAILED} {one_line(error)}"
+        if reason:
+            self._failures[key] = fallbacks[block] = reason
+            warnings.warn(f"surestep leaves {type(block).__name__} to eager: it {reason}", stacklevel=1)
+        return output
+
+
+class _Verdict(NamedTuple):
+    output: Any
+    why_eager: str | None = None
+    is_proven: bool = False
+
+
+def _check(block: nn.Module, args: Any, kwargs: Any) -> _Verdict:
+    """Make one call both ways. No specimen can be built of a block that we do not know."""
+    own = type(block).forward
+    # A block may write into its arguments.
+    spare_args, spare_kwargs = arguments.map_tensors(Tensor.clone, (args, kwargs))
+    processors = [inner.processor for inner in block.modules() if hasattr(inner, "processor")]
+    before, writes = Snapshot(block, watches_weights=False, processors=processors), _writes_to(block)
+    expected = own(block, *args, **kwargs)
+    if not before.holds(block, every_weight=False) or writes != _writes_to(block):
+        return _Verdict(expected, "changes its own state")
+    if not arguments.is_finite(expected):  # That proves nothing, and the engine will see to it.
+        return _Verdict(expected)
+    try:
+        result = _compiled(own)(block, *spare_args, **spare_kwargs)
+    except _compiler_errors() as error:
+        return _Verdict(expected, f"{_FAILED} {one_line(error)}")
+    if reason := _why_different(result, expected):
+        return _Verdict(expected, reason)
+    return _Verdict(result, is_proven=True)  # So that the first call gives the same bits as later ones.
+
+
+def _writes_to(block: nn.Module) -> list[int]:
+    return [buffer._version for buffer in block.buffers() if not buffer.is_inference()]
 
 
 @cache

@@ -43,14 +43,8 @@ class Engine:
 
     def survey(self, model: nn.Module) -> Survey | Regions:
         with self._lock:
-            return (self._compiled_path if conventions.is_transformer(model) else self._fast_path).survey(
-                model
-            )
-
-    def _is_trusted(self, model: nn.Module) -> bool:
-        """Whether a call of `model` runs only code that we know."""
-        survey = self.survey(model)
-        return isinstance(survey, Survey) and survey.is_trusted and not survey.vouched
+            path = self._compiled_path if conventions.is_transformer(model) else self._fast_path
+            return path.survey(model)
 
     def __call__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         plan = step_cache.plan_for(model, self.options)
@@ -118,7 +112,9 @@ class Engine:
         if torch.is_grad_enabled():
             if any(tensor.requires_grad for tensor in (*inputs, *model.parameters())):
                 return _NEEDS_GRADIENTS
-            if not self._is_trusted(model):  # Users' code may bring in a tensor being trained.
+            survey = self.survey(model)
+            # Users' code may bring in a tensor being trained.
+            if isinstance(survey, Regions) or not survey.is_trusted or survey.vouched:
                 return _NEEDS_GRADIENTS
         if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
             return "runs under autocast"
