@@ -9,7 +9,7 @@ import surestep
 from surestep.bench import extras
 from surestep.bench.catalogue import peers_of
 from surestep.bench.methods import apply_method
-from surestep.bench.models import build_model, noise
+from surestep.bench.models import build_model, noise, usual_dtype
 from surestep.bench.switching import SwitchingSubject
 from surestep.bench.tables import describe_workload
 from surestep.bench.worker import Worker
@@ -17,7 +17,9 @@ from surestep.bench.workloads import build_call
 from surestep.ops.selfcheck import distance
 
 
-def test_a_small_workload_is_measured_beside_eager(command):
+@pytest.mark.parametrize("is_bulky", [False, True])
+def test_a_small_workload_is_measured_beside_eager(is_bulky, command, monkeypatch):
+    monkeypatch.setattr("surestep.bench.runner.BULKY", ["small-sd-vae"] * is_bulky)
     status, output, _ = command(
         "bench", "small-sd-vae", "--against", "eager", "--profile", "--json", "out.json"
     )
@@ -25,7 +27,7 @@ def test_a_small_workload_is_measured_beside_eager(command):
     ours, eager = (results["workloads"]["small-sd-vae"][method] for method in ("surestep", "eager"))
     assert (status, results["format"]) == (0, 1)
     assert 0 < ours["distance"] <= max(1e-5, 1.25 * eager["distance"])
-    assert ours["new_size_kernels"] == 0 and ours["profile"]
+    assert ours["new_size_kernels"] == 0 and ours["profile"] and ours["warm_first_call_s"] > 0
     assert f"{eager['ms'] / ours['ms']:.2f}×" in output
 
 
@@ -87,9 +89,37 @@ def test_an_extra_moves_the_output_and_surestep_follows(extend, is_known, device
     assert surestep.report(target).fast_calls and not surestep.report(target).plain_calls
 
 
-@pytest.mark.parametrize("name", ["sdxl-lora", "sdxl-controlnet"])
-def test_the_adapters_fit_the_real_sdxl(name):
-    assert build_call(name, torch.device("meta"), torch.float32).run().shape == (2, 4, 128, 128)
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("sdxl-lora", (2, 4, 128, 128)),
+        ("sdxl-controlnet", (2, 4, 128, 128)),
+        ("cogvideox-vae", (1, 3, 49, 480, 720)),
+        ("wan-vae", (1, 3, 81, 480, 832)),
+        ("flux-transformer", (1, 4096, 64)),
+        ("wan-transformer", (1, 16, 21, 60, 104)),
+    ],
+)
+def test_a_workload_has_its_stated_size(name, shape):
+    assert build_call(name, torch.device("meta"), torch.float32).run().shape == shape
+
+
+@pytest.mark.parametrize("name", ["cogvideox-vae", "wan-vae", "flux-transformer", "wan-transformer"])
+def test_the_compile_peer_runs_in_bf16(name, uncompiled):
+    cpu = torch.device("cpu")
+    assert usual_dtype(torch.device("cuda"), name) == torch.bfloat16
+    reference, job = (build_call(f"small-{name}", cpu, dtype) for dtype in (torch.float32, torch.bfloat16))
+    apply_method("compile", job.target, strict=True)
+    assert any(module._compiled_call_impl or "forward" in vars(module) for module in job.target.modules())
+    assert 0 < distance(job.run(), reference.run()) < 0.05
+
+
+def test_a_model_has_the_types_that_loading_gives_it(tmp_path):
+    built = build_model("wan-transformer", torch.device("cpu"), torch.bfloat16, small=True)
+    built.save_pretrained(tmp_path)
+    loaded = type(built).from_pretrained(tmp_path, dtype=torch.bfloat16)
+    ours, theirs = ([item.dtype for item in (*one.parameters(), *one.buffers())] for one in (built, loaded))
+    assert ours == theirs and set(ours) == {torch.bfloat16, torch.float32}
 
 
 @pytest.mark.parametrize(
@@ -113,6 +143,9 @@ def test_a_bad_request_gets_one_line(words, saying, assert_refused):
         ("svd-unet", 1_524_623_082),
         ("svd-vae", 97_742_847),
         ("cogvideox-vae", 215_583_907),
+        ("wan-vae", 126_892_531),
+        ("flux-transformer", 11_901_408_320),
+        ("wan-transformer", 1_418_996_800),
     ],
 )
 def test_architectures_have_the_published_models_sizes(name, parameters):

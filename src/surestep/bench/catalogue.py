@@ -14,6 +14,10 @@ class Training(NamedTuple):
 
 MAIN = ("sd15-unet", "sdxl-unet", "svd-unet", "sdxl-vae", "svd-vae")
 SMALL = ("small-sd-unet", "small-sd-vae", "small-svd-unet", "small-svd-vae")
+_BF16 = ("cogvideox-vae", "wan-vae", "flux-transformer", "wan-transformer")
+_OTHER_CALLS = ("sdxl-vae-fp32", *_BF16, *(f"small-{name}" for name in _BF16))
+# An 80 GB card cannot hold these for every method at once.
+BULKY = ("cogvideox-vae", "flux-transformer")
 PIPELINES = ("sdxl-pipeline", "svd-pipeline", "cifar-pipeline", "sdxl-offload")
 # With code that surestep does not know, so it may fall back. torch.compile's graph would not run that code.
 FOREIGN = ("sdxl-processor", "sdxl-hook", "sdxl-offload")
@@ -29,7 +33,7 @@ TRAINING = {
     "small-train": Training(9, 32),
 }
 SWITCHING = ("lora-switch", "small-lora-switch")
-WORKLOADS = tuple(dict.fromkeys((*MAIN, "sdxl-vae-fp32", *PIPELINES, *EXTRAS, *SMALL, *TRAINING, *SWITCHING)))
+WORKLOADS = tuple(dict.fromkeys((*MAIN, *_OTHER_CALLS, *PIPELINES, *EXTRAS, *SMALL, *TRAINING, *SWITCHING)))
 PRESETS = {
     "main": MAIN,
     "small": SMALL,

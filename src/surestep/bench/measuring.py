@@ -64,7 +64,7 @@ class Subject:
 
     def start(self, method: str) -> dict[str, Any]:
         """Build the workload, and time the method's set-up together with its first call."""
-        self.job = build_job(self.workload, self.device, usual_dtype(self.device))
+        self.job = build_job(self.workload, self.device, usual_dtype(self.device, self.workload))
         self._release()
 
         def first_call() -> None:

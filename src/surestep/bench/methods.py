@@ -10,6 +10,7 @@ from torch import nn
 
 import surestep
 from surestep.runtime.arguments import map_tensors, tensors_in
+from surestep.runtime.conventions import is_transformer
 
 
 def apply_method(method: str, target: Any, strict: bool) -> None:
@@ -30,14 +31,20 @@ def _models_in(target: Any) -> list[Any]:
 
 def _compile(model: Any) -> None:
     """Default mode, channels-last, 1×1 convolutions as products, fused q/k/v, and UNets in a CUDA graph."""
+    if is_transformer(model):
+        model.compile_repeated_blocks(fullgraph=True, dynamic=False)
+        return
     # Fusing would leave a LoRA's terms out.
     if isinstance(model, diffusers.UNet2DConditionModel) and not hasattr(model, "peft_config"):
         model.fuse_qkv_projections()
     is_vae = hasattr(model, "decoder")
     part = model.decoder if is_vae else model
+    is_causal = isinstance(model, diffusers.AutoencoderKLCogVideoX | diffusers.AutoencoderKLWan)
     for layer in part.modules():
         if isinstance(layer, nn.Conv2d):
             layer.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        elif isinstance(layer, nn.Conv3d) and is_causal:
+            layer.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
     own = part.forward
     compiled = torch.compile(own, dynamic=False, options={"conv_1x1_as_mm": True})
     if not is_vae and model.device.type == "cuda":

@@ -4,53 +4,53 @@ import json
 from importlib import resources
 from typing import Any
 
+import diffusers
 import torch
-from diffusers import (
-    AutoencoderKL,
-    AutoencoderKLCogVideoX,
-    AutoencoderKLTemporalDecoder,
-    UNet2DConditionModel,
-    UNetSpatioTemporalConditionModel,
-)
 
-_CLASSES = (
-    AutoencoderKL,
-    AutoencoderKLCogVideoX,
-    AutoencoderKLTemporalDecoder,
-    UNet2DConditionModel,
-    UNetSpatioTemporalConditionModel,
-)
+_ARCHITECTURES = json.loads(resources.files(__package__).joinpath("architectures.json").read_text())
 
-# The same blocks but narrower, for a CPU.
+# The same blocks but narrower or fewer, for a CPU.
 _SMALL: dict[str, dict[str, Any]] = {
     "sd15-unet": {"block_out_channels": [64, 128, 256, 256], "attention_head_dim": 2},
     "svd-unet": {"block_out_channels": [64, 128, 256, 256], "num_attention_heads": [1, 2, 4, 4]},
     "sdxl-vae": {"block_out_channels": [32, 64, 128, 128]},
     "cogvideox-vae": {"block_out_channels": [32, 64, 64, 128], "layers_per_block": 1},
     "svd-vae": {"block_out_channels": [32, 64, 128, 128]},
+    "wan-vae": {"base_dim": 32, "num_res_blocks": 1},
+    "flux-transformer": {"num_attention_heads": 2, "num_layers": 2, "num_single_layers": 2},
+    "wan-transformer": {"num_attention_heads": 2, "num_layers": 2, "ffn_dim": 1024},
 }
 
 
 def build_model(name: str, device: torch.device, dtype: torch.dtype, small: bool = False) -> Any:
-    """On a card the weights are fp16 numbers whatever `dtype` is, so that a reference has the same ones."""
-    architecture = json.loads(resources.files(__package__).joinpath("architectures.json").read_text())[name]
+    """The weights are drawn in the usual type whatever `dtype` is, so that a reference has the same ones."""
+    architecture = _ARCHITECTURES[name]
     config = architecture["config"] | (_SMALL[name] if small else {})
     default_dtype = torch.get_default_dtype()
     torch.manual_seed(0)
-    torch.set_default_dtype(usual_dtype(device))
+    torch.set_default_dtype(usual_dtype(device, name))
     try:
         with device:
-            model = next(kind for kind in _CLASSES if kind.__name__ == architecture["class"])(**config)
+            model = getattr(diffusers, architecture["class"])(**config)
     finally:
         torch.set_default_dtype(default_dtype)
-    # Not diffusers' own `to`, which warns at every cast.
-    return torch.nn.Module.to(model, device, dtype).eval().requires_grad_(False)
+    # As `from_pretrained` casts. `to` would round Wan's norms and rotary tables too.
+    kept_wide = set(model._keep_in_fp32_modules or ())
+    for weight_name, weight in model.to(device).named_parameters():
+        weight.data = weight.data.to(torch.float32 if kept_wide & set(weight_name.split(".")) else dtype)
+    return model.eval().requires_grad_(False)
 
 
-def usual_dtype(device: torch.device) -> torch.dtype:
-    return torch.float16 if device.type == "cuda" else torch.float32
+def usual_dtype(device: torch.device, name: str = "") -> torch.dtype:
+    """Of the architecture or workload `name`."""
+    if device.type != "cuda":
+        return torch.float32
+    is_bf16 = _ARCHITECTURES.get(name.removeprefix("small-"), {}).get("dtype") == "bfloat16"
+    return torch.bfloat16 if is_bf16 else torch.float16
 
 
-def noise(shape: tuple[int, ...], device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+def noise(
+    shape: tuple[int, ...], device: torch.device, dtype: torch.dtype, usual: torch.dtype | None = None
+) -> torch.Tensor:
     drawn = torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
-    return drawn.to(usual_dtype(device)).to(device, dtype)
+    return drawn.to(usual or usual_dtype(device)).to(device, dtype)

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from surestep.bench.catalogue import SWITCHING, TRAINING, peers_of
+from surestep.bench.catalogue import BULKY, SWITCHING, TRAINING, peers_of
 from surestep.bench.worker import Worker
 
 RESULTS_FORMAT = 1
@@ -30,7 +30,8 @@ def run_benchmarks(
         "workloads": {},
     }
     lone = [name for name in workloads if name in (*TRAINING, *SWITCHING)]
-    workloads = [name for name in workloads if name not in lone]
+    bulky = [name for name in workloads if name in BULKY]
+    workloads = [name for name in workloads if name not in lone + bulky]
     for start in range(0, len(workloads), jobs):
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, ExitStack() as stack:
             trials = [
@@ -45,6 +46,12 @@ def run_benchmarks(
                 announce(f"{trial.workload}: timing")
                 results["workloads"][trial.workload] = trial.measure(profile)
                 yield results
+    for name in bulky:
+        announce(f"{name}: each method in turn")
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, ExitStack() as stack:
+            trial = _Trial(name, peers_of(name, peers), device, Path(folder, name), stack)
+            results["workloads"][name] = trial.run_in_turn(profile)
+        yield results
     for name, figures in _measure_alone(lone, peers, device, announce):
         results["workloads"][name] = figures
         yield results
@@ -92,9 +99,7 @@ class _Trial:
             self._workers["compile"].send("start", "compile")
 
     def start_plain(self) -> None:
-        if error := self._referee.ask("save_reference", self._reference).get("error"):
-            self._figures["reference"] = {"error": error}
-        self._referee.close()
+        self._save_reference()
         if "eager" in self._workers:
             self._figures["eager"] |= self._workers["eager"].ask("start", "eager")
 
@@ -121,12 +126,33 @@ class _Trial:
     def measure(self, profile: bool) -> Figures:
         for method, worker in self._workers.items():
             self._figures[method] |= worker.ask("measure", self._reference)
-        # The profile comes last, since a process that has been profiled launches more slowly.
-        for request in ("resize", "profile") if profile else ("resize",):
-            self._figures["surestep"] |= self._workers["surestep"].ask(request)
+        self._study_surestep(profile)
         for worker in self._workers.values():
             worker.close()
         return self._figures
+
+    def run_in_turn(self, profile: bool) -> Figures:
+        """In place of all the steps above, with one model on the card at a time."""
+        self._save_reference()
+        for method, worker in self._workers.items():
+            self._figures[method] |= worker.ask("start", method) | worker.ask("measure", self._reference)
+            if method == "surestep":
+                self._study_surestep(profile)
+            worker.close()
+        self.start_from_warm_cache()
+        if "no-graphs" in self._workers:
+            self._figures["no-graphs"] |= self._workers["no-graphs"].ask("measure", self._reference)
+        return self._figures
+
+    def _save_reference(self) -> None:
+        if error := self._referee.ask("save_reference", self._reference).get("error"):
+            self._figures["reference"] = {"error": error}
+        self._referee.close()
+
+    def _study_surestep(self, profile: bool) -> None:
+        # The profile comes last, since a process that has been profiled launches more slowly.
+        for request in ("resize", "profile") if profile else ("resize",):
+            self._figures["surestep"] |= self._workers["surestep"].ask(request)
 
 
 # torch.compile works in the background until it is awaited.

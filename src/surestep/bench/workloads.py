@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from surestep.bench import extras
-from surestep.bench.models import build_model, noise
+from surestep.bench.inputs import inputs_for
+from surestep.bench.models import build_model
 
 
 class Job(NamedTuple):
@@ -39,10 +40,18 @@ _SHAPES = {
     "sdxl-vae": _Shape("sdxl-vae", (1, 4), (128, 128), (105, 151)),
     "sdxl-vae-fp32": _Shape("sdxl-vae", (1, 4), (128, 128), (105, 151)),
     "svd-vae": _Shape("svd-vae", (8, 4), (72, 128), (64, 88)),
+    "cogvideox-vae": _Shape("cogvideox-vae", (1, 16, 13), (60, 90), (45, 67)),
+    "wan-vae": _Shape("wan-vae", (1, 16, 21), (60, 104), (45, 67)),
+    "flux-transformer": _Shape("flux-transformer", (1, 64), (64, 64), (51, 77)),
+    "wan-transformer": _Shape("wan-transformer", (1, 16, 21), (60, 104), (46, 70)),
     "small-sd-unet": _Shape("sd15-unet", (2, 4), (32, 32), (27, 35)),
     "small-svd-unet": _Shape("svd-unet", (2, 4, 8), (16, 24), (24, 24)),
     "small-sd-vae": _Shape("sdxl-vae", (1, 4), (32, 32), (27, 35)),
     "small-svd-vae": _Shape("svd-vae", (4, 4), (16, 16), (13, 19)),
+    "small-cogvideox-vae": _Shape("cogvideox-vae", (1, 16, 5), (8, 8), (5, 9)),
+    "small-wan-vae": _Shape("wan-vae", (1, 16, 3), (8, 8), (5, 9)),
+    "small-flux-transformer": _Shape("flux-transformer", (1, 64), (16, 16), (13, 19)),
+    "small-wan-transformer": _Shape("wan-transformer", (1, 16, 3), (16, 16), (14, 22)),
 }
 
 
@@ -54,34 +63,10 @@ def build_call(name: str, device: torch.device, dtype: torch.dtype) -> Job:
     target, denoise = shape.extend(model)
 
     def caller(size: tuple[int, int]) -> Callable[[], Tensor]:
-        sample = noise((*shape.leading, *size), device, dtype)
+        sample, conditions = inputs_for(shape.architecture, (*shape.leading, *size), device, dtype)
         if shape.architecture.endswith("vae"):
-            frames = {"num_frames": len(sample)} if shape.architecture == "svd-vae" else {}
-            return lambda: model.decode(sample, **frames, return_dict=False)[0]
-        conditions = _conditions(shape.architecture, device, dtype)
+            return lambda: model.decode(sample, **conditions, return_dict=False)[0]
         return lambda: denoise(sample, **conditions, return_dict=False)[0]
 
     run = caller(shape.size)
     return Job(target, run, run, caller(shape.other_size))
-
-
-def _conditions(architecture: str, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
-    def both_halves(*values: float) -> Tensor:
-        return torch.tensor([values] * 2).half().to(device, dtype)
-
-    if architecture == "svd-unet":
-        return {
-            "timestep": torch.tensor(0.5, device=device),
-            "encoder_hidden_states": noise((2, 1, 1024), device, dtype),
-            "added_time_ids": both_halves(6, 127, 0.02),
-        }
-    conditions: dict[str, Any] = {
-        "timestep": torch.tensor(500.0, device=device),
-        "encoder_hidden_states": noise((2, 77, 768 if architecture == "sd15-unet" else 2048), device, dtype),
-    }
-    if architecture == "sdxl-unet":
-        conditions["added_cond_kwargs"] = {
-            "text_embeds": noise((2, 1280), device, dtype),
-            "time_ids": both_halves(1024, 1024, 0, 0, 1024, 1024),
-        }
-    return conditions
