@@ -21,9 +21,8 @@ th, td { border-bottom: 1px solid #8886; padding: .3rem .8rem; text-align: right
 th:first-child, td:first-child { text-align: left; }
 .shots { display: grid; grid-auto-flow: column; grid-auto-columns: minmax(12rem, 32rem); }
 .shots { gap: .5rem; overflow-x: auto; }
-figure { margin: 0; }
-figcaption { min-height: 3em; }
-img, video { display: block; width: 100%; margin-bottom: .5rem; }
+figure { margin: 0; display: grid; grid-row: span 3; grid-template-rows: subgrid; }
+img, video { width: 100%; }
 pre { overflow-x: auto; }
 """
 _METHOD = f"""Times are medians of whole generations, after a first run that also compiles. PSNR and SSIM
