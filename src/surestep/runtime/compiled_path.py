@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.fx.experimental import _config as shape_config
 
 from surestep.errors import one_line
 from surestep.ops.selfcheck import distance
@@ -44,7 +45,9 @@ class CompiledPath:
         regions = self.survey(model)
         fallbacks = dict(regions.unreachable)
         detours = {block: partial(self._run_block, block, fallbacks) for block in regions.taken}
-        with torch.no_grad(), running(None), detoured(detours):
+        # Otherwise sizes that are equal by chance, such as 3072 tokens and FLUX's width, are tied together.
+        untied = shape_config.patch(use_duck_shape=False)  # type: ignore[attr-defined]
+        with torch.no_grad(), running(None), detoured(detours), untied:
             output = type(model).forward(model, *args, **kwargs)
         self._ledger.declined = {regions.names[block] for block in fallbacks}
         for block, reason in fallbacks.items():
