@@ -1,5 +1,6 @@
 import os
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -47,7 +48,15 @@ def kernel_device(device, monkeypatch):
     monkeypatch.setenv("SURESTEP_KERNELS", "triton")
     if device.type == "cpu":
         keep_masks_boolean(monkeypatch)
+        skip_unread_checks(monkeypatch)
     return device
+
+
+def skip_unread_checks(monkeypatch):
+    """The interpreter spends most of its time on overflow checks, whose results it reads only to debug."""
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=builder.options.debug))
 
 
 def keep_masks_boolean(monkeypatch):

@@ -44,9 +44,8 @@ def test_half_precision_is_as_close_to_the_truth_as_eager(name, dtype, device):
 
 @pytest.mark.parametrize("name", ["sd15", "svd", "vae-decode"])
 def test_model_runs_on_our_kernels(name, kernel_device, launches, monkeypatch):
-    if (
-        kernel_device.type == "cpu"
-    ):  # Interpreted, the probes take minutes, and compare less closely than this.
+    # Interpreted, the probes take minutes, and compare less closely than this.
+    if kernel_device.type == "cpu":
         monkeypatch.setattr("surestep.runtime.probe.distrusted", lambda *_: {})
     assert_as_close_as_eager(name, kernel_device, torch.float16, (1, 3, 4))
     assert {"moments", "affine"} <= set(launches)
