@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from surestep.context import set_to
 from surestep.errors import SurestepError
 from surestep.versions import release_of
 
@@ -37,24 +38,16 @@ def forced_backend() -> str:
     return choice
 
 
-@contextmanager
-def pinned_backend(choice: str | None = None) -> Iterator[None]:
+def pinned_backend(choice: str | None = None) -> AbstractContextManager[None]:
     """Read the environment once for a whole call of a model, and not for each of its operations."""
-    token = _pinned.set(choice or forced_backend())
-    try:
-        yield
-    finally:
-        _pinned.reset(token)
+    return set_to(_pinned, choice or forced_backend())
 
 
 @contextmanager
 def small_pictures(are_small: bool) -> Iterator[None]:
     """Choose kernels for a model that was made for tiny pictures. They are right at any size."""
-    token = _small.set(are_small)
-    try:
+    with set_to(_small, are_small):
         yield
-    finally:
-        _small.reset(token)
 
 
 def why_no_kernels(device: torch.device) -> str | None:

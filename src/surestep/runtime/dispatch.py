@@ -1,7 +1,7 @@
 """Send a block's call to its rewrite, but only inside a guarded call of its model."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from surestep.blocks.call import Call, NotUnderstoodError, Rewrite
+from surestep.context import set_to
 from surestep.runtime.patching import Patch
 
 # A keyword argument of a model's call: a function of the model and the other arguments, to run in its place.
@@ -26,23 +27,13 @@ _running: ContextVar[Running | None] = ContextVar("surestep_running", default=No
 _detours: ContextVar[Detours | None] = ContextVar("surestep_detours", default=None)
 
 
-@contextmanager
-def running(state: Running | None) -> Iterator[None]:
-    token = _running.set(state)
-    try:
-        yield
-    finally:
-        _running.reset(token)
+def running(state: Running | None) -> AbstractContextManager[None]:
+    return set_to(_running, state)
 
 
-@contextmanager
-def detoured(detours: Detours) -> Iterator[None]:
+def detoured(detours: Detours) -> AbstractContextManager[None]:
     """Calls of these patched blocks go to the functions given, inside the blocks' hooks."""
-    token = _detours.set(detours)
-    try:
-        yield
-    finally:
-        _detours.reset(token)
+    return set_to(_detours, detours)
 
 
 def run_own(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -1,7 +1,7 @@
 """Which of a denoiser's calls run whole, and which earlier call each of the others draws on."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from surestep.blocks.signatures import by_name
+from surestep.context import set_to
 from surestep.runtime import arguments, conventions, generation, shallow
 from surestep.runtime.ledger import Ledger, Options
 from surestep.runtime.reuse import Reuse, Run, reuse_for
@@ -26,14 +27,9 @@ class Plan(NamedTuple):
 _override: ContextVar[Plan | None] = ContextVar("surestep_plan", default=None)
 
 
-@contextmanager
-def planned(plan: Plan) -> Iterator[None]:
+def planned(plan: Plan) -> AbstractContextManager[None]:
     """Follow `plan`, whatever the models' options say."""
-    token = _override.set(plan)
-    try:
-        yield
-    finally:
-        _override.reset(token)
+    return set_to(_override, plan)
 
 
 def plan_for(model: nn.Module, options: Options) -> Plan | None:
