@@ -21,22 +21,20 @@ def run_comparison(requests: list[Request], settings: dict[str, dict[str, Any]],
     """Returns the page's table as text. The requests differ only in their prompts and seeds."""
     first = requests[0]
     kind = loading.pipeline_class(first.model, from_image=first.image is not None)
-    sampling.arguments_for(first, kind)
+    steps = sampling.arguments_for(first, kind).get("num_inference_steps")  # It also refuses a bad request.
     sampling.require_writer(kind)
     device = loading.own_device()
     pipe = loading.load(kind, first.model, device)
     pipe.set_progress_bar_config(disable=True)
-    is_video = sampling.makes_video(kind)
 
     def draw(request: Request) -> Clips:
-        results = sampling.draw(pipe, request, sampling.arguments_for(request, kind))
-        return results if is_video else [[picture] for picture in results]
+        return sampling.draw(pipe, request, sampling.arguments_for(request, kind))
 
     def encode(clips: Clips) -> Media:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, f"media{sampling.suffix_of(kind)}")
-            sampling.write(pipe, clips if is_video else [clip[0] for clip in clips], path)
-            return Media("video/mp4" if is_video else "image/png", path.read_bytes())
+            sampling.write(pipe, clips, path)
+            return Media("video/mp4" if sampling.makes_video(kind) else "image/png", path.read_bytes())
 
     progress = Console(stderr=True, log_path=False)
     with progress.status("starting") as status:
@@ -46,7 +44,7 @@ def run_comparison(requests: list[Request], settings: dict[str, dict[str, Any]],
     headings = [
         f"{each.prompt} (seed {each.seed})" if each.prompt else f"Seed {each.seed}" for each in requests
     ]
-    html = page.as_html(_title_of(first.model), _facts(first, kind, device), headings, trials)
+    html = page.as_html(_title_of(first.model), _facts(first, steps, kind, device), headings, trials)
     with replacing(out, is_shared=True) as partial_page:
         partial_page.write_text(html, encoding="utf-8", errors="replace")
     return page.as_text(page.summary(trials))
@@ -57,14 +55,14 @@ def _title_of(model: str) -> str:
     return Path(model).resolve().name if Path(model).exists() else model
 
 
-def _facts(request: Request, kind: Any, device: torch.device) -> str:
+def _facts(request: Request, steps: int | None, kind: Any, device: torch.device) -> str:
     where = (
         torch.cuda.get_device_name(device)
         if device.type == "cuda"
         else f"CPU, {torch.get_num_threads()} threads"
     )
     asked = {
-        "steps": sampling.arguments_for(request, kind).get("num_inference_steps"),
+        "steps": steps,
         "size": request.size and "{}×{}".format(*request.size),
         "frames": request.frames,
         "image": request.image and request.image.name,

@@ -81,8 +81,7 @@ class _Worker:
     def _load(self, kind: Any, request: Request, own: crew.Crew) -> Any:
         if type(self._pipe) is not kind:
             self._pipe = None  # Its memory is needed for the next one.
-            self._pipe = loading.load(kind, request.model, own.device)
-            surestep.accelerate(self._pipe, step_cache=request.step_cache)
+            self._pipe = sampling.load_accelerated(kind, request, own.device)
             self._pipe.set_progress_bar_config(disable=own.count > 1)
         return self._pipe
 

@@ -26,23 +26,24 @@ def sample(request: Request, out: Path | None) -> Path:
     arguments = arguments_for(request, kind)
     out = out or Path(f"surestep{suffix_of(kind)}")
     require_output(out, kind)
-    pipe = surestep.accelerate(
-        loading.load(kind, request.model, loading.own_device()), step_cache=request.step_cache
-    )
+    pipe = load_accelerated(kind, request, loading.own_device())
     write(pipe, draw(pipe, request, arguments), out)
     return out
 
 
+def load_accelerated(kind: Any, request: Request, device: torch.device) -> Any:
+    return surestep.accelerate(loading.load(kind, request.model, device), step_cache=request.step_cache)
+
+
 def draw(pipe: Any, request: Request, arguments: dict[str, Any]) -> Any:
-    """A list of pictures, or of videos that are lists of them."""
+    """A list of clips, each a list of frames. A picture is a clip of one."""
     try:
         result = pipe(**arguments)
     except torch.OutOfMemoryError as error:
         raise SurestepError("the card ran out of memory: lower --size, --frames or --count") from error
     except ValueError as error:  # How pipelines reject their arguments.
         raise SurestepError(f"{type(pipe).__name__} refused the request: {one_line(error)}") from error
-    is_video = makes_video(type(pipe))
-    clips = result.frames if is_video else [[picture] for picture in result.images]
+    clips = result.frames if makes_video(type(pipe)) else [[picture] for picture in result.images]
     # Some pipelines round a size or a length, or ignore the count, and say nothing.
     for option, asked, made in (
         ("size", request.size and "{}x{}".format(*request.size), "{}x{}".format(*clips[0][0].size)),
@@ -51,14 +52,14 @@ def draw(pipe: Any, request: Request, arguments: dict[str, Any]) -> Any:
     ):
         if asked not in (None, made):
             print(f"surestep: {type(pipe).__name__} made --{option} {made}, not {asked}", file=sys.stderr)
-    return clips if is_video else result.images
+    return clips
 
 
-def write(pipe: Any, results: Any, path: Path) -> None:
+def write(pipe: Any, clips: Any, path: Path) -> None:
     if makes_video(type(pipe)):
-        writing.write_video(results, path, _frames_a_second(pipe))
+        writing.write_video(clips, path, _frames_a_second(pipe))
     else:
-        writing.write_pictures(results, path)
+        writing.write_pictures([picture for [picture] in clips], path)
 
 
 def arguments_for(request: Request, kind: Any) -> dict[str, Any]:

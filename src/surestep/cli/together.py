@@ -3,7 +3,6 @@
 import sys
 from pathlib import Path
 
-import surestep
 from surestep.cli import crew, loading, sampling
 from surestep.cli.request import Request
 from surestep.support import require_support
@@ -20,8 +19,7 @@ def sample_together(request: Request, out: Path | None) -> Path | None:
     with crew.joined(exchanges_tensors=True) as own:
         if own.rank == 0:
             sampling.require_output(out, kind)
-        pipe = loading.load(kind, request.model, own.device)
-        surestep.accelerate(pipe, step_cache=request.step_cache)
+        pipe = sampling.load_accelerated(kind, request, own.device)
         pipe.set_progress_bar_config(disable=own.rank > 0)
         own.add_up([0])  # Waits for the slowest download, which the cards' exchanges would not.
         with crew.needing_others():
