@@ -9,6 +9,8 @@ from typing import Any
 
 import triton
 
+from surestep.context import set_to
+
 skipped_launches: ContextVar[list[Any] | None] = ContextVar("surestep_skipped_launches", default=None)
 
 
@@ -19,15 +21,12 @@ def rehearsal() -> Iterator[list[Any]]:
     Results are garbage if the list has grown. A kernel that does not compile fails again when launched.
     """
     skipped: list[Any] = []
-    token = skipped_launches.set(skipped)
-    try:
-        with (
-            _Compilers(min(8, os.cpu_count() or 1)) as threads,
-            triton.AsyncCompileMode(threads, ignore_errors=True),
-        ):
-            yield skipped
-    finally:
-        skipped_launches.reset(token)
+    with (
+        set_to(skipped_launches, skipped),
+        _Compilers(min(8, os.cpu_count() or 1)) as threads,
+        triton.AsyncCompileMode(threads, ignore_errors=True),
+    ):
+        yield skipped
 
 
 class _Compilers(ThreadPoolExecutor):

@@ -51,8 +51,9 @@ def accelerate(
         warnings.warn(f"surestep leaves every model as it is, since {reason}", stacklevel=1)
         return target
     from surestep.runtime import attachment, conventions, pictures
+    from surestep.runtime.graphs import Pool
 
-    has_denoiser = False
+    has_denoiser, pool = False, Pool()
     for part_name, part in parts.items():
         for path, model in attachment.models_in(part).items():
             name = join_names(part_name, path)
@@ -61,7 +62,7 @@ def accelerate(
                 continue
             prefix = f"{name}." if name else ""
             inner = tuple(other.removeprefix(prefix) for other in ignored if other.startswith(prefix))
-            if not attachment.attach(model, replace(options, ignored=inner)) and strict:
+            if not attachment.attach(model, replace(options, ignored=inner), pool) and strict:
                 raise SurestepError(f"strict mode: {name or 'the model'} has a replaced forward")
             has_denoiser |= conventions.is_denoiser(model)
     if options.step_cache and not has_denoiser:

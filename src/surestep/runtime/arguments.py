@@ -9,6 +9,10 @@ from diffusers.utils import BaseOutput
 from torch import Tensor
 
 
+class Constant:
+    """An argument of our own that is hashable and never changes, so that a graph may be kept under it."""
+
+
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     """A copy of `value` in new containers, with `function` applied to each tensor."""
     if isinstance(value, Tensor):
@@ -37,7 +41,7 @@ def describe(value: Any) -> tuple[Any, ...]:
     """All of `value` but its tensors' contents. Raises `TypeError` for an object that may hide state."""
     if type(value) is Tensor:
         return value.shape, value.dtype, value.device
-    if value is None or type(value) in (bool, int, float, str):
+    if value is None or type(value) in (bool, int, float, str) or isinstance(value, Constant):
         return type(value), value
     if type(value) in (tuple, list):
         return type(value), *map(describe, value)

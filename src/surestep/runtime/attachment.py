@@ -11,6 +11,7 @@ from surestep.blocks import is_block
 from surestep.runtime import layout, patching
 from surestep.runtime.conventions import MODELS, is_transformer
 from surestep.runtime.engine import Engine
+from surestep.runtime.graphs import Pool
 from surestep.runtime.ledger import Options
 from surestep.runtime.names import join_names
 
@@ -52,17 +53,15 @@ def engine_of(model: nn.Module) -> Engine | None:
     return None if forward is None else forward.engine
 
 
-def attach(model: nn.Module, options: Options) -> bool:
+def attach(model: nn.Module, options: Options, pool: Pool) -> bool:
     """False if unknown code has replaced the model's forward."""
-    engine = engine_of(model)
-    if engine is None:
+    if engine_of(model) is None:
         forward = ModelForward(model, options=asdict(options))
         if not patching.install(model, forward):
             return False
         # Where we find it again, whatever wraps `forward` later.
         vars(model)["_surestep"] = forward
-    else:
-        engine.configure(options)
+    vars(model)["_surestep"].engine.configure(options, pool)
     return True
 
 

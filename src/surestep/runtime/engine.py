@@ -17,6 +17,7 @@ from surestep.runtime import arguments, conventions, rescue, shortage, step_cach
 from surestep.runtime.compiled_path import CompiledPath
 from surestep.runtime.dispatch import run_own, running
 from surestep.runtime.fast_path import FastPath, Outcome
+from surestep.runtime.graphs import Pool
 from surestep.runtime.launch_limits import within_launch_limits
 from surestep.runtime.ledger import Ledger, Options
 from surestep.runtime.regions import Regions
@@ -32,13 +33,13 @@ class Engine:
     def __init__(self, options: Options) -> None:
         self.ledger = Ledger()
         self._lock = threading.RLock()
-        self.configure(options)
+        self.configure(options, Pool())
 
-    def configure(self, options: Options) -> None:
+    def configure(self, options: Options, pool: Pool) -> None:
         with self._lock:
-            self.options = options
+            self.options, self._pool = options, pool
             self.ledger.fallbacks.clear()
-            self._fast_path = FastPath(options, self.ledger)
+            self._fast_path = FastPath(options, self.ledger, pool)
             self._compiled_path = CompiledPath(options, self.ledger)
 
     def survey(self, model: nn.Module) -> Survey | Regions:
@@ -101,7 +102,7 @@ class Engine:
             # Each retry comes after the handler, whose traceback holds the failed call's tensors.
             with suppress(torch.OutOfMemoryError):
                 return run()
-            if self._fast_path.drop_graphs():
+            if self._pool.drop_graphs():
                 with suppress(torch.OutOfMemoryError):
                     return run()
             outcome = shortage.run_in_slices(run, sample.device)

@@ -43,11 +43,11 @@ class _GraphCall(NamedTuple):
 
 
 class FastPath:
-    def __init__(self, options: Options, ledger: Ledger) -> None:
+    def __init__(self, options: Options, ledger: Ledger, pool: graphs.Pool) -> None:
         self._options, self._ledger = options, ledger
         self._survey: Survey | None = None
         self._scales: Scales | None = None
-        self._graphs = graphs.Graphs()
+        self._graphs = graphs.Graphs(pool)
 
     def survey(self, model: nn.Module, for_graph: bool = False) -> Survey:
         """The model as it is now. Graphs of any other state are dropped."""
@@ -62,12 +62,6 @@ class FastPath:
             self._scales = None
             self._ledger.forget_model()
         return new
-
-    def drop_graphs(self) -> bool:
-        """Whether there were any."""
-        had_graphs = bool(self._graphs)
-        self._graphs.reset()
-        return had_graphs
 
     def run(
         self, model: nn.Module, args: Any, kwargs: Any, sample: Tensor, slice_elements: int = 0
@@ -110,7 +104,7 @@ class FastPath:
         graph = self._graphs.get(call.key)
         if graph is None or self._scales is None or not self._scales.refresh():
             return None
-        outcome = Outcome(*graph.replay(call.named)).scaled(call.output_scale)
+        outcome = Outcome(*graph.replay(call.named, call.output_scale))
         self.survey(model, for_graph=True)
         return outcome if self._graphs.get(call.key) is graph else None
 
@@ -135,7 +129,7 @@ class FastPath:
                 self._refuse_graph(f"capture failed with {one_line(error)}")
             else:
                 self._ledger.graphs_captured += 1
-                return Outcome(*graph.replay(call.named)).scaled(call.output_scale)
+                return Outcome(*graph.replay(call.named, call.output_scale))
         output, all_rewritten = run(call.named)
         if all_rewritten:
             self._graphs.note_run(call.key)

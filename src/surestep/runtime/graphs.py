@@ -1,9 +1,10 @@
-"""CUDA graphs of one model's calls, which share one memory pool."""
+"""CUDA graphs of a model's calls, and the memory that those of a pipeline share."""
 
 import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -16,14 +17,17 @@ from surestep.runtime import arguments
 
 MOST_GRAPHS = 8
 _MOST_SIGHTINGS = 256
-_capturing = threading.Lock()
+# Graphs share pools and cuBLAS's workspace, so each waits until the last one's output is copied out.
+_one_at_a_time = threading.RLock()
+_latest_streams: dict[torch.device, torch.cuda.Stream] = {}
 
 
 class Graph:
     def __init__(
         self, run: Callable[[dict[str, Any]], Any], named: dict[str, Any], device: torch.device, pool: Any
     ) -> None:
-        with _capturing, torch.cuda.device(device), torch.inference_mode(False), torch.no_grad():
+        self.device = device
+        with torch.cuda.device(device), torch.inference_mode(False), torch.no_grad():
             # What the uncaptured call left in the allocator's cache is of no use to the graph's own pool.
             torch.cuda.empty_cache()
             own = arguments.map_tensors(lambda tensor: tensor.to(device, copy=True), named)
@@ -38,25 +42,56 @@ class Graph:
                 finally:
                     self.graph.capture_end()
 
-    def replay(self, named: dict[str, Any]) -> tuple[Any, Tensor]:
-        """Start the call. Returns a copy of its output, and that output's largest magnitudes."""
-        torch._foreach_copy_(self._inputs, arguments.tensors_in(named))
-        self.graph.replay()
-        return arguments.map_tensors(Tensor.clone, self._output), self._magnitudes
+    def replay(self, named: dict[str, Any], scale: float = 1.0) -> tuple[Any, Tensor]:
+        """Start the call. Returns its output times `scale` in new tensors, and their largest magnitudes."""
+        with _one_at_a_time:
+            stream = torch.cuda.current_stream(self.device)
+            if (latest := _latest_streams.get(self.device, stream)) != stream:
+                stream.wait_stream(latest)
+            _latest_streams[self.device] = stream
+            torch._foreach_copy_(self._inputs, arguments.tensors_in(named))
+            self.graph.replay()
+            copy = Tensor.clone if scale == 1 else lambda tensor: tensor * scale
+            return arguments.map_tensors(copy, (self._output, self._magnitudes))
+
+
+class Pool:
+    """The models that were accelerated together. Their graphs use the same memory in turn."""
+
+    def __init__(self) -> None:
+        self._members: weakref.WeakSet[Graphs] = weakref.WeakSet()
+
+    def admit(self, member: "Graphs") -> None:
+        with _one_at_a_time:
+            self._members.add(member)
+
+    def any_graph_on(self, device: torch.device) -> Graph | None:
+        held = (graph for member in self._members for graph in member.held())
+        return next((graph for graph in held if graph.device == device), None)
+
+    def drop_graphs(self) -> bool:
+        """Whether there were any. The memory is freed only with the last of them."""
+        with _one_at_a_time:
+            holders = [member for member in self._members if member.held()]
+            for member in holders:
+                member.reset()
+        return bool(holders)
 
 
 class Graphs:
     """Valid for one state of the model: `reset` it whenever that changes."""
 
-    def __init__(self) -> None:
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
         self._graphs: OrderedDict[Hashable, Graph] = OrderedDict()
         self._sightings: set[Hashable] = set()
         self._watchers: list[weakref.ref[Any]] = []
         self.refused: set[Hashable] = set()
         self._settings: tuple[Any, ...] = ()
+        pool.admit(self)
 
-    def __len__(self) -> int:
-        return len(self._graphs)
+    def held(self) -> list[Graph]:
+        return list(self._graphs.values())
 
     def follow_settings(self) -> None:
         settings = _read_settings()
@@ -71,7 +106,8 @@ class Graphs:
     def get(self, key: Hashable) -> Graph | None:
         graph = self._graphs.get(key)
         if graph is not None:
-            self._graphs.move_to_end(key)
+            with suppress(KeyError):  # Another model's thread may just have dropped it.
+                self._graphs.move_to_end(key)
         return graph
 
     def note_run(self, key: Hashable) -> None:
@@ -92,14 +128,16 @@ class Graphs:
         weights: Iterable[Tensor],
     ) -> Graph:
         graphs = self._graphs
-        if len(graphs) >= MOST_GRAPHS:
-            graphs.popitem(last=False)
-        graph = Graph(run, named, device, next(iter(graphs.values())).graph.pool() if graphs else None)
-        # A replay starts before the model is checked, so it must never meet a freed weight.
-        self._watchers = [
-            weakref.ref(weight.untyped_storage(), lambda _: graphs.clear()) for weight in weights
-        ]
-        graphs[key] = graph
+        with _one_at_a_time:
+            if len(graphs) >= MOST_GRAPHS:
+                graphs.popitem(last=False)
+            sibling = self._pool.any_graph_on(device)
+            graph = Graph(run, named, device, sibling and sibling.graph.pool())
+            # A replay starts before the model is checked, so it must never meet a freed weight.
+            self._watchers = [
+                weakref.ref(weight.untyped_storage(), lambda _: graphs.clear()) for weight in weights
+            ]
+            graphs[key] = graph
         return graph
 
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from surestep.blocks.signatures import by_name
 from surestep.runtime import conventions, patching
+from surestep.runtime.arguments import Constant
 from surestep.runtime.dispatch import BlockForward, detoured, run_block
 from surestep.runtime.foreign import why_altered
 from surestep.runtime.names import is_within
@@ -32,7 +33,7 @@ _REGULAR_BLOCKS = {
 
 
 @dataclass(frozen=True)
-class StepCacheCut:
+class StepCacheCut(Constant):
     """Runs in place of a model's forward. `depth` counts the layers after `conv_in` that lie above the cut.
 
     A UNet that is given no deep features runs whole, and returns them beside its output.
