@@ -45,6 +45,15 @@ def seeded(build, *args, **settings):
         return enliven(build(*args, **settings))
 
 
+def vary_gammas(model):
+    """Wan's norms, whose weights have more axes than `enliven` looks for."""
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            if name.endswith("gamma"):
+                weight += 0.2 * noise(*weight.shape)
+    return model
+
+
 def add_lora(model, **settings):
     config = peft.LoraConfig(
         r=2, target_modules=["to_q", "to_out.0", "proj", "proj_in", "conv1", "linear_1"], **settings
@@ -86,7 +95,7 @@ class Case(NamedTuple):
     method: str = "__call__"
 
     def build(self, device="cpu", dtype=torch.float32):
-        return torch.nn.Module.to(seeded(self.kind, **self.settings), device, dtype)
+        return torch.nn.Module.to(vary_gammas(seeded(self.kind, **self.settings)), device, dtype)
 
     def run(self, model, size=(2, 8, 12), **changes):
         """All outputs in one vector."""
@@ -175,6 +184,131 @@ CASES = {
     ),
 }
 CASES["small-ddpm"] = CASES["ddpm"]._replace(settings=CASES["ddpm"].settings | {"sample_size": 8})
+WITH_GRAPHS = list(CASES)
+
+
+def flux_inputs(batch, height, width):
+    return {
+        "hidden_states": noise(batch, height * width, 8),
+        "encoder_hidden_states": noise(batch, 7, 24),
+        "pooled_projections": noise(batch, 12),
+        # Exact in half precision, also times 1000.
+        "timestep": torch.full((batch,), 0.5),
+        "guidance": torch.full((batch,), 4.0),
+        "img_ids": torch.cartesian_prod(*map(torch.arange, (1, height, width))).float(),
+        "txt_ids": torch.zeros(7, 3),
+    }
+
+
+def dit_inputs(*leading, words=7):
+    def inputs(batch, height, width):
+        return {
+            "hidden_states": noise(batch, *leading, height // 2 * 2, width // 2 * 2),
+            "encoder_hidden_states": noise(batch, words, 24),
+            "timestep": torch.full((batch,), 500),
+        }
+
+    return inputs
+
+
+def sd3_inputs(batch, height, width):
+    return dit_inputs(4)(batch, height, width) | {"pooled_projections": noise(batch, 12)}
+
+
+def wan_image_inputs(batch, height, width):
+    """As 2.1's from a picture, and with a timestep for each token as 2.2's 5B model has."""
+    timesteps = 100 * (torch.arange(batch * 2 * (height // 2) * (width // 2)) % 7).view(batch, -1)
+    extras = {"encoder_hidden_states_image": noise(batch, 5, 12), "timestep": timesteps}
+    return dit_inputs(4, 2, words=512)(batch, height, width) | extras
+
+
+def rotary_inputs(batch, height, width):
+    angles = noise(3 * (height // 2) * (width // 2), 8).repeat_interleave(2, 1)
+    return dit_inputs(3, 4)(batch, height, width) | {"image_rotary_emb": (angles.cos(), angles.sin())}
+
+
+# Three heads, and Wan's 12 wide, so that neither is a power of two.
+HEADS = {"num_attention_heads": 3, "attention_head_dim": 16, "num_layers": 2, "in_channels": 4}
+SD3 = HEADS | {"joint_attention_dim": 24, "caption_projection_dim": 48, "pooled_projection_dim": 12}
+WAN = HEADS | {"attention_head_dim": 12, "text_dim": 24, "ffn_dim": 40}
+COGVIDEOX = HEADS | {"time_embed_dim": 8, "text_embed_dim": 24, "max_text_seq_length": 7}
+COGVIDEOX |= {"sample_width": 4, "sample_height": 4, "sample_frames": 9}
+TRANSFORMERS = {
+    "flux": Case(
+        diffusers.FluxTransformer2DModel,
+        HEADS
+        | {"in_channels": 8, "num_single_layers": 2, "joint_attention_dim": 24, "pooled_projection_dim": 12}
+        | {"axes_dims_rope": (4, 6, 6), "guidance_embeds": True},
+        flux_inputs,
+    ),
+    "sd3": Case(diffusers.SD3Transformer2DModel, SD3, sd3_inputs),
+    "sd3.5": Case(
+        diffusers.SD3Transformer2DModel,
+        SD3 | {"qk_norm": "rms_norm", "dual_attention_layers": (0,)},
+        sd3_inputs,
+    ),
+    "wan": Case(diffusers.WanTransformer3DModel, WAN, dit_inputs(4, 2)),
+    "wan-from-image": Case(
+        diffusers.WanTransformer3DModel,
+        WAN | {"image_dim": 12, "added_kv_proj_dim": 36, "cross_attn_norm": False},
+        wan_image_inputs,
+    ),
+    "cogvideox-2b": Case(diffusers.CogVideoXTransformer3DModel, COGVIDEOX, dit_inputs(3, 4)),
+    "cogvideox-5b": Case(
+        diffusers.CogVideoXTransformer3DModel,
+        COGVIDEOX | {"use_rotary_positional_embeddings": True},
+        rotary_inputs,
+    ),
+}
+
+
+def causal_cases(name, kind, settings, growth):
+    """Enough frames for a first chunk and two more."""
+    return {
+        f"{name}-decode": Case(
+            kind,
+            settings,
+            lambda b, h, w: {"z": noise(b, 4, 7 if "cog" in name else 3, h // 2, w // 2)},
+            "decode",
+        ),
+        f"{name}-encode": Case(
+            kind,
+            settings,
+            lambda b, h, w: {"x": noise(b, 3, 25 if "cog" in name else 9, h // 2 * growth, w // 2 * growth)},
+            "encode",
+        ),
+    }
+
+
+WAN_VAE = {"base_dim": 8, "z_dim": 4, "dim_mult": [1, 2, 2], "num_res_blocks": 1}
+WAN_VAE |= {"temperal_downsample": [True, True]}
+CAUSAL_VAES = {
+    **causal_cases(
+        "cogvideox-vae",
+        diffusers.AutoencoderKLCogVideoX,
+        {
+            "block_out_channels": (8, 16, 16, 16),
+            "latent_channels": 4,
+            "layers_per_block": 1,
+            "norm_num_groups": 2,
+        },
+        8,
+    ),
+    **causal_cases("wan-vae", diffusers.AutoencoderKLWan, WAN_VAE, 4),
+    **causal_cases(
+        "wan-2.2-vae",
+        diffusers.AutoencoderKLWan,
+        WAN_VAE | {"is_residual": True, "patch_size": 2, "in_channels": 12, "out_channels": 12},
+        8,
+    ),
+    **causal_cases(
+        "qwen-vae",
+        diffusers.AutoencoderKLQwenImage,
+        WAN_VAE | {"temperal_downsample": [False, True]},
+        4,
+    ),
+}
+CASES |= TRANSFORMERS | CAUSAL_VAES
 
 
 class Twins:

@@ -2,7 +2,7 @@
 
 import diffusers
 import torch
-from tiny_models import noise, seeded
+from tiny_models import seeded, vary_gammas
 
 GROUPED = {
     "block_out_channels": (4, 8, 8, 8),
@@ -24,9 +24,4 @@ VAES = {
 
 def build_vae(name, dtype=torch.float32, **changes):
     kind, settings = VAES[name]
-    vae = seeded(kind, **settings | changes)
-    with torch.no_grad():
-        for key, weight in vae.named_parameters():
-            if key.endswith("gamma"):
-                weight += 0.2 * noise(*weight.shape)
-    return torch.nn.Module.to(vae, dtype)
+    return torch.nn.Module.to(vary_gammas(seeded(kind, **settings | changes)), dtype)

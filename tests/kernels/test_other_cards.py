@@ -11,6 +11,7 @@ import pytest
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227}
 EVERYWHERE = {"moments", "merge_moments", "affine", "layer_norm", "gate", "attention", "softmax"}
 EVERYWHERE |= {"phase_filters", "weave", "coarsen", "small_norm", "modulate", "modulation_sums", "unmodulate"}
+EVERYWHERE |= {"adaptive_norm", "head_norm", "pixel_norm"}
 ON_HOPPER = {"conv", "geglu"}
 
 

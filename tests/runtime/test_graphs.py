@@ -1,6 +1,6 @@
 import pytest
 import torch
-from tiny_models import CASES, Twins, noise
+from tiny_models import CASES, WITH_GRAPHS, Twins, noise
 
 import surestep
 from surestep import ops
@@ -9,7 +9,7 @@ from surestep.runtime.graphs import MOST_GRAPHS
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", WITH_GRAPHS)
 def test_a_replay_follows_its_inputs_and_launches_nothing_from_python(name, launches):
     twins = Twins(name, "cuda", torch.float16, graphs=True)
     twins.agree(calls=2)

@@ -4,6 +4,8 @@ from torch import nn
 
 from surestep.blocks import (
     attention,
+    causal,
+    dit,
     layers,
     lora,
     resampling,
@@ -14,7 +16,7 @@ from surestep.blocks import (
 )
 from surestep.blocks.call import Rewrite
 
-REWRITES: dict[type, Rewrite] = {
+_SELF_CONTAINED: dict[type, Rewrite] = {
     **attention.REWRITES,
     **resampling.REWRITES,
     **resnet.REWRITES,
@@ -22,11 +24,17 @@ REWRITES: dict[type, Rewrite] = {
     **up_blocks.REWRITES,
     **video_transformer.REWRITES,
 }
+REWRITES: dict[type, Rewrite] = {**_SELF_CONTAINED, **causal.REWRITES, **dit.REWRITES}
 
 
 def is_block(module: nn.Module) -> bool:
     """Whether `module` is of a family that we rewrite. A subclass is, though it keeps its own forward."""
-    return any(isinstance(module, kind) and rewrite.applies(module) for kind, rewrite in REWRITES.items())
+    return any(REWRITES[kind].applies(module) for kind in type(module).__mro__ if kind in REWRITES)
+
+
+def is_self_contained(module: nn.Module) -> bool:
+    """Whether it is a block that we may run within any model. Others may be handed caches to advance."""
+    return is_block(module) and isinstance(module, tuple(_SELF_CONTAINED))
 
 
 def rewrite_for(module: nn.Module, name: str) -> Rewrite | None:
@@ -36,5 +44,6 @@ def rewrite_for(module: nn.Module, name: str) -> Rewrite | None:
         return layers.LONE_REWRITES[kind]
     if lora.is_lora(module):
         return lora.REWRITE
-    rewrite = REWRITES.get(kind)
+    # OneDiff's handles are subclasses of a VAE's halves.
+    rewrite = REWRITES.get(next((half for half in causal.HALVES if kind.forward is half.forward), kind))
     return rewrite if rewrite and rewrite.applies(module) else None

@@ -79,11 +79,6 @@ def attend_to_one_key(call: Call, attn: Any, context: Tensor) -> Tensor:
     return layers.linear(call, attn.to_out[0], layers.linear(call, attn.to_v, context))
 
 
-def joint_layers(attn: Any) -> tuple[nn.Module, ...]:
-    """The projections that read the same input."""
-    return (attn.to_k, attn.to_v) if attn.is_cross_attention else (attn.to_q, attn.to_k, attn.to_v)
-
-
 def _project(call: Call, attn: Any, x: Tensor, context: Tensor | None) -> tuple[Tensor, ...]:
     if type(attn.processor) is FusedAttnProcessor2_0:
         if context is None:

@@ -12,6 +12,7 @@ from surestep.ops import Picture
 
 ScaleKey = tuple[nn.Module, Any]
 Weights = tuple[Tensor, Tensor | None]
+_TIDIED_AT = 32
 
 
 class NotUnderstoodError(Exception):
@@ -22,11 +23,17 @@ class Noise(tuple[int, ...]):
     """The shape of a specimen's random input."""
 
 
+def _call_once(forward: Any, inputs: dict[str, Any]) -> Any:
+    return forward(**inputs)
+
+
 class Specimen(NamedTuple):
     """How to build and call a block like a given one, to compare its rewrite with its own forward."""
 
     settings: dict[str, Any]
     inputs: dict[str, Any]
+    # Calls a forward on the inputs. A block that keeps a cache is called more than once.
+    drive: Callable[[Any, dict[str, Any]], Any] = _call_once
 
 
 class Rewrite(NamedTuple):
@@ -88,6 +95,8 @@ class Call:
     def remember(self, name: str, source: Tensor, derived: Any) -> None:
         """Keep something derived from `source` for later blocks that are handed the same tensor."""
         if self.trusted and not source.is_inference():
+            if len(self._derived) >= _TIDIED_AT:
+                self._derived = {key: kept for key, kept in self._derived.items() if kept[0]() is not None}
             self._derived[name, id(source)] = (weakref.ref(source), source._version, derived)
 
     def recall(self, name: str, source: Tensor) -> Any:

@@ -115,10 +115,8 @@ def affine_kernel(
     tl.store(out + position * channels + channel, value, live)
 
 
-def group_norm(
-    x: Tensor,
+def merge_moments(
     moments: Tensor,
-    joined: Tensor,
     joined_moments: Tensor,
     gamma: Tensor,
     beta: Tensor,
@@ -127,28 +125,24 @@ def group_norm(
     bias: Tensor | None,
     time: Tensor | None,
     frames: int,
-    silu: bool,
-    out: Tensor,
 ) -> Tensor:
-    """Normalise `x + bias + time` over each group and each run of `frames` samples. `out` may be `x`.
+    """The scale and shift, [samples, 2, channels], that normalise `x + bias + time` when applied to `x`.
 
-    Those of `out`'s channels that `x` lacks come from `joined`.
+    A norm spans a group and a run of `frames` samples. Channels that `moments` lack come from the others.
     """
-    samples, height, width, channels = out.shape
-    x_channels = x.shape[3]
-    rows, device = height * width, x.device
-    affine = moments.new_empty(samples * 2 * channels)
+    samples, channels = len(moments), len(gamma)
+    affine = moments.new_empty((samples, 2, channels))
     # A negative stride stands for no time, which spares compiling a second variant.
     time_stride = -1 if time is None else channels if time.shape[0] > 1 else 0
     added = gamma if bias is None else bias, gamma if time is None else time
     merge_moments_kernel(
-        device,
+        moments.device,
         samples // frames * groups,
         (moments, joined_moments, *added, gamma, beta, affine),
         (
             moments.shape[1],
             joined_moments.shape[1],
-            x_channels,
+            moments.shape[2] - MOMENT_PADDING,
             frames,
             int(bias is not None),
             time_stride,
@@ -157,8 +151,15 @@ def group_norm(
         ),
         (eps, 512, MOMENT_PADDING),
     )
+    return affine
+
+
+def apply_affine(x: Tensor, joined: Tensor, affine: Tensor, silu: bool, out: Tensor) -> Tensor:
+    """Those of `out`'s channels that `x` lacks come from `joined`. `out` may be `x`."""
+    samples, height, width, channels = out.shape
+    rows, x_channels = height * width, x.shape[3]
     affine_kernel(
-        device,
+        x.device,
         samples * ceil_div(rows, _ROWS) * ceil_div(channels, _CHANNELS),
         (x, joined, affine, out),
         (rows, int(silu)),

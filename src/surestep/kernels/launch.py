@@ -110,6 +110,12 @@ def given(*buffers: torch.Tensor | None) -> list[int]:
     return [0 if buffer is None else 1 for buffer in buffers]
 
 
+def row_steps(tokens: torch.Tensor) -> tuple[int, int]:
+    """How many rows lie between samples and between positions. An axis of length one serves them all."""
+    (samples, rows, channels), (step, row_step, _) = tokens.shape, tokens.stride()
+    return (samples > 1) * step // channels, (rows > 1) * row_step // channels
+
+
 def tiles_of(tensor: torch.Tensor, block: tuple[int, ...]) -> Any:
     """Describe `tensor` to the copy engine, which reads zeros and drops writes beyond its edges."""
     # Past the constructor's slow checks. The driver refuses a misaligned tensor all the same.

@@ -139,8 +139,7 @@ def unmodulate_kernel(
         tl.store(gradient + offset, flowing * gain + (value * slope + intercept), live)
 
 
-def modulate(x: Tensor, gain: Tensor, shift: Tensor) -> Tensor:
-    out = torch.empty_like(x)
+def modulate(x: Tensor, gain: Tensor, shift: Tensor, out: Tensor) -> Tensor:
     _launch(modulate_kernel, x, gain, (shift, out))
     return out
 

@@ -5,32 +5,44 @@ The model and the card choose a kernel, never the input's size, so a new size co
 """
 
 from surestep.ops.attend import attention
+from surestep.ops.clips import conv_over_clip, pixel_norm
 from surestep.ops.convolve import bias_is_free, conv, conv_over_frames, upsample_conv
 from surestep.ops.gating import gate, geglu
 from surestep.ops.modulation import modulate, modulation_gradients, unmodulate
 from surestep.ops.moments import group_statistics, take_moments
-from surestep.ops.norms import Picture, add_biases, add_terms, finish, group_norm, layer_norm
-from surestep.ops.products import add_linear, joined_linear, linear
+from surestep.ops.norms import Picture, add_biases, add_terms, finish, group_affine, group_norm, layer_norm
+from surestep.ops.products import add_linear, joined_linear, linear, linear_gelu, linear_into
+from surestep.ops.tokens import Norm, Rotation, adaptive_norm, gated_sum, head_norm
 
 __all__ = [
+    "Norm",
     "Picture",
+    "Rotation",
+    "adaptive_norm",
     "add_biases",
     "add_linear",
     "add_terms",
     "attention",
     "bias_is_free",
     "conv",
+    "conv_over_clip",
     "conv_over_frames",
     "finish",
     "gate",
+    "gated_sum",
     "geglu",
+    "group_affine",
     "group_norm",
     "group_statistics",
+    "head_norm",
     "joined_linear",
     "layer_norm",
     "linear",
+    "linear_gelu",
+    "linear_into",
     "modulate",
     "modulation_gradients",
+    "pixel_norm",
     "take_moments",
     "unmodulate",
     "upsample_conv",

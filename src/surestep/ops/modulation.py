@@ -15,11 +15,11 @@ from surestep.ops.backend import kernels_for, require
 from surestep.ops.moments import WIDENED_AT_ONCE
 
 
-def modulate(x: Tensor, gain: Tensor, shift: Tensor) -> Tensor:
+def modulate(x: Tensor, gain: Tensor, shift: Tensor, out: Tensor | None = None) -> Tensor:
     """`silu(x × gain + shift)`."""
-    if kernels := _kernels_for(x, gain, shift):
-        return kernels.modulate(x.contiguous(), gain.contiguous(), shift.contiguous())
-    out = x.new_empty(x.shape)
+    out = x.new_empty(x.shape) if out is None else out
+    if kernels := _kernels_for(x, gain, shift, out):
+        return kernels.modulate(x.contiguous(), gain.contiguous(), shift.contiguous(), out)
     for piece, result, gains, shifts in _by_cell([x, out], [gain, shift]):
         result.copy_(F.silu(torch.addcmul(shifts, piece, gains), inplace=True))
     return out
@@ -72,7 +72,7 @@ def _by_cell(clips: list[Tensor], grids: list[Tensor]) -> Iterator[list[Tensor]]
         ]
 
 
-def _kernels_for(x: Tensor, gain: Tensor, shift: Tensor, gradient: Tensor | None = None) -> Any:
+def _kernels_for(x: Tensor, gain: Tensor, shift: Tensor, other: Tensor) -> Any:
     clips, channels = len(x), x.shape[4]
     side = max(1, x.shape[2] // gain.shape[2])
     is_grid = (*gain.shape[:2], gain.shape[2] * side, gain.shape[3] * side, gain.shape[4]) == x.shape
@@ -82,8 +82,6 @@ def _kernels_for(x: Tensor, gain: Tensor, shift: Tensor, gradient: Tensor | None
         gain.shape == shift.shape and (gain.device, gain.dtype) == (shift.device, shift.dtype) == wide,
         "the gain or the shift is amiss",
     )
-    require(
-        gradient is None or (gradient.shape == x.shape and gradient.is_contiguous()), "the gradient is amiss"
-    )
-    kernels = kernels_for(x, gradient)
+    require(other.shape == x.shape and other.is_contiguous(), "the gradient or the output is amiss")
+    kernels = kernels_for(x, other)
     return kernels and kernels.modulation

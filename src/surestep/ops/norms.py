@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from surestep.ops.backend import are_pictures_small, kernels_for, require
-from surestep.ops.moments import group_statistics
+from surestep.ops.moments import group_statistics, take_moments
 
 _WIDEST_LAYER_NORM = 8192
 
@@ -84,9 +84,10 @@ def group_norm(
         settings = (gamma.contiguous(), beta.contiguous(), groups, eps, dense(bias), dense(time))
         if are_pictures_small() and frames == 1 and channels // groups <= kernels.small_norm.WIDEST_GROUP:
             return kernels.small_norm.group_norm(values, others, *settings, silu, out)
-        first = _with_moments(kernels, values, x.moments)
-        second = first if joined is None else _with_moments(kernels, others, joined.moments)
-        return kernels.group_norm.group_norm(*first, *second, *settings, frames, silu, out)
+        first = _moments_of(kernels, values, x.moments)
+        second = first if joined is None else _moments_of(kernels, others, joined.moments)
+        affine = kernels.group_norm.merge_moments(first, second, *settings, frames)
+        return kernels.group_norm.apply_affine(values, others, affine, silu, out)
     bias = add_biases(bias, time)
     if others is not None:
         values, overwrite = torch.cat([values, others], 3), True
@@ -112,8 +113,29 @@ def group_norm(
     return F.silu(out, inplace=True) if silu else out
 
 
-def _with_moments(kernels: Any, values: Tensor, moments: Tensor | None) -> tuple[Tensor, Tensor]:
-    return values, kernels.moments.take_moments(values) if moments is None else moments
+def group_affine(
+    x: Picture, gamma: Tensor, beta: Tensor, groups: int, eps: float, bias: Tensor | None, frames: int
+) -> tuple[Tensor, Tensor]:
+    """`group_norm` as a scale and a shift of `x`, each [runs, channels] in fp32 or wider."""
+    samples, _, _, channels = x.values.shape
+    require(
+        gamma.shape == beta.shape == (channels,) and channels % groups == 0, "the norm has other channels"
+    )
+    require(samples % frames == 0 and (bias is None or bias.shape == (channels,)), "the clip is amiss")
+    moments = take_moments(x.values) if x.moments is None else x.moments
+    if kernels := kernels_for(x.values, gamma, beta, bias):
+        settings = (gamma.contiguous(), beta.contiguous(), groups, eps, dense(bias), None, frames)
+        return kernels.group_norm.merge_moments(moments, moments, *settings)[::frames].unbind(1)
+    mean, variance = (
+        term.repeat_interleave(channels // groups, 1)
+        for term in group_statistics(moments, channels, groups, bias, frames)
+    )
+    scale = (variance + eps).rsqrt() * gamma
+    return scale, beta - (mean if bias is None else mean - bias) * scale
+
+
+def _moments_of(kernels: Any, values: Tensor, moments: Tensor | None) -> Tensor:
+    return kernels.moments.take_moments(values) if moments is None else moments
 
 
 def _two_pass_group_norm(

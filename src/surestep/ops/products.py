@@ -15,6 +15,24 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return out.permute(0, 2, 3, 1).contiguous().view(*x.shape[:-1], -1)
 
 
+def linear_into(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    """`x` and `out` are [rows, channels]. `out` may be some columns of a wider matrix."""
+    if not x.is_cuda:
+        out.copy_(linear(x, weight, bias))
+    elif bias is None:
+        torch.mm(x, weight.t(), out=out)
+    else:
+        torch.addmm(bias, x, weight.t(), out=out)
+
+
+def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """With tanh's approximation, which cuBLAS computes in the product's epilogue."""
+    if not x.is_cuda or bias is None or torch.version.hip:
+        return F.gelu(linear(x, weight, bias), approximate="tanh")
+    rows = x.reshape(-1, x.shape[-1])
+    return torch._addmm_activation(bias, rows, weight.t(), use_gelu=True).view(*x.shape[:-1], -1)
+
+
 def add_linear(total: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     """Add `linear(x, weight)` to `total` in place. Both are [rows, channels]."""
     if x.is_cuda or not _is_faster_as_conv(x):

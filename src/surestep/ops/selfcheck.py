@@ -46,6 +46,22 @@ def _modulated(x: Tensor, gradient: Tensor, terms: Tensor) -> Tensor:
     return torch.cat([result.flatten() for result in results])
 
 
+def _adapted(x: Tensor, update: Tensor, term: Tensor, gamma: Tensor) -> Tensor:
+    norm = ops.Norm(gamma, gamma, 1e-6)
+    return torch.cat([*ops.adaptive_norm(x, norm, term, term, update, term), ops.gated_sum(x, update, term)])
+
+
+def _rotated(x: Tensor, gamma: Tensor, table: Tensor) -> Tensor:
+    ops.head_norm(x, 32, ops.Norm(gamma, None, 1e-6), (table, table))
+    return x
+
+
+def _normed_by_pixel(x: Tensor, gamma: Tensor) -> Tensor:
+    out = torch.empty_like(x)
+    ops.pixel_norm(x, gamma, gamma, 8.0, True, out)
+    return out
+
+
 _CLIP = (2, 3, 4, 6, 64)
 _PICTURE, _FILTER, _TOKENS = (2, 5, 7, 64), (128, 64, 3, 3), (2, 35, 64)
 _CASES: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
@@ -70,6 +86,9 @@ _CASES: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
         [_PICTURE],
     ),
     "modulation of a clip": (_modulated, [_CLIP, _CLIP, (2, 2, 3, 2, 3, 64)]),
+    "norm of each pixel": (_normed_by_pixel, [_CLIP, (64,)]),
+    "adaptive norm": (_adapted, [_TOKENS, _TOKENS, (2, 1, 64), (64,)]),
+    "norm and rotation of heads": (_rotated, [_TOKENS, (32,), (35, 32)]),
     "GEGLU": (ops.geglu, [(70, 64), (144, 64), (144,)]),
     "gate": (ops.gate, [_TOKENS]),
     "attention to a prompt": (partial(ops.attention, heads=2, few_keys=True), [_TOKENS] * 3),

@@ -1,11 +1,11 @@
 """Walk the containers of tensors that models take and return."""
 
 import math
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from diffusers.utils import BaseOutput
 from torch import Tensor
 
 
@@ -21,7 +21,7 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
         return type(value)([map_tensors(function, item) for item in value])
     if type(value) is dict:
         return {key: map_tensors(function, item) for key, item in value.items()}
-    if isinstance(value, BaseOutput):
+    if _is_output(value):
         return type(value)(**map_tensors(function, dict(value)))
     return value
 
@@ -53,7 +53,7 @@ def describe(value: Any) -> tuple[Any, ...]:
 def is_all_floats(value: Any) -> bool:
     """Whether its tensors are all floating, and it has no object that may hide state."""
     try:
-        describe(dict(value) if isinstance(value, BaseOutput) else value)
+        describe(dict(value) if _is_output(value) else value)
     except TypeError:
         return False
     tensors = tensors_in(value)
@@ -73,6 +73,11 @@ def are_finite(magnitudes: Tensor) -> bool:
 
 def is_finite(value: Any) -> bool:
     return are_finite(largest_magnitudes(value))
+
+
+def _is_output(value: Any) -> bool:
+    """Of a model of diffusers or of transformers."""
+    return isinstance(value, OrderedDict) and hasattr(value, "to_tuple")
 
 
 def _collect(value: Any, found: list[Tensor]) -> None:

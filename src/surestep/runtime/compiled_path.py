@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch.fx.experimental import _config as shape_config
 
 from surestep.errors import one_line
-from surestep.ops.selfcheck import distance
 from surestep.runtime import arguments, probe
 from surestep.runtime.dispatch import detoured, running
 from surestep.runtime.fast_path import Outcome
@@ -105,8 +104,8 @@ def _check(block: nn.Module, args: Any, kwargs: Any) -> _Verdict:
         result = _compiled(own)(block, *spare_args, **spare_kwargs)
     except _compiler_errors() as error:
         return _Verdict(expected, f"{_FAILED} {one_line(error)}")
-    if reason := _why_different(result, expected):
-        return _Verdict(expected, reason)
+    if reason := probe.why_different(result, expected):
+        return _Verdict(expected, f"{reason} when compiled")
     return _Verdict(result, is_proven=True)  # So that the first call gives the same bits as later ones.
 
 
@@ -124,12 +123,3 @@ def _compiler_errors() -> tuple[type[Exception], ...]:
     from torch._dynamo import exc
 
     return exc.TorchDynamoException, exc.FailOnRecompileLimitHit
-
-
-def _why_different(result: Any, expected: Any) -> str | None:
-    for ours, theirs in zip(arguments.tensors_in(result), arguments.tensors_in(expected), strict=True):
-        if not torch.equal(ours, theirs) and not (apart := distance(ours, theirs)) <= probe.tolerance(
-            ours.dtype
-        ):
-            return f"differs from eager by {apart:.1e} when compiled"
-    return None

@@ -6,22 +6,37 @@ from typing import Any
 
 import torch
 from diffusers import (
+    AutoencoderKLCogVideoX,
+    AutoencoderKLQwenImage,
+    AutoencoderKLWan,
+    CogVideoXTransformer3DModel,
     ControlNetModel,
+    FluxTransformer2DModel,
     SD3Transformer2DModel,
     UNet2DConditionModel,
     UNet2DModel,
     UNetSpatioTemporalConditionModel,
+    WanTransformer3DModel,
 )
 from diffusers.models.autoencoders.autoencoder_kl_temporal_decoder import TemporalDecoder
 from diffusers.models.autoencoders.vae import Decoder, Encoder
 from diffusers.models.cache_utils import CacheMixin
 from diffusers.utils import USE_PEFT_BACKEND, scale_lora_layers, unscale_lora_layers
 from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
 
 from surestep.runtime import arguments
 
 DENOISERS = (UNet2DModel, UNet2DConditionModel, ControlNetModel, UNetSpatioTemporalConditionModel)
-MODELS = (*DENOISERS, Encoder, Decoder, TemporalDecoder)
+# Guarded as a whole, from `_encode` and `_decode`: their halves advance caches, so a rerun must start there.
+CAUSAL_VAES = (AutoencoderKLCogVideoX, AutoencoderKLQwenImage, AutoencoderKLWan)
+MODELS = (*DENOISERS, Encoder, Decoder, TemporalDecoder, *CAUSAL_VAES)
+_REWRITTEN_TRANSFORMERS = (
+    CogVideoXTransformer3DModel,
+    FluxTransformer2DModel,
+    SD3Transformer2DModel,
+    WanTransformer3DModel,
+)
 
 # Four guided SDXL pictures of 1024². Beyond it the card is the bottleneck, and a graph only holds memory.
 _MOST_LAUNCH_BOUND_POSITIONS = 8 * 128 * 128
@@ -29,12 +44,22 @@ _LARGEST_SMALL_SIDE = 32
 
 
 def is_transformer(model: nn.Module) -> bool:
-    """Or any other model that has no rewrites but declares repeated blocks."""
+    """Or any other model that declares repeated blocks."""
     if isinstance(model, MODELS) or hasattr(type(model), "decode"):  # A VAE's `forward` is never called.
         return False
     return isinstance(model, CacheMixin | SD3Transformer2DModel) or bool(
         getattr(model, "_repeated_blocks", None)
     )
+
+
+def is_compiled(model: nn.Module) -> bool:
+    """Whether it has no rewrites, so that its blocks go to torch.compile."""
+    return not isinstance(model, _REWRITTEN_TRANSFORMERS) and is_transformer(model)
+
+
+def takes_graphs(model: nn.Module) -> bool:
+    """The others keep the card busy with few launches."""
+    return not isinstance(model, (*_REWRITTEN_TRANSFORMERS, *CAUSAL_VAES))
 
 
 def is_denoiser(model: nn.Module) -> bool:
@@ -59,6 +84,17 @@ def why_calls_matter(model: nn.Module, named: dict[str, Any]) -> str | None:
         arguments.describe(named)
     except TypeError as error:
         return str(error)
+    return None
+
+
+def why_eager_here(device_type: str) -> str | None:
+    """What surrounds the call, if that wants to see the model's own operations."""
+    if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
+        return "runs under autocast"
+    if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
+        return "runs under a hook on all modules"
+    if torch.jit.is_tracing() or (device_type == "cuda" and torch.cuda.is_current_stream_capturing()):
+        return "is being traced or captured"
     return None
 
 

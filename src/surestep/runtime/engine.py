@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 
 from surestep.blocks.signatures import argument_names
 from surestep.errors import NonFiniteError, SurestepError, one_line
@@ -44,7 +43,7 @@ class Engine:
 
     def survey(self, model: nn.Module) -> Survey | Regions:
         with self._lock:
-            path = self._compiled_path if conventions.is_transformer(model) else self._fast_path
+            path = self._compiled_path if conventions.is_compiled(model) else self._fast_path
             return path.survey(model)
 
     def __call__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -95,13 +94,16 @@ class Engine:
             return self._recover(model, args, kwargs, sample, failure)
 
     def _run_fast(self, model: nn.Module, args: Any, kwargs: Any, sample: Tensor) -> Outcome:
-        if conventions.is_transformer(model):
+        if conventions.is_compiled(model):
             return self._compiled_path.run(model, args, kwargs)
         with conventions.lora_scale_applied(model, kwargs) as unscaled:
             run = partial(self._fast_path.run, model, args, unscaled, sample)
             # Each retry comes after the handler, whose traceback holds the failed call's tensors.
-            with suppress(torch.OutOfMemoryError):
+            try:
                 return run()
+            except torch.OutOfMemoryError:
+                if _why_no_rerun(model, args, kwargs):
+                    raise
             if self._pool.drop_graphs():
                 with suppress(torch.OutOfMemoryError):
                     return run()
@@ -117,13 +119,7 @@ class Engine:
             # Users' code may bring in a tensor being trained.
             if isinstance(survey, Regions) or not survey.is_trusted or survey.vouched:
                 return _NEEDS_GRADIENTS
-        if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
-            return "runs under autocast"
-        if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
-            return "runs under a hook on all modules"
-        if torch.jit.is_tracing() or (device_type == "cuda" and torch.cuda.is_current_stream_capturing()):
-            return "is being traced or captured"
-        return None
+        return conventions.why_eager_here(device_type)
 
     def _decline(self, model: nn.Module, args: Any, kwargs: Any, reason: str) -> Any:
         self.ledger.fall_back("", reason, is_error=self.options.strict and reason != _NEEDS_GRADIENTS)

@@ -86,7 +86,7 @@ class FastPath:
         return Outcome(output, arguments.largest_magnitudes(output))
 
     def _as_graph_call(self, model: nn.Module, args: Any, kwargs: Any, sample: Tensor) -> _GraphCall | None:
-        if self._options.graphs is False or not sample.is_cuda:
+        if self._options.graphs is False or not sample.is_cuda or not conventions.takes_graphs(model):
             return None
         try:
             named = by_name(model, args, kwargs)
@@ -125,7 +125,7 @@ class FastPath:
             except Exception as error:
                 if self._options.strict:
                     raise
-                self._graphs.refused.add(call.key)
+                self._graphs.refuse(call.key)
                 self._refuse_graph(f"capture failed with {one_line(error)}")
             else:
                 self._ledger.graphs_captured += 1
@@ -165,7 +165,11 @@ class FastPath:
             self._ledger.fall_back(
                 "", "runs on PyTorch's operations, since a kernel failed", self._options.strict
             )
-        strengths = scales.tensors if scales else {}
+        # A transformer scales its LoRAs within its forward, and may hand results back through its arguments.
+        is_transformer = conventions.is_transformer(model)
+        strengths = scales.tensors if scales and not is_transformer else {}
+        if not is_transformer:
+            args, kwargs = arguments.fresh((args, kwargs))
         fallbacks, side_stream = dict(survey.unreachable), graphs.side_stream(device)
         call = Call(
             survey.foreign, barred, trusted, strengths, fallbacks, side_stream, slice_elements, survey.vouched
@@ -179,7 +183,7 @@ class FastPath:
             pinned_backend(),
             small_pictures(survey.has_small_pictures),
         ):
-            output = run_block(model, arguments.fresh(args), arguments.fresh(kwargs))
+            output = run_block(model, args, kwargs)
             output = arguments.map_tensors(Tensor.contiguous, output)
         self._ledger.declined = {survey.names.get(block, "") for block in state.declined}
         for module, reason in call.fallbacks.items():

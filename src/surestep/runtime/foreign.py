@@ -5,24 +5,29 @@ import sys
 from functools import cache
 from typing import Any
 
+from diffusers.models.attention import AttentionModuleMixin
 from diffusers.models.attention_processor import Attention
 from torch import Tensor, nn
 
 from surestep.blocks import attention, lora
-from surestep.runtime.patching import is_wrapped
+from surestep.blocks.dit import attention as dit_attention
+from surestep.runtime.patching import Patch, is_wrapped
 
 HOOKED = "has a hook"
+# The layers that leave their work to a processor.
+ATTENTION: Any = Attention | AttentionModuleMixin
+_PROCESSORS = (*attention.PROCESSORS, *dit_attention.PROCESSORS)
 
 
-def why_foreign(module: nn.Module, capturable: tuple[type, ...] = ()) -> str | None:
+def why_foreign(module: nn.Module, capturable: tuple[type, ...] = (), heeds_hooks: bool = True) -> str | None:
     """The user vouches for the code of `capturable` processors, but not for hooks around it."""
     if type(module) not in capturable and (reason := why_altered(module)):
         return reason
-    if reason := _why_unsteady(module):
+    if reason := _why_unsteady(module, heeds_hooks):
         return reason
-    if isinstance(module, Attention):
+    if isinstance(module, ATTENTION):
         kind = type(module.processor)
-        is_known = kind in attention.PROCESSORS and _is_from_library(kind.__call__)
+        is_known = kind in _PROCESSORS and is_from_library(kind.__call__)
         if not is_known and kind not in capturable:
             return f"{attention.HAS_PROCESSOR} {kind.__name__}"
     return lora.why_unusual(module) if lora.is_lora(module) else None
@@ -34,7 +39,7 @@ def why_untraceable(module: nn.Module, capturable: tuple[type, ...]) -> str | No
     kind = type(processor)
     code = kind.forward if issubclass(kind, nn.Module) else kind.__call__
     # A user's is often there for its side effects, such as saving attention maps.
-    if callable(processor) and kind not in capturable and not _is_from_library(code):
+    if callable(processor) and kind not in capturable and not is_from_library(code):
         return f"{attention.HAS_PROCESSOR} {kind.__name__}"
     return why_altered(module, trusts_its_class=True) or _why_unsteady(module)
 
@@ -42,14 +47,14 @@ def why_untraceable(module: nn.Module, capturable: tuple[type, ...]) -> str | No
 def why_altered(module: nn.Module, trusts_its_class: bool = False) -> str | None:
     """Why the module's own forward may not be the one that our rewrite was written from."""
     kind = type(module)
-    if not (trusts_its_class or (_is_from_library(kind.forward) and _is_from_library(kind.__call__))):
+    if not (trusts_its_class or (is_from_library(kind.forward) and is_from_library(kind.__call__))):
         return f"is a {kind.__name__} with code of its own"
     if kind.__module__.startswith("peft") and not lora.is_lora(module):
         return f"is an adapter of the kind {kind.__module__}.{kind.__name__}"
     if not all(is_plain_tensor(weight) for weight in module._parameters.values() if weight is not None):
         return "has quantised or wrapped weights"
     for name, value in vars(module).items():
-        if name != "forward" and callable(value) and hasattr(kind, name):
+        if name != "forward" and callable(value) and hasattr(kind, name) and not isinstance(value, Patch):
             return f"has a replaced {name}"
     return None
 
@@ -64,8 +69,8 @@ def is_plain_tensor(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, nn.Parameter)
 
 
-def _why_unsteady(module: nn.Module) -> str | None:
-    if module._forward_hooks or module._forward_pre_hooks:
+def _why_unsteady(module: nn.Module, heeds_hooks: bool = True) -> str | None:
+    if heeds_hooks and (module._forward_hooks or module._forward_pre_hooks):
         return HOOKED
     if is_wrapped(module):
         return "has an offloading or other hook" if has_library_hook(module) else "has a replaced forward"
@@ -74,9 +79,12 @@ def _why_unsteady(module: nn.Module) -> str | None:
     return None
 
 
-@cache
-def _is_from_library(function: Any) -> bool:
+def is_from_library(function: Any) -> bool:
     # By file, since `functools.wraps` copies every name that a function carries.
-    file = getattr(getattr(function, "__code__", None), "co_filename", "")
-    packages = (sys.modules.get(name) for name in ("torch", "diffusers", "peft"))
+    return _is_library_file(getattr(getattr(function, "__code__", None), "co_filename", ""))
+
+
+@cache
+def _is_library_file(file: str) -> bool:
+    packages = (sys.modules.get(name) for name in ("torch", "diffusers", "peft", "transformers"))
     return any(package and file.startswith(os.path.join(package.__path__[0], "")) for package in packages)

@@ -110,6 +110,10 @@ class Graphs:
                 self._graphs.move_to_end(key)
         return graph
 
+    def refuse(self, key: Hashable) -> None:
+        self._graphs.pop(key, None)
+        self.refused.add(key)
+
     def note_run(self, key: Hashable) -> None:
         if len(self._sightings) >= _MOST_SIGHTINGS:
             self._sightings.clear()

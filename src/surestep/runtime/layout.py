@@ -1,18 +1,19 @@
 """Lay weights out as the rewrites read them fastest. Any other layout is still right, only slower."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from diffusers.models.attention_processor import Attention
 from torch import Tensor, nn
 
-from surestep.blocks.attention import joint_layers
+from surestep.blocks import causal
+from surestep.blocks.dit.attention import PROCESSORS, joint_layers
 from surestep.blocks.lora import is_lora
 from surestep.blocks.packing import pack, packed, unpack
-from surestep.runtime.foreign import is_plain_tensor
+from surestep.runtime.foreign import ATTENTION, is_plain_tensor
 
-_FORMATS = {nn.Conv2d: torch.channels_last, nn.Conv3d: torch.channels_last_3d}
+_FORMATS: dict[type, torch.memory_format] = {nn.Conv2d: torch.channels_last}
+_FORMATS |= dict.fromkeys((nn.Conv3d, *causal.CONVOLUTIONS), torch.channels_last_3d)
 
 
 def arrange(modules: Iterable[Any]) -> None:
@@ -20,12 +21,9 @@ def arrange(modules: Iterable[Any]) -> None:
         for module in modules:
             if type(module) in _FORMATS:
                 _make_channels_last(module)
-            elif (
-                (weights := _joint_weights(module))
-                and packed(weights) is None
-                and all(map(_may_move, weights))
-            ):
-                pack(weights)
+            for weights in _joint_weights(module, joins_biases=_is_in_a_dit(module)):
+                if packed(weights) is None and all(map(_may_move, weights)):
+                    pack(weights)
 
 
 def disarrange(modules: Iterable[Any]) -> None:
@@ -36,18 +34,28 @@ def disarrange(modules: Iterable[Any]) -> None:
                 hooks = module._state_dict_pre_hooks
                 for key in [key for key, hook in hooks.items() if hook is _make_contiguous]:
                     del hooks[key]
-            elif weights := _joint_weights(module):
+            for weights in _joint_weights(module, joins_biases=True):
                 unpack(weights)
 
 
-def _joint_weights(module: Any) -> list[Tensor]:
-    group: Any = joint_layers(module) if type(module) is Attention else ()
-    group = [layer.base_layer if is_lora(layer) else layer for layer in group]
-    if not all(type(layer) is nn.Linear and layer.bias is None for layer in group):
-        return []
-    weights = [layer.weight for layer in group]
-    alike = all(map(is_plain_tensor, weights)) and len({(w.shape, w.dtype, w.device) for w in weights}) == 1
-    return weights if alike else []
+def _is_in_a_dit(module: Any) -> bool:
+    return isinstance(module, ATTENTION) and type(module.processor) in PROCESSORS
+
+
+def _joint_weights(module: Any, joins_biases: bool) -> Iterator[list[Tensor]]:
+    """Of each group of layers that one product can serve."""
+    if not isinstance(module, ATTENTION):
+        return
+    for is_added in (False, True):
+        group: Any = joint_layers(module, is_added)
+        layers = [layer.base_layer if is_lora(layer) else layer for layer in group]
+        if all(type(layer) is nn.Linear and (joins_biases or layer.bias is None) for layer in layers):
+            weights = [layer.weight for layer in layers]
+            if (
+                all(map(is_plain_tensor, weights))
+                and len({(w.shape, w.dtype, w.device) for w in weights}) == 1
+            ):
+                yield weights
 
 
 def _make_channels_last(conv: Any) -> None:

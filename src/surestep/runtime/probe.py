@@ -7,6 +7,7 @@ loaded, and the random state stays as it is. It is also where the kernels are co
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -41,6 +42,16 @@ class _Trial(NamedTuple):
 
 def tolerance(dtype: torch.dtype) -> float:
     return _TOLERANCES.get(dtype, _FULL_PRECISION_TOLERANCE)
+
+
+def why_different(result: Any, expected: Any) -> str | None:
+    """For two ways of making one real call."""
+    for ours, theirs in zip(arguments.tensors_in(result), arguments.tensors_in(expected), strict=True):
+        if not torch.equal(ours, theirs):
+            apart = ((ours.float() - theirs).norm() / theirs.float().norm()).item()
+            if not apart <= tolerance(ours.dtype):
+                return f"differs from eager by {apart:.1e}"
+    return None
 
 
 def distrusted(
@@ -107,25 +118,26 @@ def _judge(trials: dict[Any, _Trial], device: torch.device, dtype: torch.dtype) 
             with attempt(key):
                 block, inputs = specimens.build(kind, specimen, device, dtype)
                 already_skipped = len(skipped_launches)
-                result = rewrite.forward(Call(foreign={}), block, **inputs)
+                result = specimen.drive(partial(rewrite.forward, Call(foreign={}), block), inputs)
                 if len(skipped_launches) == already_skipped:
                     results[key] = result
                 with _TextbookAttention():
-                    expected[key] = _first_tensor(block(**inputs))
+                    expected[key] = _on_the_host(specimen.drive(block, inputs))
     for key, reference in expected.items():
         kind, rewrite, specimen = trials[key]
         with attempt(key):
             if key not in results:
                 block, inputs = specimens.build(kind, specimen, device, dtype)
-                results[key] = rewrite.forward(Call(foreign={}), block, **inputs)
-            distance = ((_first_tensor(results[key]) - reference).norm() / reference.norm()).item()
+                results[key] = specimen.drive(partial(rewrite.forward, Call(foreign={}), block), inputs)
+            pairs = zip(_on_the_host(results[key]), reference, strict=True)
+            distance = torch.stack([(ours - own).norm() / own.norm() for ours, own in pairs]).max().item()
             agrees = distance <= tolerance(dtype)
             verdicts[key] = None if agrees else f"differs from its rewrite by {distance:.1e} on a probe"
     return verdicts
 
 
-def _first_tensor(output: Any) -> Tensor:
-    return arguments.tensors_in(output)[0].cpu().float()
+def _on_the_host(output: Any) -> list[Tensor]:
+    return [tensor.cpu().float() for tensor in arguments.tensors_in(output)]
 
 
 class _TextbookAttention(TorchFunctionMode):

@@ -4,12 +4,13 @@ from torch import nn
 
 from surestep.blocks import is_block
 from surestep.ops.backend import why_no_kernels
+from surestep.runtime import conventions
 from surestep.runtime.attachment import engine_of, models_in
-from surestep.runtime.conventions import is_transformer
 from surestep.runtime.names import join_names
 from surestep.runtime.patching import is_wrapped
 from surestep.runtime.regions import repeated_blocks
 from surestep.runtime.report import Fallback, Report
+from surestep.runtime.text_encoders import TextEngine
 
 _COUNTS = ("fast_calls", "plain_calls", "blocks_fast", "blocks_total", "graphs_captured")
 
@@ -29,7 +30,7 @@ def _report_on_part(name: str, part: nn.Module) -> Report:
     if not models:
         report._notes[f"left as it was: no rewrite for {type(part).__name__}"] = None
     for path, model in models.items():
-        is_compiled = is_transformer(model)
+        is_compiled = conventions.is_compiled(model)
         report.blocks_total += (
             len(repeated_blocks(model)) if is_compiled else sum(map(is_block, model.modules()))
         )
@@ -38,12 +39,15 @@ def _report_on_part(name: str, part: nn.Module) -> Report:
             why = "has a replaced forward" if is_wrapped(model) else "is not accelerated"
             report._notes[f"{path} {why}".strip()] = None
             continue
+        report.graphs_captured += engine.ledger.graphs_captured
+        if isinstance(engine, TextEngine):
+            report._notes[_note_on_text(model, engine)] = None
+            continue
         survey, ledger = engine.survey(model), engine.ledger
         taken = [survey.names[block] for block in survey.taken]
         report.blocks_fast += len({*taken, *[""] * is_block(model)} - ledger.declined)
         report.fast_calls += ledger.fast_calls
         report.plain_calls += ledger.plain_calls
-        report.graphs_captured += ledger.graphs_captured
         unreachable = {(survey.names[block], reason): None for block, reason in survey.unreachable.items()}
         for block_name, reason in unreachable | ledger.fallbacks:
             report.fallbacks.append(Fallback(name, join_names(path, block_name), reason))
@@ -55,3 +59,10 @@ def _report_on_part(name: str, part: nn.Module) -> Report:
         if ledger.device is not None and (no_kernels := why_no_kernels(ledger.device)):
             report._notes[f"on PyTorch ops: {no_kernels}"] = None
     return report
+
+
+def _note_on_text(model: nn.Module, engine: TextEngine) -> str:
+    note = f"no rewrite for {type(model).__name__}"
+    if engine.obstacle:
+        return f"{note}, and no CUDA graph: {engine.obstacle}"
+    return f"{note}: it runs in a CUDA graph" if engine.ledger.graphs_captured else f"left as it was: {note}"

@@ -5,11 +5,10 @@ from itertools import chain
 from operator import attrgetter, is_
 from typing import Any
 
-from diffusers.models.attention_processor import Attention
 from torch import Tensor, nn
 
 from surestep.runtime import scales
-from surestep.runtime.foreign import is_plain_tensor
+from surestep.runtime.foreign import ATTENTION, is_plain_tensor
 
 _BOOKKEEPING = set(vars(nn.Module())) - {
     "training",
@@ -22,6 +21,8 @@ _BOOKKEEPING = set(vars(nn.Module())) - {
 # What wraps the model's forward runs outside ours, and holding it would keep the model alive.
 _AROUND_MODEL = {"forward", "_old_forward", "_surestep", "_hf_hook", "_diffusers_hook"}
 _AROUND_MODEL |= {"_forward_hooks", "_forward_pre_hooks"}
+# Wan's VAE sets these anew in every call.
+_AROUND_MODEL |= {f"_{half}{name}" for half in ("", "enc_") for name in ("feat_map", "conv_idx", "conv_num")}
 _SAMPLING = 31
 _END = object()
 _code_of = attrgetter("forward", "__call__")
@@ -34,7 +35,7 @@ class Snapshot:
         """`processors` are a user's own. Their attributes and their classes' are watched too."""
         self._modules = list(model.modules())[1:]
         self._classes = list({type(module): None for module in (model, *self._modules)})
-        layers = (module for module in self._modules if isinstance(module, Attention))
+        layers = (module for module in self._modules if isinstance(module, ATTENTION))
         self._processor_classes = list({type(layer.processor): None for layer in layers})
         # Live views: reading them again is one pass in C, where walking the tree would take milliseconds.
         self._views: list[Collection[Any]] = []

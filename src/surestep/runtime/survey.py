@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from diffusers.models.attention_processor import Attention
 from torch import nn
 
 from surestep.blocks import is_block, lora, rewrite_for
@@ -11,7 +10,7 @@ from surestep.blocks.call import Rewrite
 from surestep.ops.backend import small_pictures, why_no_kernels
 from surestep.runtime import conventions, layout, patching, probe
 from surestep.runtime.dispatch import BlockForward
-from surestep.runtime.foreign import HOOKED, has_library_hook, why_altered, why_foreign
+from surestep.runtime.foreign import ATTENTION, HOOKED, has_library_hook, why_altered, why_foreign
 from surestep.runtime.ledger import Options
 from surestep.runtime.names import is_within
 from surestep.runtime.snapshot import Snapshot
@@ -33,12 +32,16 @@ class Survey:
         self.vouched = {
             module
             for module in model.modules()
-            if isinstance(module, Attention) and type(module.processor) in options.capturable
+            if isinstance(module, ATTENTION) and type(module.processor) in options.capturable
         }
         processors = [layer.processor for layer in model.modules() if layer in self.vouched]
         capturable = tuple({type(processor) for processor in processors})
+        ignored = options.ignored
+        if conventions.is_transformer(model):
+            # The user's own compiling would take each of our patches for a new kind of block.
+            ignored += tuple(name for module, name in self.names.items() if module._compiled_call_impl)
         for module, name in self.names.items():
-            if is_within(name, options.ignored):
+            if is_within(name, ignored):
                 self.foreign[module] = IGNORED
                 patching.uninstall(module)
             else:

@@ -9,7 +9,7 @@ from torch import nn
 
 from surestep.blocks.call import NotUnderstoodError
 from surestep.errors import SurestepError
-from surestep.runtime import patching
+from surestep.runtime import attachment, patching
 from surestep.runtime.foreign import why_foreign
 from surestep.sliced.families import FAMILIES, family_of
 from surestep.sliced.family import Family
@@ -21,7 +21,9 @@ _TORCH_CLASSES = {
 
 
 def slice_methods(model: Any) -> None:
-    for path in family_of(type(model)).methods:
+    methods = family_of(type(model)).methods
+    attachment.detach(model)  # The two would want the same places.
+    for path in methods:
         owner, _, name = path.rpartition(".")
         module = model.get_submodule(owner)
         patch = SlicedMethod(module, patching.PICKLE_FORMAT, type(model), path)

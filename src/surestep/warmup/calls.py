@@ -39,5 +39,5 @@ def _engines(target: Any) -> dict[str, tuple[nn.Module, Engine]]:
         join_names(part_name, path): (model, engine)
         for part_name, part in parts_of(target).items()
         for path, model in models_in(part).items()
-        if (engine := engine_of(model)) is not None
+        if isinstance(engine := engine_of(model), Engine)
     }

@@ -1,0 +1,211 @@
+"""CogVideoX's VAE. Each block is handed the last frames that its convolutions saw, and returns new ones."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from diffusers.models.autoencoders import autoencoder_kl_cogvideox as source
+from diffusers.models.downsampling import CogVideoXDownsample3D
+from diffusers.models.upsampling import CogVideoXUpsample3D
+from torch import Tensor, nn
+
+from surestep import ops
+from surestep.blocks.call import Call, Noise, NotUnderstoodError, Rewrite, Specimen
+from surestep.blocks.causal import clips
+from surestep.blocks.causal.clips import Inlet, as_clip, from_clip
+
+CONVOLUTIONS = (source.CogVideoXSafeConv3d,)
+HALVES = (source.CogVideoXEncoder3D, source.CogVideoXDecoder3D)
+Cache = dict[str, Any]
+
+
+def _convolve(causal: Any, inlet: Inlet, earlier: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The result without the bias, and the frames to keep. The first frame is repeated before itself."""
+    padded = clips.with_room(inlet, 2)
+    padded[:, :2] = padded[:, 2:3].clone() if earlier is None else earlier.permute(0, 2, 3, 4, 1)
+    return ops.conv_over_clip(padded, causal.conv.weight), from_clip(padded[:, -2:].clone())
+
+
+def _normalised(
+    norm: Any, x: Tensor, moments: Tensor | None, latents: Tensor | None, bias: Tensor | None = None
+) -> Inlet:
+    """`silu(norm(x + bias))`. The latents modulate it from their own small grid."""
+    plain, frames = norm if latents is None else norm.norm_layer, x.shape[1]
+    settings = plain.weight, plain.bias, plain.num_groups, plain.eps
+    affine = ops.group_affine(ops.Picture(x.flatten(0, 1), moments), *settings, bias, frames)
+    gain, shift = (term[:, None, None, None] for term in affine)
+    if latents is not None:
+        grid = _stretched(latents, frames)
+        factor, offset = (clips.pointwise(causal.conv, grid) for causal in (norm.conv_y, norm.conv_b))
+        gain, shift = factor * gain, torch.addcmul(offset, factor, shift)
+    return Inlet(x, lambda some, out: ops.modulate(x[some], gain[some], shift[some], out))
+
+
+def _stretched(clip: Tensor, frames: int) -> Tensor:
+    """Repeat each frame alike, but for the first of an odd number."""
+    if clip.shape[1] == frames:
+        return clip
+    alone = frames % 2
+    out = clip.new_empty((len(clip), frames, *clip.shape[2:]))
+    out[:, :alone] = clip[:, :alone]
+    out[:, alone:].unflatten(1, (clip.shape[1] - alone, -1)).copy_(clip[:, alone:, None])
+    return out
+
+
+def _resnet(
+    call: Call,
+    block: Any,
+    inputs: Tensor,
+    temb: Tensor | None = None,
+    zq: Tensor | None = None,
+    conv_cache: Cache | None = None,
+) -> tuple[Tensor, Cache]:
+    is_projected = block.in_channels != block.out_channels
+    if temb is not None or (is_projected and block.use_conv_shortcut):
+        raise NotUnderstoodError("has a time embedding or a wide shortcut")
+    clips.require_kinds(call, (block.nonlinearity, nn.SiLU), (block.dropout, nn.Dropout))
+    for norm, conv in ((block.norm1, block.conv1), (block.norm2, block.conv2)):
+        _require_norm(call, norm, zq is not None)
+        _require_causal(call, conv, 3)
+    if is_projected:
+        _require_conv(call, block.conv_shortcut, 1)
+    if zq is not None and not _tiles(zq, inputs):
+        raise NotUnderstoodError("was given latents that do not tile it")
+    old, new = conv_cache or {}, {}
+    x, latents = as_clip(inputs), None if zq is None else as_clip(zq)
+    inlet = _normalised(block.norm1, x, call.recall("moments", inputs), latents)
+    hidden, new["conv1"] = _convolve(block.conv1, inlet, old.get("conv1"))
+    inlet = _normalised(block.norm2, hidden, None, latents, block.conv1.conv.bias)
+    hidden, new["conv2"] = _convolve(block.conv2, inlet, old.get("conv2"))
+    del inlet
+    shortcut = clips.pointwise(block.conv_shortcut, x) if is_projected else x
+    return _hand_on(call, hidden, block.conv2.conv.bias, shortcut), new
+
+
+def _hand_on(call: Call, clip: Tensor, bias: Tensor, residual: Tensor | None = None) -> Tensor:
+    values, moments = clips.add(clip, bias, residual)
+    x = from_clip(values.view(clip.shape))
+    call.remember("moments", x, moments)
+    return x
+
+
+def _upsample(call: Call, block: Any, inputs: Tensor) -> Tensor:
+    """Frames are repeated after the convolution, which then sees each of them once."""
+    clips.require_doubling(call, block.conv)
+    clip, frames = clips.double(block.conv, as_clip(inputs)), inputs.shape[2]
+    return from_clip(_stretched(clip, 2 * frames - frames % 2) if block.compress_time else clip)
+
+
+def _downsample(call: Call, block: Any, x: Tensor) -> Tensor:
+    clip = as_clip(x)
+    if block.compress_time:
+        alone = clip.shape[1] % 2
+        means = torch.lerp(clip[:, alone::2], clip[:, alone + 1 :: 2], 0.5)
+        clip = torch.cat([clip[:, :1], means], 1) if alone else means
+    return from_clip(clips.halve(call, block.conv, clip))
+
+
+def _half(
+    call: Call, model: Any, sample: Tensor, temb: Tensor | None = None, conv_cache: Cache | None = None
+) -> tuple[Tensor, Cache]:
+    """The encoder or the decoder."""
+    decodes = isinstance(model, source.CogVideoXDecoder3D)
+    clips.require_kinds(call, (model.conv_act, nn.SiLU))
+    _require_norm(call, model.norm_out, decodes)
+    for conv in (model.conv_in, model.conv_out):
+        _require_causal(call, conv, 3)
+    way = "up" if decodes else "down"
+    levels = [(f"{way}_block_{index}", block) for index, block in enumerate(getattr(model, f"{way}_blocks"))]
+    levels.insert(0 if decodes else len(levels), ("mid_block", model.mid_block))
+
+    old, new, clip = conv_cache or {}, {}, as_clip(sample)
+    x, new["conv_in"] = _convolve(model.conv_in, clips.unchanged(clip), old.get("conv_in"))
+    x = _hand_on(call, x, model.conv_in.conv.bias)
+    for name, block in levels:
+        x, new[name] = block(x, temb, from_clip(clip) if decodes else None, conv_cache=old.get(name))
+    inlet = _normalised(model.norm_out, as_clip(x), call.recall("moments", x), clip if decodes else None)
+    x, new["conv_out"] = _convolve(model.conv_out, inlet, old.get("conv_out"))
+    return clips.as_output(x, model.conv_out.conv.bias), new
+
+
+def _tiles(latents: Tensor, x: Tensor) -> bool:
+    """Whether each latent stands for a whole number of frames, and for a square of pixels."""
+    (few, high, wide), (frames, height, width) = latents.shape[2:], x.shape[2:]
+    alone = frames % 2
+    is_even = few == frames or (few > alone and frames > few and (frames - alone) % (few - alone) == 0)
+    return is_even and (high * (height // high), wide * (height // high)) == (height, width)
+
+
+def _require_norm(call: Call, norm: Any, is_spatial: bool) -> None:
+    if is_spatial:
+        clips.require_kinds(call, (norm, source.CogVideoXSpatialNorm3D))
+        _require_causal(call, norm.conv_y, 1)
+        _require_causal(call, norm.conv_b, 1)
+        norm = norm.norm_layer
+    clips.require_kinds(call, (norm, nn.GroupNorm))
+    if norm.weight is None or norm.bias is None:
+        raise NotUnderstoodError("has an unusual norm")
+
+
+def _require_causal(call: Call, causal: Any, side: int) -> None:
+    clips.require_kinds(call, (causal, source.CogVideoXCausalConv3d))
+    if causal.pad_mode == "replicate" or causal.time_kernel_size != side:
+        raise NotUnderstoodError("pads by repeating its edges")
+    _require_conv(call, causal.conv, side)
+
+
+def _require_conv(call: Call, conv: Any, side: int) -> None:
+    clips.require_kinds(call, (conv, CONVOLUTIONS))
+    clips.require_geometry(conv, (side,) * 3, (0, side // 2, side // 2))
+
+
+def _in_chunks(forward: Callable[..., Any], inputs: dict[str, Any]) -> list[Tensor]:
+    first, cache = forward(*inputs["first"])
+    return [first, forward(*inputs["second"], conv_cache=cache)[0]]
+
+
+def _in_odd_and_even(forward: Callable[..., Tensor], inputs: dict[str, Any]) -> list[Tensor]:
+    return [forward(x) for x in inputs["x"].split([3, 2], 2)]
+
+
+def _resnet_specimen(block: Any) -> Specimen:
+    depth = block.spatial_norm_dim
+    settings = {
+        "in_channels": block.in_channels,
+        "out_channels": block.out_channels,
+        "temb_channels": 0,
+        "groups": (block.norm1 if depth is None else block.norm1.norm_layer).num_groups,
+        "spatial_norm_dim": depth,
+    }
+
+    def chunk(frames: int, few: int) -> tuple[Any, ...]:
+        return Noise((2, block.in_channels, frames, 4, 6)), None, depth and Noise((2, depth, few, 2, 3))
+
+    return Specimen(settings, {"first": chunk(5, 3), "second": chunk(4, 2)}, _in_chunks)
+
+
+def _resampler_specimen(block: Any) -> Specimen:
+    channels = block.conv.in_channels
+    settings = {"in_channels": channels, "out_channels": channels, "compress_time": block.compress_time}
+    return Specimen(settings, {"x": Noise((2, channels, 5, 4, 6))}, _in_odd_and_even)
+
+
+def _half_specimen(model: Any) -> Specimen:
+    way = "Up" if isinstance(model, source.CogVideoXDecoder3D) else "Down"
+    settings = {
+        "in_channels": 16,
+        "block_out_channels": (32,),
+        f"{way.lower()}_block_types": (f"CogVideoX{way}Block3D",),
+        "layers_per_block": 0,
+        "norm_num_groups": 2,
+    }
+    inputs = {"first": (Noise((2, 16, 3, 4, 6)),), "second": (Noise((2, 16, 2, 4, 6)),)}
+    return Specimen(settings, inputs, _in_chunks)
+
+
+REWRITES = {
+    source.CogVideoXResnetBlock3D: Rewrite(_resnet, _resnet_specimen),
+    CogVideoXUpsample3D: Rewrite(_upsample, _resampler_specimen),
+    CogVideoXDownsample3D: Rewrite(_downsample, _resampler_specimen),
+    **dict.fromkeys(HALVES, Rewrite(_half, _half_specimen)),
+}

@@ -1,0 +1,141 @@
+"""Attention over one stream of tokens or several, whose q, k and v go straight into one buffer."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from diffusers.models import attention_dispatch
+from diffusers.models.attention_processor import (
+    CogVideoXAttnProcessor2_0,
+    FusedCogVideoXAttnProcessor2_0,
+    FusedJointAttnProcessor2_0,
+    JointAttnProcessor2_0,
+)
+from diffusers.models.normalization import RMSNorm
+from diffusers.models.transformers.transformer_flux import FluxAttnProcessor
+from diffusers.models.transformers.transformer_wan import WanAttnProcessor
+from torch import Tensor, nn
+
+from surestep import ops
+from surestep.blocks import layers, lora
+from surestep.blocks.attention import HAS_PROCESSOR
+from surestep.blocks.call import Call
+from surestep.blocks.packing import packed
+
+JOINT_PROCESSORS = (JointAttnProcessor2_0, FusedJointAttnProcessor2_0)
+COGVIDEOX_PROCESSORS = (CogVideoXAttnProcessor2_0, FusedCogVideoXAttnProcessor2_0)
+PROCESSORS = (*JOINT_PROCESSORS, *COGVIDEOX_PROCESSORS, FluxAttnProcessor, WanAttnProcessor)
+_NORM_NAMES = ("norm_q", "norm_k", "norm_added_q", "norm_added_k")
+
+
+class Stream(NamedTuple):
+    x: Tensor
+    rotation: ops.Rotation | None = None
+    # Whether it takes the layer's second set of projections and norms.
+    is_added: bool = False
+
+
+def understands(call: Call, attn: Any, kind: type, processors: tuple[type, ...], extras: Any = None) -> bool:
+    """Whether we may do this layer's work. If not, the report says why."""
+    if attn in call.vouched or not call.owns(attn, kind):
+        return False
+    inner = attn._modules
+    norms = [norm for name in _NORM_NAMES if (norm := inner.get(name)) is not None]
+    if type(attn.processor) not in processors:
+        reason = f"{HAS_PROCESSOR} {type(attn.processor).__name__}"
+    elif extras:
+        reason = f"was given {', '.join(extras)}"
+    elif not all(map(_is_usual_norm, norms)):
+        reason = "has an unusual norm"
+    else:
+        dropout = inner.get("to_out") and inner["to_out"][1]
+        return all(call.owns(norm, type(norm)) for norm in norms) and (
+            dropout is None or call.owns(dropout, nn.Dropout)
+        )
+    call.fallbacks[attn] = reason
+    return False
+
+
+def attend(call: Call, attn: Any, *streams: Stream) -> Tensor:
+    """All streams' tokens, one after the other, before the layer's last projection."""
+    groups = [joint_layers(attn, stream.is_added, _is_fused(attn)) for stream in streams]
+    joint = project(call, [(group, stream.x) for group, stream in zip(groups, streams, strict=True)])
+    width, start = attn.inner_dim // attn.heads, 0
+    for x, rotation, is_added in streams:
+        q, k, _ = joint[:, start : start + x.shape[1]].chunk(3, 2)
+        for name, heads in zip(_NORM_NAMES[2 * is_added :], (q, k), strict=False):
+            ops.head_norm(heads, width, settings_of(getattr(attn, name)), rotation)
+        start += x.shape[1]
+    return mix(attn, *joint.chunk(3, 2), is_shared=True)
+
+
+def project(call: Call, streams: Sequence[tuple[Sequence[Any], Tensor]]) -> Tensor:
+    """Each stream through each of its layers, in a new tensor: layers side by side, streams end to end."""
+    found: Any = [[lora.projection(call, layer) for layer in group] for group, _ in streams]
+    if not all(all(group) for group in found):
+        rows = [torch.cat([layers.linear(call, layer, x) for layer in group], 2) for group, x in streams]
+        return rows[0] if len(rows) == 1 else torch.cat(rows, 1)
+    lengths, first = [x.shape[1] for _, x in streams], streams[0][1]
+    joint = first.new_empty((len(first), sum(lengths), sum(len(each.weight) for each in found[0])))
+    for group, (_, x), place in zip(found, streams, joint.split_with_sizes(lengths, 1), strict=True):
+        if place.is_contiguous():
+            _project_rows(group, x.flatten(0, 1), place.flatten(0, 1))
+        else:
+            for rows, out in zip(x, place, strict=True):
+                _project_rows(group, rows, out)
+    return joint
+
+
+def mix(attn: Any, q: Tensor, k: Tensor, v: Tensor, *, is_shared: bool = False) -> Tensor:
+    """By the back end that the user chose. `is_shared` tokens are split among processes, if any are."""
+    processor, width = attn.processor, attn.inner_dim // attn.heads
+    if hasattr(processor, "_attention_backend"):
+        backend, parallel = processor._attention_backend, processor._parallel_config if is_shared else None
+        chosen = backend or attention_dispatch._AttentionBackendRegistry.get_active_backend()[0]
+        if parallel is not None or chosen != "native":
+            heads = (tokens.unflatten(2, (-1, width)) for tokens in (q, k, v))
+            mixed = attention_dispatch.dispatch_attention_fn(
+                *heads, backend=backend, parallel_config=parallel
+            )
+            return mixed.flatten(2).to(q.dtype)
+    return ops.attention(q, k, v, q.shape[2] // width)
+
+
+def joint_layers(attn: Any, is_added: bool, is_fused: bool = False) -> list[nn.Module]:
+    """The projections that read the same input. A cross-attention's queries do not."""
+    letters = "kv" if getattr(attn, "is_cross_attention", False) else "qkv"
+    if is_fused:
+        names = [f"to_added_{letters}" if is_added else f"to_{letters}"]
+    else:
+        names = [f"add_{letter}_proj" if is_added else f"to_{letter}" for letter in letters]
+    return [getattr(attn, name, None) for name in names]  # type: ignore[misc]
+
+
+def settings_of(norm: Any) -> ops.Norm | None:
+    return None if norm is None else ops.Norm(norm.weight, getattr(norm, "bias", None), norm.eps)
+
+
+def _is_fused(attn: Any) -> bool:
+    if hasattr(attn.processor, "_attention_backend"):
+        return bool(attn.fused_projections)
+    return type(attn.processor) in (FusedJointAttnProcessor2_0, FusedCogVideoXAttnProcessor2_0)
+
+
+def _is_usual_norm(norm: Any) -> bool:
+    if type(norm) not in (nn.RMSNorm, RMSNorm, nn.LayerNorm) or norm.weight is None or norm.eps is None:
+        return False
+    return norm.weight.dim() == 1 and (getattr(norm, "bias", None) is not None) == (
+        type(norm) is nn.LayerNorm
+    )
+
+
+def _project_rows(group: Any, rows: Tensor, out: Tensor) -> None:
+    places = out.split_with_sizes([len(each.weight) for each in group], 1)
+    biases = [each.bias for each in group if each.bias is not None]
+    joint = packed([each.weight for each in group]) if len(biases) in (0, len(group)) else None
+    if joint is not None:
+        ops.linear_into(out, rows, joint, torch.cat(biases) if biases else None)
+    for each, place in zip(group, places, strict=True):
+        if joint is None:
+            ops.linear_into(place, rows, each.weight, each.bias)
+        each.add_terms(place, rows)

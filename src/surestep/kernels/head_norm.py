@@ -1,0 +1,76 @@
+"""The norm of queries or keys and their rotary embedding, in one pass and in place."""
+
+import triton.language as tl
+from torch import Tensor
+
+from surestep.kernels.launch import Kernel, await_inputs, next_power_of_two, row_steps
+
+
+@Kernel
+def head_norm_kernel(
+    x: tl.tensor,
+    gamma: tl.tensor,
+    beta: tl.tensor,
+    cosines: tl.tensor,
+    sines: tl.tensor,
+    step: tl.int32,
+    row_step: tl.int32,
+    rows: tl.int32,
+    heads: int,
+    eps: float,
+    NORMS: tl.constexpr,
+    ACROSS_HEADS: tl.constexpr,
+    CENTRES: tl.constexpr,
+    ROTATES: tl.constexpr,
+    WIDTH: tl.constexpr,
+    HEADS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    await_inputs(OVERLAP)
+    sample, row = (tl.program_id(0) // rows).to(tl.int64), (tl.program_id(0) % rows).to(tl.int64)
+    head, column = tl.arange(0, HEADS)[:, None], tl.arange(0, BLOCK)[None, :]
+    live = (head < heads) & (column < WIDTH)
+    x += (sample * step + row * row_step) * heads * WIDTH + head * WIDTH + column
+    value = tl.load(x, live, 0.0).to(tl.float32)
+    if NORMS:
+        if CENTRES:
+            value = tl.where(live, value - tl.sum(value, 1, keep_dims=True) / WIDTH, 0.0)
+        squares = tl.sum(value * value, 1, keep_dims=True) / WIDTH
+        if ACROSS_HEADS:
+            value *= tl.rsqrt(tl.sum(squares) / heads + eps)
+            value *= tl.load(gamma + head * WIDTH + column, live, 0.0)
+        else:
+            value *= tl.rsqrt(squares + eps)
+            value *= tl.load(gamma + column, column < WIDTH, 0.0)
+        if CENTRES:
+            value += tl.load(beta + column, column < WIDTH, 0.0)
+    if ROTATES:
+        real, imaginary = value.reshape(HEADS, BLOCK // 2, 2).split()
+        turned = tl.join(-imaginary, real).reshape(HEADS, BLOCK)
+        value *= tl.load(cosines + row * WIDTH + column, column < WIDTH, 0.0)
+        value += turned * tl.load(sines + row * WIDTH + column, column < WIDTH, 0.0)
+    tl.store(x, value, live)
+
+
+def head_norm(
+    x: Tensor,
+    width: int,
+    gamma: Tensor | None,
+    beta: Tensor | None,
+    eps: float,
+    rotation: tuple[Tensor, ...] | None,
+) -> None:
+    """See `ops.head_norm`. With `beta` the norm is a LayerNorm."""
+    samples, rows, channels = x.shape
+    heads = channels // width
+    tile = next_power_of_two(heads), max(2, next_power_of_two(width))
+    kind = gamma is not None, gamma is not None and len(gamma) > width, beta is not None
+    head_norm_kernel(
+        x.device,
+        samples * rows,
+        (x, x if gamma is None else gamma, x if beta is None else beta, *(rotation or (x, x))),
+        (*row_steps(x), rows),
+        (heads, eps, *kind, rotation is not None, width, *tile),
+        warps=4 if tile[0] * tile[1] <= 4096 else 8,
+    )

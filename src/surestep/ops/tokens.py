@@ -1,0 +1,123 @@
+"""The passes over a diffusion transformer's tokens, which may be slices of a longer or wider tensor."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from surestep.ops.backend import kernels_for, require
+from surestep.ops.norms import dense
+
+_WIDEST_ROW = 8192
+# Cosines and sines, each [positions, a head's width].
+Rotation = tuple[Tensor, Tensor]
+
+
+class Norm(NamedTuple):
+    gamma: Tensor | None
+    beta: Tensor | None
+    eps: float
+
+
+def gated_sum(x: Tensor, update: Tensor, gate: Tensor | None = None) -> Tensor:
+    """`x + update × gate`, in a new tensor. A gate may serve all samples or all positions."""
+    _check_terms(x, update, gate)
+    if kernels := _kernels_for(x, update, gate):
+        return kernels.adaptive_norm.adaptive_norm(*map(_in_rows, (x, update, gate)))
+    total = x.new_empty(x.shape)
+    return torch.add(x, update, out=total) if gate is None else torch.addcmul(x, update, gate, out=total)
+
+
+def adaptive_norm(
+    x: Tensor,
+    norm: Norm,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    update: Tensor | None = None,
+    gate: Tensor | None = None,
+    *,
+    out: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`total = x + update × gate`, and `layer_norm(total) × (1 + scale) + shift`, which goes to `out`."""
+    gamma, beta, eps = norm
+    out = x.new_empty(x.shape) if out is None else out
+    _check_terms(x, update, gate, scale, shift)
+    require((scale is None) == (shift is None), "a scale needs a shift")
+    require(out.shape == x.shape and out.dtype == x.dtype and _in_rows(out) is out, "the output is amiss")
+    require(
+        all(weight is None or weight.shape == x.shape[2:] for weight in (gamma, beta))
+        and (beta is None or gamma is not None),
+        "the norm has other channels",
+    )
+    if kernels := _kernels_for(x, update, gate, scale, shift, gamma, beta):
+        summed, terms = map(_in_rows, (x, update, gate)), map(_in_rows, (scale, shift))
+        return kernels.adaptive_norm.adaptive_norm(*summed, dense(gamma), dense(beta), eps, *terms, out), out
+    total = x if update is None else gated_sum(x, update, gate)
+    normed = F.layer_norm(_widened(total), x.shape[2:], _widened(gamma), _widened(beta), eps)
+    if scale is None or shift is None:
+        return total, out.copy_(normed)
+    return total, torch.addcmul(shift, normed, _widened(scale) + 1, out=out)
+
+
+def head_norm(x: Tensor, width: int, norm: Norm | None, rotation: Rotation | None) -> None:
+    """Normalise queries or keys in place, then rotate each pair of neighbouring channels.
+
+    A norm with a `beta` is a LayerNorm of each head. Any other is an RMS norm, as wide as its `gamma`.
+    """
+    gamma, beta, eps = norm or (None, None, 0.0)
+    if gamma is None and rotation is None:
+        return
+    _, rows, channels = x.shape
+    require(channels % width == 0 and _in_rows(x) is x, "the heads are amiss")
+    spans = ((width,),) if beta is not None else ((width,), (channels,))
+    require(
+        all(weight is None or weight.shape in spans for weight in (gamma, beta)),
+        "the norm has other channels",
+    )
+    require(
+        rotation is None or (width % 2 == 0 and all(table.shape == (rows, width) for table in rotation)),
+        "the rotary embedding does not fit",
+    )
+    if kernels := _kernels_for(x, None, gamma, beta, *rotation or ()):
+        tables = rotation and tuple(table.float().contiguous() for table in rotation)
+        kernels.head_norm.head_norm(x, width, dense(gamma), dense(beta), eps, tables)
+        return
+    value = _widened(x)
+    if gamma is not None:
+        value = value.unflatten(2, (-1, len(gamma)))
+        if beta is None:
+            value = F.rms_norm(value, gamma.shape, _widened(gamma), eps)
+        else:
+            value = F.layer_norm(value, gamma.shape, _widened(gamma), _widened(beta), eps)
+    if rotation is not None:
+        real, imaginary = value.reshape(len(x), rows, -1, width // 2, 2).unbind(4)
+        turned = torch.stack([-imaginary, real], 4).flatten(3)
+        value = (turned * rotation[1][:, None]).addcmul_(value.reshape(turned.shape), rotation[0][:, None])
+    x.copy_(value.reshape(x.shape))
+
+
+def _kernels_for(x: Tensor, update: Tensor | None, *terms: Tensor | None) -> Any:
+    """The terms may have types of their own, as Wan's have fp32."""
+    require(all(term is None or term.device == x.device for term in terms), "a term is on another device")
+    return x.shape[2] <= _WIDEST_ROW and kernels_for(x, update)
+
+
+def _check_terms(x: Tensor, update: Tensor | None, *terms: Tensor | None) -> None:
+    samples, rows, channels = x.shape
+    require(update is None or update.shape == x.shape, "the update has another shape")
+    shapes = (samples, 1, channels), (1, 1, channels), (samples, rows, channels), (1, rows, channels)
+    require(all(term is None or term.shape in shapes for term in terms), "a modulation has another shape")
+
+
+def _in_rows(tokens: Any) -> Any:
+    """With every step a whole number of rows, as the kernels count them."""
+    if tokens is None:
+        return None
+    (samples, rows, channels), (step, row_step, last_step) = tokens.shape, tokens.stride()
+    is_even = (samples == 1 or step % channels == 0) and (rows == 1 or row_step % channels == 0)
+    return tokens if is_even and last_step == 1 else tokens.new_empty(tokens.shape).copy_(tokens)
+
+
+def _widened(x: Any) -> Any:
+    return None if x is None else x.to(torch.promote_types(x.dtype, torch.float32))
