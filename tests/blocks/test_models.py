@@ -51,6 +51,21 @@ def test_model_runs_on_our_kernels(name, kernel_device, launches, monkeypatch):
     assert {"moments", "affine"} <= set(launches)
 
 
+@pytest.mark.parametrize(
+    ("name", "kernels"),
+    [
+        ("flux", {"adaptive_norm", "head_norm"}),
+        ("wan-vae-decode", {"pixel_norm"}),
+        pytest.param("cogvideox-vae-decode", {"modulate", "merge_moments"}, marks=pytest.mark.gpu),
+    ],
+)
+def test_todays_models_run_on_our_kernels(name, kernels, kernel_device, launches, monkeypatch):
+    if kernel_device.type == "cpu":
+        monkeypatch.setattr("surestep.runtime.probe.distrusted", lambda *_: {})
+    Twins(name, kernel_device, torch.float16).agree((1, 2, 2))
+    assert kernels <= set(launches)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("name", "is_small"), [("ddpm", False), ("small-ddpm", True)])
 def test_a_model_of_small_pictures_normalises_in_one_launch(name, is_small, launches):

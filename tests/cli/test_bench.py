@@ -6,8 +6,9 @@ import tiny_pipelines
 import torch
 
 import surestep
-from surestep.bench import extras
+from surestep.bench import extras, workloads
 from surestep.bench.catalogue import peers_of
+from surestep.bench.measuring import build_job
 from surestep.bench.methods import apply_method
 from surestep.bench.models import build_model, noise, usual_dtype
 from surestep.bench.switching import SwitchingSubject
@@ -98,14 +99,21 @@ def test_an_extra_moves_the_output_and_surestep_follows(extend, is_known, device
         ("wan-vae", (1, 3, 81, 480, 832)),
         ("flux-transformer", (1, 4096, 64)),
         ("wan-transformer", (1, 16, 21, 60, 104)),
+        ("clip-text", (1, 77, 1280)),
+        ("t5-text", (1, 512, 4096)),
     ],
 )
 def test_a_workload_has_its_stated_size(name, shape):
-    assert build_call(name, torch.device("meta"), torch.float32).run().shape == shape
+    assert build_job(name, torch.device("meta"), torch.float32).run().shape == shape
 
 
 @pytest.mark.parametrize("name", ["cogvideox-vae", "wan-vae", "flux-transformer", "wan-transformer"])
-def test_the_compile_peer_runs_in_bf16(name, uncompiled):
+def test_the_compile_peer_runs_in_bf16(name, uncompiled, monkeypatch):
+    if name.endswith("vae"):  # Few CPUs have fast convolutions in bf16.
+        shape = workloads._SHAPES[f"small-{name}"]
+        monkeypatch.setitem(
+            workloads._SHAPES, f"small-{name}", shape._replace(leading=(1, 16, 2), size=(2, 2))
+        )
     cpu = torch.device("cpu")
     assert usual_dtype(torch.device("cuda"), name) == torch.bfloat16
     reference, job = (build_call(f"small-{name}", cpu, dtype) for dtype in (torch.float32, torch.bfloat16))

@@ -1,9 +1,14 @@
+import copy
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from tiny_models import CASES, WITH_GRAPHS, Twins, noise
 
 import surestep
 from surestep import ops
+from surestep.ops.selfcheck import distance
+from surestep.runtime.attachment import engine_of
 from surestep.runtime.graphs import MOST_GRAPHS
 
 pytestmark = pytest.mark.gpu
@@ -79,7 +84,7 @@ def test_a_new_size_compiles_nothing():
     def count_compiled():
         return sum(len(cache[0]) for kernel in every for cache in kernel.jitted.device_caches.values())
 
-    for name in ("sdxl", "svd", "video-vae-decode"):
+    for name in ("sdxl", "svd", "video-vae-decode", "flux", "wan", "wan-vae-decode", "cogvideox-vae-decode"):
         twins = Twins(name, "cuda", torch.float16)
         twins.agree((2, 16, 16))
         compiled = count_compiled()
@@ -102,3 +107,21 @@ def test_graphs_are_dropped_to_make_room(monkeypatch):
     twins.agree((1, 4, 4))
     twins.agree(calls=2)
     assert (failures, twins.report.graphs_captured, twins.report.plain_calls) == ([], 2, 0)
+
+
+def test_models_accelerated_together_share_a_pool_even_from_two_threads():
+    plain = torch.nn.ModuleDict({name: CASES[name].build("cuda") for name in ("sd15", "controlnet")})
+    fast = surestep.accelerate(copy.deepcopy(plain), strict=True)
+    expected = {name: CASES[name].run(model) for name, model in plain.items()}
+
+    @torch.no_grad()
+    def distances(name):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            return [distance(CASES[name].run(fast[name]), expected[name]) for _ in range(30)]
+
+    for name in plain:
+        distances(name)
+    with ThreadPoolExecutor(2) as threads:
+        assert max(map(max, threads.map(distances, plain))) < 1e-5
+    graphs = [graph for model in fast.values() for graph in engine_of(model)._fast_path._graphs.held()]
+    assert len(graphs) == 2 and graphs[0].graph.pool() == graphs[1].graph.pool()

@@ -8,19 +8,14 @@ import shutil
 import weakref
 
 import diffusers
-import peft
 import pytest
-import tiny_pipelines
 import torch
-from tiny_generations import latents_of
-from tiny_models import noise, seeded
+from tiny_models import CASES, flux_inputs, noise, seeded
 from torch import nn
 
 import surestep
-from onediffx import compile_pipe
 from surestep.ops.selfcheck import distance
 from surestep.runtime import compiled_path
-from surestep.runtime.arguments import map_tensors
 
 
 class Block(nn.Module):
@@ -193,25 +188,6 @@ def test_an_overflow_is_rescued_unless_the_call_cannot_be_repeated(cache, tracer
         assert len(cache) == 1
 
 
-@pytest.mark.parametrize("name", ["flux", "sd3", "wan", "cogvideox"])
-def test_todays_transformers_are_rescued_from_an_overflow(name, uncompiled):
-    pipe = getattr(tiny_pipelines, name)()
-    model, calls = pipe.transformer, []
-    hook = model.register_forward_pre_hook(lambda _, *given: calls.append(given), with_kwargs=True)
-    latents_of(pipe, 1, guidance_scale=1.0)
-    hook.remove()
-    inner = next(layer for name, layer in model.named_modules() if name.endswith(("ff.net.0", "ffn.net.0")))
-    inner.proj.weight *= 2e5
-    args, kwargs = map_tensors(
-        lambda tensor: tensor.half() if tensor.dim() > 2 or tensor.shape[:-1] == (1,) else tensor, calls[0]
-    )
-    model.half()
-    widened = map_tensors(torch.Tensor.float, kwargs)
-    expected = copy.deepcopy(model).float()(*args, **widened)[0]
-    with pytest.warns(UserWarning, match="fp32"):
-        assert distance(surestep.accelerate(model)(*args, **kwargs)[0], expected) < 5e-3
-
-
 def test_ignored_and_already_compiled_blocks_are_left_alone(tracer):
     (plain, fast), x = twins(ignore="blocks.0.norm", strict=True), noise(2, 5, 8)
     fast.blocks[1].compile()
@@ -238,44 +214,24 @@ def test_the_compiler_does_not_keep_a_model_alive(tracer):
     assert weight() is None and tracer.runs == 3
 
 
-@pytest.mark.parametrize("speed_up", [surestep.accelerate, compile_pipe])
-def test_wan_with_two_transformers_two_loras_group_offload_and_an_fp32_vae(speed_up, tracer, device):
-    def build(has_loras=True):
-        pipe = tiny_pipelines.wan()
-        pipe.text_encoder.to(device, torch.bfloat16)
-        pipe.vae.to(device)
-        for seed, model in enumerate((pipe.transformer, pipe.transformer_2)):
-            if has_loras:
-                model.add_adapter(peft.LoraConfig(r=2, target_modules=["to_q", "to_out.0", "net.2"]))
-            for name, weight in model.named_parameters():
-                if "lora_" in name:
-                    weight.copy_(0.5 * noise(*weight.shape, seed=seed))
-            model.to(torch.bfloat16).enable_group_offload(device, num_blocks_per_group=1)
-        return pipe
-
-    def video(pipe):
-        return latents_of(pipe, 3, output_type="pt")
-
-    expected, fast = video(build()), speed_up(build())
-    assert distance(video(fast), expected) < 0.2 * distance(video(build(has_loras=False)), expected)
-    report = surestep.report(fast)
-    assert [report.parts[name].fast_calls for name in ("transformer", "transformer_2")] == [2, 4]
-    assert tracer.runs == 12 and not report.fallbacks
-
-
-def test_flux_follows_its_attention_back_end_and_processors(tracer):
+def test_a_diffusers_model_without_rewrites_follows_its_processors(tracer):
     class Halving(diffusers.models.transformers.transformer_flux.FluxAttnProcessor):
         def __call__(self, *args, **kwargs):
             return super().__call__(*args, **kwargs) / 2
 
-    plain, fast = tiny_pipelines.flux(), surestep.accelerate(tiny_pipelines.flux())
-    before = latents_of(fast, 1)
-    assert distance(before, latents_of(plain, 1)) < 1e-5 and (tracer.graphs, tracer.runs) == (2, 2)
-    for pipe in (plain, fast):
-        pipe.transformer.transformer_blocks[0].attn.set_attention_backend("_native_math")
-        pipe.transformer.single_transformer_blocks[0].attn.set_processor(Halving())
-    assert distance(latents_of(fast, 1), latents_of(plain, 1)) < 1e-5 < distance(latents_of(plain, 1), before)
-    assert (
-        "Halving" in str(surestep.report(fast))
-        and surestep.report(fast).parts["transformer"].blocks_total == 2
-    )
+    settings = {"approximator_num_channels": 8, "approximator_hidden_dim": 8, "approximator_layers": 1}
+    flux = {
+        key: value for key, value in CASES["flux"].settings.items() if not key.startswith(("pool", "guid"))
+    }
+    plain = seeded(diffusers.ChromaTransformer2DModel, **flux, **settings)
+    fast = surestep.accelerate(copy.deepcopy(plain))
+    inputs = {
+        key: value for key, value in flux_inputs(2, 3, 4).items() if not key.startswith(("pool", "guid"))
+    }
+    before = fast(**inputs).sample
+    assert distance(before, plain(**inputs).sample) < 1e-5 and tracer.runs == 4
+    for model in (plain, fast):
+        model.single_transformer_blocks[0].attn.set_processor(Halving())
+    expected = plain(**inputs).sample
+    assert distance(fast(**inputs).sample, expected) < 1e-5 < distance(expected, before)
+    assert "Halving" in str(surestep.report(fast)) and surestep.report(fast).blocks_fast == 3

@@ -102,13 +102,14 @@ def test_the_deep_layers_rest_between_whole_steps():
 
 
 @pytest.mark.gpu
-def test_our_kernels_do_not_overwrite_the_kept_features(launches):
+def test_our_kernels_and_graphs_do_not_overwrite_the_kept_features(launches):
     case = CASES["sd15"]
     plain = case.build("cuda")
     fast = surestep.accelerate(copy.deepcopy(plain), step_cache=3, strict=True)
     cache_by_hooks(plain, every(3))
-    result, expected = (steps_of(model, case.run, (9, 5, 1)) for model in (fast, plain))
-    assert distance(result, expected) < 1e-4 and cached_calls(fast) == 2 and launches
+    result, expected = (steps_of(model, case.run, range(9, 0, -1)) for model in (fast, plain))
+    assert distance(result, expected) < 1e-4 and cached_calls(fast) == 6 and launches
+    assert surestep.report(fast).graphs_captured == 2  # One for whole steps, and one for the others.
 
 
 @pytest.mark.parametrize("nets", [1, 2])

@@ -45,7 +45,7 @@ def test_the_sizes_seen_are_run_under_other_weights(device, tmp_path):
     assert [report.parts[name].fast_calls for name in ("unet", "vae")] == [2 * (1 + on_card)] * 2
     assert torch.equal(torch.get_rng_state(), random_state)
     assert distance(draw(pipe), expected) < 1e-5 < 1e-2 < distance(draw(first), expected)
-    assert surestep.report(pipe).graphs_captured == report.graphs_captured == 2 * on_card
+    assert surestep.report(pipe).parts["unet"].graphs_captured == report.graphs_captured == 2 * on_card
 
 
 def test_kernels_are_not_compiled_again(cache, tmp_path, monkeypatch):

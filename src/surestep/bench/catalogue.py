@@ -15,7 +15,8 @@ class Training(NamedTuple):
 MAIN = ("sd15-unet", "sdxl-unet", "svd-unet", "sdxl-vae", "svd-vae")
 SMALL = ("small-sd-unet", "small-sd-vae", "small-svd-unet", "small-svd-vae")
 _BF16 = ("cogvideox-vae", "wan-vae", "flux-transformer", "wan-transformer")
-_OTHER_CALLS = ("sdxl-vae-fp32", *_BF16, *(f"small-{name}" for name in _BF16))
+TEXT = ("clip-text", "t5-text")
+_OTHER_CALLS = ("sdxl-vae-fp32", *TEXT, *_BF16, *(f"small-{name}" for name in _BF16))
 # An 80 GB card cannot hold these for every method at once.
 BULKY = ("cogvideox-vae", "flux-transformer")
 PIPELINES = ("sdxl-pipeline", "svd-pipeline", "cifar-pipeline", "sdxl-offload")
@@ -52,7 +53,7 @@ def peers_of(workload: str, asked: list[str]) -> list[str]:
     """Those of `asked` that can run it."""
     if workload in TRAINING and TRAINING[workload].has_whole_loss:
         return []
-    if workload in (*TRAINING, *SWITCHING):
+    if workload in (*TRAINING, *SWITCHING, *TEXT):
         return [peer for peer in asked if peer == "eager"]
     unfit = ["compile"] * (workload in FOREIGN) + ["step-cache"] * (workload not in _CACHED)
     return [peer for peer in asked if peer not in unfit]

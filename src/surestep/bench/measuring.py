@@ -12,10 +12,11 @@ from typing import Any
 import torch
 
 import surestep
-from surestep.bench.catalogue import FOREIGN, PIPELINES
+from surestep.bench.catalogue import FOREIGN, PIPELINES, TEXT
 from surestep.bench.methods import apply_method
 from surestep.bench.models import usual_dtype
 from surestep.bench.pipelines import build_pipeline
+from surestep.bench.text import build_encoder
 from surestep.bench.workloads import Job, build_call
 from surestep.ops.selfcheck import distance
 
@@ -24,6 +25,8 @@ _PROFILE_ROWS = 25
 
 
 def build_job(workload: str, device: torch.device, dtype: torch.dtype) -> Job:
+    if workload in TEXT:
+        return build_encoder(workload, device, dtype)
     return (build_pipeline if workload in PIPELINES else build_call)(workload, device, dtype)
 
 

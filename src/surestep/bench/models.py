@@ -1,6 +1,8 @@
 """Real architectures with seeded random weights."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import resources
 from typing import Any
 
@@ -26,19 +28,25 @@ def build_model(name: str, device: torch.device, dtype: torch.dtype, small: bool
     """The weights are drawn in the usual type whatever `dtype` is, so that a reference has the same ones."""
     architecture = _ARCHITECTURES[name]
     config = architecture["config"] | (_SMALL[name] if small else {})
-    default_dtype = torch.get_default_dtype()
-    torch.manual_seed(0)
-    torch.set_default_dtype(usual_dtype(device, name))
-    try:
-        with device:
-            model = getattr(diffusers, architecture["class"])(**config)
-    finally:
-        torch.set_default_dtype(default_dtype)
+    with drawn_in(usual_dtype(device, name), device):
+        model = getattr(diffusers, architecture["class"])(**config)
     # As `from_pretrained` casts. `to` would round Wan's norms and rotary tables too.
     kept_wide = set(model._keep_in_fp32_modules or ())
     for weight_name, weight in model.to(device).named_parameters():
         weight.data = weight.data.to(torch.float32 if kept_wide & set(weight_name.split(".")) else dtype)
     return model.eval().requires_grad_(False)
+
+
+@contextmanager
+def drawn_in(dtype: torch.dtype, device: torch.device) -> Iterator[None]:
+    default_dtype = torch.get_default_dtype()
+    torch.manual_seed(0)
+    torch.set_default_dtype(dtype)
+    try:
+        with device:
+            yield
+    finally:
+        torch.set_default_dtype(default_dtype)
 
 
 def usual_dtype(device: torch.device, name: str = "") -> torch.dtype:

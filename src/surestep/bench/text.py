@@ -1,0 +1,44 @@
+"""One prompt through a text encoder with seeded random weights."""
+
+from typing import Any
+
+import torch
+
+from surestep.bench.models import drawn_in, usual_dtype
+from surestep.bench.workloads import Job
+
+_OPEN_CLIP_G = {
+    "hidden_size": 1280,
+    "intermediate_size": 5120,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 20,
+    "hidden_act": "gelu",
+}
+_T5_XXL = {
+    "d_model": 4096,
+    "d_ff": 10240,
+    "num_layers": 24,
+    "num_heads": 64,
+    "feed_forward_proj": "gated-gelu",
+}
+
+
+def build_encoder(name: str, device: torch.device, dtype: torch.dtype) -> Job:
+    import transformers
+
+    model: Any
+    with drawn_in(usual_dtype(device), device):
+        if name == "clip-text":
+            model, length = (
+                transformers.CLIPTextModel(transformers.CLIPTextConfig.from_dict(_OPEN_CLIP_G)),
+                77,
+            )
+        else:
+            model, length = transformers.T5EncoderModel(transformers.T5Config.from_dict(_T5_XXL)), 512
+    model.to(device, dtype).eval().requires_grad_(False)
+    tokens = torch.randint(32_000, (1, length), generator=torch.Generator().manual_seed(0)).to(device)
+
+    def run() -> torch.Tensor:
+        return model(tokens)[0]
+
+    return Job(model, run, run)

@@ -1,0 +1,44 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from surestep import ops
+from surestep.ops import clips
+from surestep.ops.selfcheck import distance
+
+
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+@pytest.mark.parametrize("silu", [False, True])
+@pytest.mark.parametrize("shape", [(1, 1, 1, 2, 3), (2, 3, 5, 7, 96), (1, 1, 2, 3, 1024)])
+def test_pixel_norm(shape, silu, backend, draw, assert_close, launches, monkeypatch):
+    monkeypatch.setenv("SURESTEP_KERNELS", backend)
+    x, (gamma, bias) = draw(*shape, scale=300), draw(2, shape[4])  # Squares past fp16's range.
+    x[0, 0, 0, 0] = -bias  # A pixel of no length.
+    out = torch.full_like(x, torch.nan)
+    ops.pixel_norm(x, bias, gamma, 3.0, silu, out)
+    expected = F.normalize(x.double() + bias, dim=4) * 3 * gamma
+    assert_close(out, F.silu(expected) if silu else expected)
+    assert launches == ["pixel_norm"] * (backend == "triton")
+
+
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+def test_a_group_norm_as_an_affine(backend, draw, launches, monkeypatch):
+    monkeypatch.setenv("SURESTEP_KERNELS", backend)
+    x, (gamma, beta, bias) = draw(2, 3, 5, 7, 24, mean=3), draw(3, 24)
+    scale, shift = ops.group_affine(ops.Picture(x.flatten(0, 1)), gamma, beta, 3, 1e-6, bias, frames=3)
+    expected = F.group_norm((x.double() + bias).movedim(4, 1), 3, gamma.double(), beta.double(), 1e-6)
+    assert (
+        distance(x * scale[:, None, None, None] + shift[:, None, None, None], expected.movedim(1, 4)) < 1e-5
+    )
+    assert ("merge_moments" in launches) == (backend == "triton")
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("most_frames", [0, 5, 6, 99])
+def test_a_clip_too_large_for_cudnn_is_convolved_in_runs(
+    most_frames, stride, draw, assert_close, monkeypatch
+):
+    x, weight = draw(2, 9, 4, 5, 8), draw(8, 8, 3, 3, 3, scale=0.1)
+    monkeypatch.setattr(clips, "_MOST_ELEMENTS", most_frames * x[:, 0].numel())
+    expected = F.conv3d(x.double().movedim(4, 1), weight.double(), None, (stride, 1, 1), (0, 1, 1))
+    assert_close(ops.conv_over_clip(x, weight, stride), expected.movedim(1, 4))

@@ -1,0 +1,91 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from surestep import ops
+
+BACKENDS = pytest.mark.parametrize("backend", ["triton", "torch"])
+
+
+@BACKENDS
+@pytest.mark.parametrize(
+    ("shape", "terms"),
+    [
+        ((1, 1, 4), (1, 1)),
+        ((2, 5, 36), (2, 1)),  # channels that no vector load fits
+        ((2, 3, 1536), (1, 1)),  # one modulation for all samples
+        ((3, 4, 48), (3, 4)),  # one for each token
+        ((1, 2, 5120), (1, 1)),
+    ],
+)
+def test_adaptive_norm(shape, terms, backend, draw, assert_close, launches, monkeypatch):
+    monkeypatch.setenv("SURESTEP_KERNELS", backend)
+    samples, rows, channels = shape
+    # Slices of longer and wider tensors, as the blocks pass them.
+    x, update = draw(samples, rows + 2, channels, mean=20)[:, 2:], draw(samples, rows, 2 * channels)
+    update, (gamma, beta) = update[..., channels:], draw(2, channels)
+    gate, scale, shift = draw(*terms, 3, channels).float().unbind(2)
+    joint = torch.full_like(draw(samples, rows + 1, channels), 7)
+    expected = x.double() + update.double() * gate
+    normed = F.layer_norm(expected, (channels,), gamma.double(), beta.double(), 1e-6)
+
+    norm = ops.Norm(gamma, beta, 1e-6)
+    total, _ = ops.adaptive_norm(x, norm, scale, shift, update, gate, out=joint[:, 1:])
+    assert_close(total, expected)
+    if backend == "torch":  # It normalises the rounded sum, as diffusers does.
+        normed = F.layer_norm(total.double(), (channels,), gamma.double(), beta.double(), 1e-6)
+    assert_close(joint[:, 1:], normed * (1 + scale) + shift)
+    assert (joint[:, 0] == 7).all()
+    same, bare = ops.adaptive_norm(x, ops.Norm(None, None, 1e-6))
+    assert_close(bare, F.layer_norm(x.double(), (channels,), eps=1e-6))
+    assert_close(ops.gated_sum(x, update), x.double() + update)
+    assert same is x and launches == ["adaptive_norm"] * 3 * (backend == "triton")
+
+
+@BACKENDS
+@pytest.mark.parametrize("rotates", [False, True])
+@pytest.mark.parametrize("kind", ["none", "rms", "layer", "across heads"])
+@pytest.mark.parametrize(("heads", "width"), [(1, 2), (3, 12), (24, 128)])
+def test_head_norm(heads, width, kind, rotates, backend, draw, assert_close, launches, monkeypatch):
+    monkeypatch.setenv("SURESTEP_KERNELS", backend)
+    channels = heads * width
+    joint = draw(2, 4, 3 * channels, scale=300)  # Squares past fp16's range.
+    before, keys = joint.clone(), joint[:, 1:, channels : 2 * channels]
+    gamma, beta = draw(2, channels if kind == "across heads" else width)
+    cosines, sines = draw(2, 3, width).float()
+
+    expected = keys.double().unflatten(2, (-1, len(gamma)))
+    if kind == "layer":
+        expected = F.layer_norm(expected, gamma.shape, gamma.double(), beta.double(), 1e-6)
+    elif kind != "none":
+        expected = F.rms_norm(expected, gamma.shape, gamma.double(), 1e-6)
+    expected = expected.reshape(2, 3, heads, width).clone()
+    if rotates:
+        turned = torch.view_as_real(1j * torch.view_as_complex(expected.unflatten(3, (-1, 2)))).flatten(3)
+        expected = expected * cosines[:, None] + turned * sines[:, None]
+
+    norm = None if kind == "none" else ops.Norm(gamma, beta if kind == "layer" else None, 1e-6)
+    ops.head_norm(keys, width, norm, (cosines, sines) if rotates else None)
+    assert_close(keys, expected.flatten(2))
+    before[:, 1:, channels : 2 * channels] = keys
+    assert torch.equal(joint, before)
+    assert launches == ["head_norm"] * (backend == "triton" and (rotates or kind != "none"))
+
+
+def test_terms_that_do_not_fit_are_refused(draw):
+    x = draw(2, 3, 8)
+    with pytest.raises(ValueError, match="modulation has another shape"):
+        ops.gated_sum(x, x, draw(3, 1, 8))
+    with pytest.raises(ValueError, match="rotary embedding does not fit"):
+        ops.head_norm(x, 4, None, (draw(2, 4), draw(2, 4)))
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_products_with_gelu_and_into_columns(has_bias, draw, assert_close):
+    x, weight, bias = draw(2, 19, 32), draw(48, 32, scale=0.3), draw(48) if has_bias else None
+    expected = F.linear(x.double(), weight.double(), bias.double() if has_bias else None)
+    assert_close(ops.linear_gelu(x, weight, bias), F.gelu(expected, approximate="tanh"))
+    wide = x.new_zeros(38, 96)
+    ops.linear_into(wide[:, 48:], x.flatten(0, 1), weight, bias)
+    assert_close(wide[:, 48:], expected.flatten(0, 1))
+    assert not wide[:, :48].any()

@@ -1,0 +1,101 @@
+import copy
+
+import peft
+import pytest
+import tiny_pipelines
+import torch
+
+import surestep
+from surestep.ops.selfcheck import distance
+from surestep.runtime.arguments import tensors_in
+from surestep.runtime.graphs import MOST_GRAPHS
+
+PARTS = {
+    "clip": ("flux", "text_encoder"),
+    "projected clip": ("sd3", "text_encoder"),
+    "t5": ("flux", "text_encoder_2"),
+    "umt5": ("wan", "text_encoder"),
+}
+
+
+class Encoders:
+    def __init__(self, name, device, dtype=torch.float32):
+        pipeline, part = PARTS[name]
+        self.device, self.plain = device, getattr(getattr(tiny_pipelines, pipeline)(), part).to(device, dtype)
+        self.fast = surestep.accelerate(copy.deepcopy(self.plain), strict=True)
+        self.tolerance = 1e-5 if dtype == torch.float32 else 1e-2
+
+    def agree(self, seed=0, length=9, is_masked=False, **options):
+        tokens = torch.randint(2, 20, (2, length), generator=torch.Generator().manual_seed(seed))
+        tokens = tokens.to(self.device)
+        if is_masked:
+            options["attention_mask"] = (torch.arange(length) < 3 + seed).long().expand(2, -1).to(self.device)
+        expected, result = (model(tokens, **options) for model in (self.plain, self.fast))
+        assert type(result) is type(expected)
+        pairs = zip(tensors_in(result), tensors_in(expected), strict=True)
+        assert all(distance(ours, theirs) < self.tolerance for ours, theirs in pairs)
+        return result[0]
+
+    @property
+    def graphs(self):
+        return surestep.report(self.fast).graphs_captured
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("options", [{}, {"output_hidden_states": True}, {"is_masked": True}], ids=str)
+@pytest.mark.parametrize("name", PARTS)
+def test_one_graph_serves_every_prompt_with_the_same_bits(name, options, dtype, device):
+    encoders = Encoders(name, device, dtype)
+    outputs = [encoders.agree(seed, **options) for seed in (0, 1, 20, 0)]
+    assert torch.equal(outputs[0], outputs[3]) and not torch.equal(outputs[0], outputs[1])
+    assert encoders.graphs == (device.type == "cuda"), surestep.report(encoders.fast)
+
+
+def add_lora(model):
+    torch.manual_seed(0)
+    peft.inject_adapter_in_model(peft.LoraConfig(r=2, target_modules=["fc1"], init_lora_weights=False), model)
+
+
+def last_norm(model):
+    return getattr(model, "text_model", model).final_layer_norm
+
+
+CHANGES = {
+    "in place": (lambda model: last_norm(model).weight.data.mul_(2), 1),
+    "rebound": (lambda model: setattr(last_norm(model).weight, "data", 2 * last_norm(model).weight), 2),
+    "a setting": (lambda model: setattr(last_norm(model), "eps", 1.0), 2),
+    "a hook": (lambda model: last_norm(model).register_forward_hook(lambda *given: 2 * given[2]), 1),
+    "a LoRA": (add_lora, 1),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", CHANGES)
+def test_changes_take_effect(name):
+    encoders, (change, graphs) = Encoders("clip", "cuda"), CHANGES[name]
+    before = encoders.agree()
+    change(encoders.plain)
+    change(encoders.fast)
+    assert distance(encoders.agree(), before) > 1e-3 and distance(encoders.agree(), before) > 1e-3
+    assert encoders.graphs == graphs
+
+
+@pytest.mark.gpu
+def test_the_config_is_followed_and_lengths_do_not_evict_each_other():
+    encoders = Encoders("clip", "cuda")
+    encoders.agree()
+    for model in (encoders.plain, encoders.fast):
+        model.config.output_hidden_states = True
+    for length in 2 * list(range(9, 10 + MOST_GRAPHS)):
+        encoders.agree(length=length)
+    assert encoders.graphs in (MOST_GRAPHS, MOST_GRAPHS + 1)  # transformers 5 adds hooks, which is a change.
+
+
+@pytest.mark.gpu
+def test_code_that_waits_for_the_card_costs_only_the_graph(monkeypatch):
+    encoders, own = Encoders("clip", "cuda"), torch.nn.functional.layer_norm
+    monkeypatch.setattr(torch.nn.functional, "layer_norm", lambda x, *rest: own(x + x.sum().item(), *rest))
+    encoders.agree()
+    encoders.agree()
+    assert encoders.graphs == 0 and "waits for the card" in str(surestep.report(encoders.fast))
+    assert torch.randn(2, device="cuda").isfinite().all()
