@@ -52,6 +52,13 @@ def pixels(file):
     return np.asarray(Image.open(file)).astype(float)
 
 
+def test_fp8_is_a_setting(command, models):
+    words = [models / "sd", "--size", "16x16", "--steps", 2, "--prompt", "a cat", "--step-cache", 2]
+    assert command("compare", *words, "--fp8")[0] == 0
+    page = Page()
+    assert "fp8=True" in page.table and "held in FP8" in "".join(page.texts["pre"])
+
+
 def test_the_page_shows_what_generate_gives_and_scores_that(command, models):
     words = [models / "sd", "--size", "16x16", "--steps", 4, "--prompt", HOSTILE]
     status, output, _ = command("compare", *words, "--seed", 1, "--seed", 2, "--step-cache", 3)

@@ -41,12 +41,10 @@ def test_a_name_can_be_imported(name):
 @pytest.mark.parametrize(
     "name",
     [
-        "onediffx:quantize_pipe",
         "onediff.infer_compiler:DeployableModule.apply_online_quant",
         "onediff.optimization.quant_optimizer:quantize_model",
         "onediff.quantization:QuantPipeline.from_quantized",
         "onediff.quantization:setup_onediff_quant",
-        "nexfort.quantization:quantize",
     ],
 )
 def test_quantising_names_the_option_to_use(name):

@@ -11,7 +11,7 @@ from tiny_pipelines import draw
 import surestep
 from onediff.infer_compiler import CompileOptions, DeployableModule, compile, oneflow_compile
 from onediff.infer_compiler.backends.nexfort import fallback_to_eager
-from onediffx import OneflowCompileOptions, compile_pipe, load_pipe, save_pipe
+from onediffx import OneflowCompileOptions, compile_pipe, load_pipe, quantize_pipe, save_pipe
 from surestep.ops.selfcheck import distance
 from surestep_onediff import pipelines
 
@@ -43,6 +43,17 @@ def test_a_compiled_pipeline_keeps_its_pictures(settings, pipe, assert_fast):
     assert compile_pipe(pipe, **settings) is pipe and compiled_parts(pipe) == EVERY_PART
     assert distance(draw(pipe), expected) < 1e-5
     assert_fast(pipe)
+
+
+@pytest.mark.parametrize("ignores", [(), ("unet",)])
+def test_quantising_outlasts_compiling(ignores, pipe, assert_fast):
+    exact = draw(pipe)
+    assert quantize_pipe(pipe, "ranks.json", ignores=ignores, quant_type="int8_dynamic") is pipe
+    result = draw(compile_pipe(pipe, backend="nexfort"))
+    assert_fast(pipe)
+    is_rounded = not ignores and surestep.report(pipe).fast_calls > 0
+    assert ("held in FP8" in str(surestep.report(pipe))) == is_rounded == (distance(result, exact) > 1e-5)
+    assert distance(result, exact) < 0.05
 
 
 def test_a_compiled_pipeline_saves_as_a_plain_one(pipe):
@@ -131,7 +142,9 @@ def test_a_graph_file_is_saved_after_the_first_run_and_replaced_if_damaged(pipe)
 
 def test_use_graph_is_translated_in_every_spelling(pipe, monkeypatch):
     chosen = []
-    monkeypatch.setattr(surestep, "accelerate", lambda module, graphs: chosen.append(graphs), raising=False)
+    monkeypatch.setattr(
+        surestep, "accelerate", lambda module, graphs, fp8: chosen.append(graphs), raising=False
+    )
     oneflow_compile(
         pipe.unet, use_graph=True, options={"size": 9, "debug": -1, "all_dynamic": True}, dynamic=True
     )

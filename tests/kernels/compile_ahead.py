@@ -58,6 +58,11 @@ def main(capability):
     ops.geglu(blank(4, 640), blank(256, 640), blank(256))
     ops.conv_over_frames(blank(2, 2, 2, 320), blank(320, 320, 3, 1, 1), None, 2)
     ops.upsample_conv(blank(1, 2, 2, 64), blank(320, 64, 3, 3), blank(320))
+    if capability >= 89:
+        x, weight, norm = blank(1, 4, 640), ops.narrow(blank(256, 640)), blank(640)
+        ops.narrow(blank(1, 3072), blank(1, 12288))
+        ops.adaptive_norm(x, ops.Norm(None, None, 1e-6), out=ops.Narrow.empty(x.shape, x))
+        ops.geglu(ops.layer_norm(x, norm, norm, 1e-5, x, narrows=True)[1][0], weight, blank(256))
     print(json.dumps(list(variants.values())))
 
 

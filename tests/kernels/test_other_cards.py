@@ -12,7 +12,7 @@ SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227}
 EVERYWHERE = {"moments", "merge_moments", "affine", "layer_norm", "gate", "attention", "softmax"}
 EVERYWHERE |= {"phase_filters", "weave", "coarsen", "small_norm", "modulate", "modulation_sums", "unmodulate"}
 EVERYWHERE |= {"adaptive_norm", "head_norm", "pixel_norm"}
-ON_HOPPER = {"conv", "geglu"}
+ONLY_ON = {89: {"narrow"}, 90: {"narrow", "conv", "geglu"}}
 
 
 @pytest.mark.parametrize("capability", SHARED_KIB)
@@ -23,7 +23,7 @@ def test_kernels_compile_and_fit(capability, tmp_path):
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     variants = json.loads(done.stdout)
-    assert {name.removesuffix("_kernel") for name, _ in variants} == EVERYWHERE | (
-        ON_HOPPER if capability == 90 else set()
+    assert {name.removesuffix("_kernel") for name, _ in variants} == EVERYWHERE | ONLY_ON.get(
+        capability, set()
     )
     assert [variant for variant in variants if variant[1] > 1024 * SHARED_KIB[capability]] == []

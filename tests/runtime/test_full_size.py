@@ -8,6 +8,7 @@ from tiny_models import noise
 
 import surestep
 from surestep.bench.pipelines import build_pipeline
+from surestep.bench.workloads import build_call
 from surestep.ops.selfcheck import distance
 
 pytestmark = [pytest.mark.gpu, pytest.mark.large, pytest.mark.filterwarnings("ignore:.*rerun in slices")]
@@ -110,3 +111,15 @@ def test_a_pipeline_is_usable_after_running_out_under_a_cap(svd, cap):
     with pytest.raises(torch.OutOfMemoryError):
         video(svd, 2400, 1080, 25)
     assert torch.equal(video(svd, 512, 256, 8), before)
+
+
+def test_flux_in_fp8_and_its_vae_fit_in_22_gib(cap):
+    device = torch.device("cuda", 0)
+    step = build_call("flux-transformer", device, torch.bfloat16)
+    exact = step.run().cpu()
+    surestep.accelerate(step.target, fp8=True, strict=True)
+    cap(22)
+    decode = build_call("sdxl-vae", device, torch.bfloat16)  # FLUX's differs only in its latent channels.
+    surestep.accelerate(decode.target, strict=True)
+    print(f"distance {distance(step.run(), exact):.1e}")
+    assert distance(step.run(), exact) < 0.2 and decode.run().isfinite().all()

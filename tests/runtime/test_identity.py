@@ -165,14 +165,16 @@ OPTIONS = {"ignored": ("a",), "graphs": "auto", "strict": True}
         ("surestep.runtime.attachment:ModelForward", 1, (OPTIONS,)),
         ("surestep.runtime.attachment:ModelForward", 2, (OPTIONS | {"capturable": (object,)},)),
         ("surestep.runtime.attachment:ModelForward", 3, (OPTIONS | {"capturable": (), "step_cache": 3},)),
+        ("surestep.runtime.attachment:ModelForward", 4, (OPTIONS | {"fp8": True},)),
+        ("surestep.runtime.attachment:GuardedMethod", 4, ("_decode",)),
     ],
 )
 def test_what_pickles_of_each_format_hold_can_still_be_built(path, version, arguments):
     layer = torch.nn.Identity()
     forward = pkgutil.resolve_name(path)(layer, version, *arguments)
-    defaults = {"capturable": (), "step_cache": None}
+    defaults = {"capturable": (), "step_cache": None, "fp8": False}
     completed = (defaults | value if isinstance(value, dict) else value for value in arguments)
-    assert forward.__reduce__()[1] == (layer, 3, *completed)
+    assert forward.__reduce__()[1] == (layer, 4, *completed)
 
 
 def test_torch_compile_traces_the_original_forward():

@@ -1,11 +1,9 @@
 """OneDiff's names for pipelines, on surestep."""
 
 from onediff import __version__, version_tuple
-from surestep_onediff.missing import quantising
 from surestep_onediff.options import CompileOptions, OneflowCompileOptions, compile_options, compiler_config
 from surestep_onediff.pipelines import compile_pipe, load_pipe, save_pipe
-
-quantize_pipe = quantising("quantize_pipe")
+from surestep_onediff.quantising import quantize_pipe
 
 __all__ = [
     "CompileOptions",

@@ -16,6 +16,7 @@ from surestep_onediff.environment import parse_boolean_from_env
 from surestep_onediff.handles import Handle, handle_for
 from surestep_onediff.missing import quantising
 from surestep_onediff.options import read_options
+from surestep_onediff.quantising import accelerate
 
 logger = logging.getLogger("onediff")
 _is_eager = False
@@ -98,7 +99,7 @@ def compile(
         return torch_module
     handle = handle_for(torch_module, DeployableModule)
     handle.set_graph_file(choices.graph_file)
-    return surestep.accelerate(handle, graphs=choices.graphs)
+    return accelerate(handle, choices.graphs)
 
 
 def oneflow_compile(

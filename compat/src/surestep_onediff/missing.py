@@ -8,9 +8,6 @@ from surestep import SurestepError
 
 def quantising(name: str) -> Callable[..., NoReturn]:
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-        raise SurestepError(
-            f"surestep has no {name}. Its counterpart is surestep.accelerate(pipe, fp8=True), which this "
-            "release does not have yet. Without the call, the model runs in its own precision"
-        )
+        raise SurestepError(f"surestep has no {name}. Its counterpart is surestep.accelerate(pipe, fp8=True)")
 
     return refuse

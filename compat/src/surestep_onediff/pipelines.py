@@ -12,6 +12,7 @@ from torch import nn
 import surestep
 from surestep_onediff.deployable import DeployableModule, compile, has_run
 from surestep_onediff.options import read_options
+from surestep_onediff.quantising import DENOISERS, is_quantised
 
 _PARTS = (
     "text_encoder",
@@ -47,7 +48,7 @@ def compile_pipe(
         return pipe
     eager = [name for name, part in _parts(pipe).items() if not isinstance(part, DeployableModule)]
     if "image_processor" not in ignores:  # This turns pictures into bytes on the device.
-        surestep.accelerate(pipe, ignore=eager, graphs=choices.graphs)
+        _accelerate_parts(pipe, eager, choices.graphs)
     if "vae.decoder" in eager and surestep.report(pipe.vae).blocks_total:
         _recommend_the_vae()
     return pipe
@@ -70,6 +71,17 @@ def load_pipe(pipe: Any, dir: str | os.PathLike[str] = "cached_pipe", *, ignores
     for name, part in _parts(pipe, tuple(ignores)).items():
         if Path(dir, name).exists():
             surestep.load_warmup(part, Path(dir, name))
+
+
+def _accelerate_parts(pipe: Any, eager: list[str], graphs: Any) -> None:
+    """Quantised parts stay so throughout, since the card may have no room for their 16 bits."""
+    parts = {name: part for name, part in vars(pipe).items() if isinstance(part, nn.Module)}
+    quantised = [name for name, part in parts.items() if is_quantised(part)]
+    ignored = [name for name in eager if name not in quantised]
+    surestep.accelerate(pipe, ignore=ignored, graphs=graphs, fp8=bool(quantised))
+    for name in DENOISERS:
+        if quantised and name in parts and name not in (*quantised, *ignored):
+            surestep.accelerate(parts[name], graphs=graphs)
 
 
 def _parts(pipe: Any, ignores: tuple[str, ...] = ()) -> dict[str, Any]:

@@ -41,8 +41,14 @@ PRESETS = {
     "extras": EXTRAS,
     "train-vae": tuple(name for name in TRAINING if not name.startswith("small")),
 }
-PEERS = ("eager", "compile", "no-graphs", "step-cache")
-_CACHED = ("sdxl-pipeline", "svd-pipeline")
+PEERS = ("eager", "compile", "no-graphs", "step-cache", "fp8", "torchao")
+_TRANSFORMERS = tuple(name for name in WORKLOADS if name.endswith("transformer"))
+# The peers that only some workloads have.
+_ONLY_FOR = {
+    "step-cache": ("sdxl-pipeline", "svd-pipeline"),
+    "fp8": (*(name for name in WORKLOADS if name.endswith("unet")), *_TRANSFORMERS),
+    "torchao": ("flux-transformer",),
+}
 
 
 def runs_on_a_cpu(workload: str) -> bool:
@@ -55,7 +61,9 @@ def peers_of(workload: str, asked: list[str]) -> list[str]:
         return []
     if workload in (*TRAINING, *SWITCHING, *TEXT):
         return [peer for peer in asked if peer == "eager"]
-    unfit = ["compile"] * (workload in FOREIGN) + ["step-cache"] * (workload not in _CACHED)
+    unfit = ["compile"] * (workload in FOREIGN) + [
+        peer for peer, fit in _ONLY_FOR.items() if workload not in fit
+    ]
     return [peer for peer in asked if peer not in unfit]
 
 

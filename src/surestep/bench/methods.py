@@ -11,6 +11,7 @@ from torch import nn
 import surestep
 from surestep.runtime.arguments import map_tensors, tensors_in
 from surestep.runtime.conventions import is_transformer
+from surestep.runtime.regions import repeated_blocks
 
 
 def apply_method(method: str, target: Any, strict: bool) -> None:
@@ -18,9 +19,23 @@ def apply_method(method: str, target: Any, strict: bool) -> None:
         surestep.accelerate(target, graphs="auto" if method == "surestep" else False, strict=strict)
     elif method == "step-cache":
         surestep.accelerate(target, step_cache=3, strict=strict)
+    elif method == "fp8":
+        surestep.accelerate(target, fp8=True, strict=strict)
+    elif method == "torchao":
+        _quantise_by_torchao(target)
+        _compile(target)
     elif method == "compile":
         for model in _models_in(target):
             _compile(model)
+
+
+def _quantise_by_torchao(model: Any) -> None:
+    """Every linear layer of the blocks, with a dynamic scale for each row."""
+    from torchao import quantization
+
+    config = quantization.Float8DynamicActivationFloat8WeightConfig(granularity=quantization.PerRow())
+    for block in repeated_blocks(model):
+        quantization.quantize_(block, config)
 
 
 def _models_in(target: Any) -> list[Any]:

@@ -15,6 +15,8 @@ from surestep.bench.catalogue import BULKY, SWITCHING, TRAINING, peers_of
 from surestep.bench.worker import Worker
 
 RESULTS_FORMAT = 1
+# They need mostly the same kernels, so they share a cache.
+_OURS = ("surestep", "step-cache", "fp8")
 Figures = dict[str, Any]
 
 
@@ -88,8 +90,7 @@ class _Trial:
         folder.mkdir()
         self.workload, self._reference = workload, str(folder / "reference.pt")
         self._figures: Figures = {method: {} for method in ("surestep", *peers)}
-        # The step cache needs the same kernels, so it shares their cache.
-        caches = {method: method.replace("step-cache", "surestep") for method in self._figures}
+        caches = {method: "surestep" if method in _OURS else method for method in self._figures}
         self._workers = {method: spawn(caches[method]) for method in self._figures if method != "no-graphs"}
         self._referee = spawn("reference")
         self._second_start = spawn("surestep")
@@ -104,7 +105,7 @@ class _Trial:
             self._figures["eager"] |= self._workers["eager"].ask("start", "eager")
 
     def start_surestep(self) -> None:
-        for method in ("surestep", "step-cache"):
+        for method in _OURS:
             if method in self._workers:
                 self._figures[method] |= self._workers[method].ask("start", method)
 

@@ -53,6 +53,13 @@ def attend(
     return layers.linear_apart(call, attn.to_out[0], mixed)
 
 
+def takes_fp8(call: Call, attn: Any, context: Any) -> bool:
+    """Whether `attend` may be handed its `x` in FP8."""
+    if not call.narrows or type(attn.processor) is FusedAttnProcessor2_0:
+        return False
+    return call.takes_fp8(attn.to_q, *((attn.to_k, attn.to_v) if context is None else ()))
+
+
 def call_layer(
     call: Call, attn: Any, x: Tensor, context: Any, mask: Tensor | None, extras: dict[str, Any]
 ) -> Tensor:

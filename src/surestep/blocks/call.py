@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from surestep.blocks.side_stream import Result, SideStream
-from surestep.ops import Picture
+from surestep.ops import Picture, fp8
+from surestep.ops.held_weights import HeldWeight
 
 ScaleKey = tuple[nn.Module, Any]
-Weights = tuple[Tensor, Tensor | None]
+# A linear layer's weight may be an `ops.Narrow`.
+Weights = tuple[Any, Tensor | None]
 _TIDIED_AT = 32
 
 
@@ -61,6 +63,8 @@ class Call:
     slice_elements: int = 0
     # Attention layers whose processor the user has declared safe to capture. Calling one is no fallback.
     vouched: Collection[nn.Module] = ()
+    # Whether weights that are held in FP8 are also multiplied in it.
+    narrows: bool = False
     _derived: dict[tuple[str, int], tuple[weakref.ref[Tensor], int, Any]] = field(default_factory=dict)
 
     def owns(self, layer: nn.Module, kind: type) -> bool:
@@ -76,8 +80,20 @@ class Call:
             return None
         # Not as attributes: without a graph the host is the bottleneck, and `Module.__getattr__` is slow.
         parameters = layer._parameters
-        weight = parameters.get("weight")
+        weight: Any = parameters.get("weight")
+        if type(weight) is HeldWeight:
+            weight = weight.stored.narrow if self.takes_fp8(layer) else weight.stored.narrow.widen()
         return (weight, parameters["bias"]) if weight is not None and "bias" in parameters else None
+
+    def takes_fp8(self, *layers: Any) -> bool:
+        """Whether all are plain linear layers that `ops.linear` multiplies in FP8."""
+        return self.narrows and all(
+            type(layer) is nn.Linear
+            and layer not in self.foreign
+            and type(weight := layer._parameters["weight"]) is HeldWeight
+            and not any(side % fp8.ALIGNMENT for side in weight.shape)
+            for layer in layers
+        )
 
     def require_plain(self, *layers: nn.Module) -> None:
         for layer in layers:

@@ -28,10 +28,11 @@ def add_feed_forward(
     # The norm's pass adds the last layer's bias, and that layer's product adds the residual.
     first, second = call.weights(projection, nn.Linear), call.weights(last, nn.Linear)
     weight, last_bias = second if first and second else (None, None)
-    total, hidden = layers.layer_norm(call, norm, x, update, bias, last_bias)
+    narrows = call.takes_fp8(projection)
+    total, hidden = layers.layer_norm(call, norm, x, update, bias, last_bias, narrows=narrows)
     if first is None or weight is None or last_bias is None:
         return total + last(ops.gate(layers.linear(call, projection, hidden)))
-    slices: Any = [(hidden.reshape(-1, x.shape[2]), total.view(-1, x.shape[2]))]
+    slices: Any = [(hidden.flatten(0, 1), total.view(-1, x.shape[2]))]
     if block._chunk_size is not None or call.slice_elements:
         # Rows are independent, so any split saves the memory that `enable_forward_chunking` asks to save.
         slices = zip(*(rows.chunk(_CHUNKS) for rows in slices[0]), strict=True)

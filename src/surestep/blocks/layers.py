@@ -109,10 +109,12 @@ def layer_norm(
     update: Tensor | None = None,
     bias: Tensor | None = None,
     next_bias: Tensor | None = None,
+    *,
+    narrows: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """As `ops.layer_norm`."""
+    """As `ops.layer_norm`. Only a plain norm narrows its result."""
     if weights := affine_weights(call, norm, nn.LayerNorm):
-        return ops.layer_norm(x, *weights, norm.eps, update, bias, next_bias)
+        return ops.layer_norm(x, *weights, norm.eps, update, bias, next_bias, narrows)
     total = ops.add_terms(x, update, bias)
     return ops.add_terms(total, None, next_bias), norm(total)
 

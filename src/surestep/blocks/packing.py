@@ -6,9 +6,12 @@ weights for tied ones and drops all but the first.
 
 import weakref
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from surestep.ops import Narrow, held_weights
 
 # By the storage of the first weight, so that a matrix is let go together with the weights that lie in it.
 _matrices: weakref.WeakKeyDictionary[torch.UntypedStorage, Tensor] = weakref.WeakKeyDictionary()
@@ -25,8 +28,10 @@ def pack(weights: Sequence[Tensor]) -> None:
     _matrices[weights[0].untyped_storage()] = matrix
 
 
-def packed(weights: Sequence[Tensor]) -> Tensor | None:
+def packed(weights: Sequence[Any]) -> Any:
     """The weights as one matrix, if they lie end to end. Copying or moving a model unpacks them."""
+    if Narrow in map(type, weights):
+        return held_weights.joined(weights) if set(map(type, weights)) == {Narrow} else None
     matrix = _matrices.get(weights[0].untyped_storage())
     if matrix is None:
         return None

@@ -42,17 +42,17 @@ def _block(
             return False
         return attention.understands(call, attn, context)
 
-    def attend(attn: Any, x: Tensor, context: Any, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        if is_ours(attn, context, mask):
-            return attention.attend(call, attn, x, context)
-        return attention.call_layer(call, attn, x, context, mask, extras), None
+    def attend(norm: Any, attn: Any, context: Any, mask: Tensor | None, *terms: Any) -> tuple[Any, ...]:
+        """The sum of `terms`, then the layer's output and the bias still to add."""
+        if not is_ours(attn, context, mask):
+            x, hidden = layers.layer_norm(call, norm, *terms)
+            return x, attention.call_layer(call, attn, hidden, context, mask, extras), None
+        x, hidden = layers.layer_norm(call, norm, *terms, narrows=attention.takes_fp8(call, attn, context))
+        return x, *attention.attend(call, attn, hidden, context)
 
     context = encoder_hidden_states
-    x, hidden = layers.layer_norm(call, block.norm1, hidden_states)
-    update, bias = attend(
-        block.attn1, hidden, context if block.only_cross_attention else None, attention_mask
-    )
-    del hidden
+    first_context = context if block.only_cross_attention else None
+    x, update, bias = attend(block.norm1, block.attn1, first_context, attention_mask, hidden_states)
     cross = block.attn2
     if cross is not None:
         if attention.is_one_key(call, cross, block.norm2, context) and is_ours(
@@ -60,9 +60,7 @@ def _block(
         ):
             bias = ops.add_biases(bias, attention.attend_to_one_key(call, cross, context))
         else:
-            x, hidden = layers.layer_norm(call, block.norm2, x, update, bias)
-            update, bias = attend(cross, hidden, context, encoder_attention_mask)
-            del hidden
+            x, update, bias = attend(block.norm2, cross, context, encoder_attention_mask, x, update, bias)
     return add_feed_forward(call, block, block.norm3, block.ff, x, update, bias)
 
 

@@ -53,7 +53,8 @@ def _over_frames(call: Call, block: Any, tokens: Tensor, position: Tensor, conte
         by_lane = context[:, None].expand(-1, positions, -1, -1).flatten(0, 1)
         return block(tokens + position[:, None], samples // len(context), by_lane)
     x = add_feed_forward(call, block, block.norm_in, block.ff_in, tokens, None, position)
-    x, hidden = layers.layer_norm(call, block.norm1, x.view(len(context), -1, channels))
+    narrows = attention.takes_fp8(call, block.attn1, None)
+    x, hidden = layers.layer_norm(call, block.norm1, x.view(len(context), -1, channels), narrows=narrows)
     update, bias = attention.attend(call, block.attn1, hidden, lanes=positions)
     del hidden
     if block.attn2 is not None:

@@ -26,6 +26,7 @@ def compare(
     step_cache: Annotated[
         list[int] | None, typer.Option(help="A setting to try. Repeat it for more. Default: 2, 3 and 5.")
     ] = None,
+    fp8: Annotated[bool, typer.Option("--fp8", help="Also try FP8.")] = False,
     out: Annotated[Path, typer.Option(help="The page to write.")] = Path("surestep-compare.html"),
 ) -> None:
     """Show what each setting saves and how it changes the pictures, on one HTML page."""
@@ -46,5 +47,7 @@ def compare(
     from surestep.cli.comparing import run_comparison
 
     settings = {f"step_cache={interval}": {"step_cache": interval} for interval in intervals}
+    if fp8:
+        settings["fp8=True"] = {"fp8": True}
     print(run_comparison(requests, {"surestep": {}} | settings, out))
     print(f"Wrote {out}")

@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from surestep.kernels.launch import Kernel, await_inputs, given, next_power_of_two, row_steps
+from surestep.kernels.narrowing import scale_for
 
 
 @Kernel
@@ -20,6 +21,7 @@ def adaptive_norm_kernel(
     gamma: tl.tensor,
     beta: tl.tensor,
     total: tl.tensor,
+    out_scales: tl.tensor,
     x_step: tl.int32,
     x_row_step: tl.int32,
     update_step: tl.int32,
@@ -41,6 +43,7 @@ def adaptive_norm_kernel(
     eps: float,
     ADDS: tl.constexpr,
     NORMS: tl.constexpr,
+    NARROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
@@ -66,7 +69,12 @@ def adaptive_norm_kernel(
             scale += (sample * scale_step + row * scale_row_step) * channels
             shift += (sample * shift_step + row * shift_row_step) * channels
             value += value * tl.load(scale + channel, exists) + tl.load(shift + channel, exists)
-        tl.store(out + (sample * out_step + row * out_row_step) * channels + channel, value, exists)
+        place = sample * out_step + row * out_row_step
+        if NARROWS:
+            out_scale = scale_for(tl.max(tl.where(exists, tl.abs(value), 0.0)))
+            tl.store(out_scales + place, out_scale)
+            value *= 1.0 / out_scale
+        tl.store(out + place * channels + channel, value, exists)
 
 
 def adaptive_norm(
@@ -79,8 +87,12 @@ def adaptive_norm(
     scale: Tensor | None = None,
     shift: Tensor | None = None,
     out: Tensor | None = None,
+    out_scales: Tensor | None = None,
 ) -> Tensor:
-    """Returns `x + update × gate`, and writes its modulated norm to `out` if that is given."""
+    """Returns `x + update × gate`, and writes its modulated norm to `out` if that is given.
+
+    With `out_scales`, which are laid out as its rows are, `out` is in FP8.
+    """
     samples, rows, channels = x.shape
     total = x if update is None else x.new_empty(x.shape)
     tokens = [x if tensor is None else tensor for tensor in (x, update, gate, scale, shift, out)]
@@ -88,9 +100,9 @@ def adaptive_norm(
     adaptive_norm_kernel(
         x.device,
         samples * rows,
-        (*tokens, x if gamma is None else gamma, x if beta is None else beta, total),
+        (*tokens, *(x if other is None else other for other in (gamma, beta, total, out_scales))),
         (*(step for tensor in tokens for step in row_steps(tensor)), rows, *given(gate, scale, gamma, beta)),
-        (channels, eps, update is not None, out is not None, block),
+        (channels, eps, update is not None, out is not None, out_scales is not None, block),
         warps=4 if block <= 4096 else 8,
     )
     return total

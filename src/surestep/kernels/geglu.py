@@ -6,7 +6,7 @@ from torch import Tensor
 
 from surestep.kernels.launch import Kernel, await_inputs, ceil_div, count_processors, tiles_of
 
-_ROWS, _DEPTH, _BAND = 128, 64, 16
+_ROWS, _DEPTH_BYTES, _BAND = 128, 128, 16
 _SHALLOW = 384
 
 
@@ -25,9 +25,12 @@ def geglu_kernel(
     weight: tl.tensor_descriptor,
     out: tl.tensor_descriptor,
     bias: tl.tensor,
+    row_scales: tl.tensor,
+    column_scales: tl.tensor,
     rows: tl.int32,
     columns: int,
     depth: int,
+    SCALED: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -48,6 +51,11 @@ def geglu_kernel(
             total = tl.dot(x.load([row, start]), both.T, total)
         value, gate = total.reshape(ROWS, 2, COLUMNS).permute(0, 2, 1).split()
         index = column + tl.arange(0, COLUMNS)[None, :]
+        if SCALED:
+            line = row + tl.arange(0, ROWS)[:, None]
+            scale = tl.load(row_scales + line, line < rows)
+            value *= scale * tl.load(column_scales + index, index < columns)
+            gate *= scale * tl.load(column_scales + columns + index, index < columns)
         value += tl.load(bias + index, index < columns).to(tl.float32)
         gate += tl.load(bias + columns + index, index < columns).to(tl.float32)
         out.store([row, column], (value * _gelu(gate)).to(out.dtype))
@@ -73,11 +81,14 @@ def gate_kernel(
     tl.store(out + row * columns + column, value * gate * (0.5 + 0.5 * tl.erf(gate * 0.5**0.5)), live)
 
 
-def geglu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """Project `x` [rows, depth], and gate the first half of the result by the GELU of the second."""
+def geglu(x: Tensor, weight: Tensor, bias: Tensor, *scales: Tensor) -> Tensor:
+    """Project `x` [rows, depth], and gate the first half of the result by the GELU of the second.
+
+    In FP8, `scales` are those of `x`'s rows and of the weight's.
+    """
     rows, depth = x.shape
     columns = weight.shape[0] // 2
-    out = x.new_empty((rows, columns))
+    out, block_depth = bias.new_empty((rows, columns)), _DEPTH_BYTES // x.itemsize
     # A shallow product spends much of its time in the epilogue: two programs on a processor overlap theirs.
     block_columns, warps, stages, residents = (64, 4, 3, 2) if depth <= _SHALLOW else (128, 8, 4, 1)
     tiles = ceil_div(rows, _ROWS) * ceil_div(columns, block_columns)
@@ -85,13 +96,14 @@ def geglu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         x.device,
         min(tiles, residents * count_processors(x.device)),
         (
-            tiles_of(x, (_ROWS, _DEPTH)),
-            tiles_of(weight.view(2, columns, depth), (2, block_columns, _DEPTH)),
+            tiles_of(x, (_ROWS, block_depth)),
+            tiles_of(weight.view(2, columns, depth), (2, block_columns, block_depth)),
             tiles_of(out, (_ROWS, block_columns)),
             bias,
+            *(scales or (bias, bias)),
         ),
         (rows,),
-        (columns, depth, _ROWS, block_columns, _DEPTH, _BAND),
+        (columns, depth, bool(scales), _ROWS, block_columns, block_depth, _BAND),
         warps,
         stages,
     )

@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from surestep.kernels.launch import Kernel, await_inputs, ceil_div, given, next_power_of_two
+from surestep.kernels.narrowing import scale_for
 
 
 @Kernel
@@ -17,6 +18,7 @@ def layer_norm_kernel(
     beta: tl.tensor,
     total: tl.tensor,
     out: tl.tensor,
+    out_scales: tl.tensor,
     rows: tl.int32,
     rows_per_bias: tl.int32,
     has_update: tl.int32,
@@ -25,6 +27,7 @@ def layer_norm_kernel(
     channels: int,
     eps: float,
     ADDS: tl.constexpr,
+    NARROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -45,7 +48,12 @@ def layer_norm_kernel(
         tl.store(total + offset, value + later, live)
     deviation = tl.where(exists, value - tl.sum(value, 1, keep_dims=True) / channels, 0.0)
     value = deviation * tl.rsqrt(tl.sum(deviation * deviation, 1, keep_dims=True) / channels + eps)
-    tl.store(out + offset, value * scale + shift, live)
+    value = value * scale + shift
+    if NARROWS:
+        out_scale = scale_for(tl.max(tl.where(exists, tl.abs(value), 0.0), 1, keep_dims=True))
+        tl.store(out_scales + row, out_scale, row < rows)
+        value *= 1.0 / out_scale
+    tl.store(out + offset, value, live)
 
 
 def layer_norm(
@@ -56,14 +64,15 @@ def layer_norm(
     update: Tensor | None,
     bias: Tensor | None,
     next_bias: Tensor | None,
-) -> tuple[Tensor, Tensor]:
-    """See `ops.layer_norm`."""
+    out: Tensor,
+    out_scales: Tensor | None = None,
+) -> Tensor:
+    """See `ops.layer_norm`. Returns its first result. With `out_scales`, `out` is in FP8."""
     channels = x.shape[-1]
     rows, block = x.numel() // channels, next_power_of_two(channels)
     flags = given(update, bias, next_bias)
     adds = 1 in flags
     total = torch.empty_like(x) if adds else x
-    out = torch.empty_like(x)
     warps = 2 if block <= 1024 else 4
     block_rows = max(1, warps * 1024 // block)
     layer_norm_kernel(
@@ -78,9 +87,10 @@ def layer_norm(
             beta,
             total,
             out,
+            out if out_scales is None else out_scales,
         ),
         (rows, 1 if bias is None else x.numel() // bias.numel(), *flags),
-        (channels, eps, adds, block, block_rows),
+        (channels, eps, adds, out_scales is not None, block, block_rows),
         warps,
     )
-    return total, out
+    return total

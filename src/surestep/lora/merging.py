@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from surestep.errors import SurestepError
 from surestep.lora.reading import Factors
+from surestep.ops.held_weights import HeldWeight
 
 _BITS = {torch.float16: torch.int16, torch.bfloat16: torch.int16, torch.float32: torch.int32}
 
@@ -30,7 +31,8 @@ class Adapted:
         self.factors[name] = factors._replace(down=down, up=up)
 
     def home(self, weight: Tensor) -> torch.device:
-        return torch.device("cpu") if self.keeps_on_cpu or weight.is_meta else weight.device
+        is_away = self.keeps_on_cpu or weight.is_meta or type(weight) is HeldWeight
+        return torch.device("cpu") if is_away else weight.device
 
     def merged(self, scales: Mapping[str, float], device: torch.device) -> Tensor:
         """In fp32, so that any number of adapters is rounded once."""
@@ -47,7 +49,7 @@ def require_mergeable(layers: Mapping[Any, Adapted], modules: Iterable[Any]) -> 
     for layer in layers:
         if layer.weight.is_meta:
             raise SurestepError("LoRAs cannot be merged under sequential offloading; model offloading works")
-        if type(layer.weight) not in (Tensor, nn.Parameter) or layer.weight.dtype not in _BITS:
+        if type(layer.weight) not in (Tensor, nn.Parameter, HeldWeight) or layer.weight.dtype not in _BITS:
             raise SurestepError("LoRAs can be merged only into plain fp16, bf16 or fp32 weights")
     for module in modules:
         attributes = vars(module)
@@ -67,7 +69,7 @@ def merge(layers: Mapping[Any, Adapted], scales: Mapping[str, float]) -> None:
     _follow_changes({layer: own for layer, own in layers.items() if own.scales})
     # All copies first: running out of memory then leaves every weight as it was.
     originals = {
-        layer: layer.weight.to(own.home(layer.weight), copy=True)
+        layer: layer.weight.detach().to(own.home(layer.weight), copy=True)
         for layer, own in layers.items()
         if not own.scales
     }

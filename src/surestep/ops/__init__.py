@@ -7,6 +7,7 @@ The model and the card choose a kernel, never the input's size, so a new size co
 from surestep.ops.attend import attention
 from surestep.ops.clips import conv_over_clip, pixel_norm
 from surestep.ops.convolve import bias_is_free, conv, conv_over_frames, upsample_conv
+from surestep.ops.fp8 import Narrow, narrow
 from surestep.ops.gating import gate, geglu
 from surestep.ops.modulation import modulate, modulation_gradients, unmodulate
 from surestep.ops.moments import group_statistics, take_moments
@@ -15,6 +16,7 @@ from surestep.ops.products import add_linear, joined_linear, linear, linear_gelu
 from surestep.ops.tokens import Norm, Rotation, adaptive_norm, gated_sum, head_norm
 
 __all__ = [
+    "Narrow",
     "Norm",
     "Picture",
     "Rotation",
@@ -42,6 +44,7 @@ __all__ = [
     "linear_into",
     "modulate",
     "modulation_gradients",
+    "narrow",
     "pixel_norm",
     "take_moments",
     "unmodulate",

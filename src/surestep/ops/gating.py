@@ -1,18 +1,26 @@
 """The gated activation of a transformer's feed-forward."""
 
+from typing import Any
+
 import torch.nn.functional as F
 from torch import Tensor
 
 from surestep.ops.backend import kernels_for, own_products, require
+from surestep.ops.fp8 import Narrow, narrow
 from surestep.ops.products import linear
 
 
-def geglu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def geglu(x: Any, weight: Any, bias: Tensor | None) -> Tensor:
     """`gate(linear(x))`, for `x` of [rows, channels]."""
     outputs, depth = weight.shape
-    kernels = kernels_for(x, weight, bias)
-    if kernels and bias is not None and depth % 8 == 0 and outputs % 16 == 0:
-        require(x.shape[1:] == (depth,) and bias.shape == (outputs,), "the projection has other channels")
+    if bias is None or depth % 8 or outputs % 16:
+        return gate(linear(x, weight, bias))
+    require(x.shape[1:] == (depth,) and bias.shape == (outputs,), "the projection has other channels")
+    if type(weight) is Narrow:
+        x = x if type(x) is Narrow else narrow(x)
+        if (kernels := kernels_for(bias)) and own_products(bias, x.values, weight.values):
+            return kernels.geglu.geglu(x.values, weight.values, bias.contiguous(), x.scales, weight.scales)
+    elif kernels := kernels_for(x, weight, bias):
         x, weight = x.contiguous(), weight.contiguous()
         if own_products(x, weight):
             return kernels.geglu.geglu(x, weight, bias.contiguous())

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from surestep.ops.backend import are_pictures_small, kernels_for, require
+from surestep.ops.fp8 import Narrow, buffers_of, narrow
 from surestep.ops.moments import group_statistics, take_moments
 
 _WIDEST_LAYER_NORM = 8192
@@ -163,8 +164,9 @@ def layer_norm(
     update: Tensor | None = None,
     bias: Tensor | None = None,
     next_bias: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
-    """With `total = x + update + bias`, return `total + next_bias` and the norm of `total`.
+    narrows: bool = False,
+) -> tuple[Tensor, Any]:
+    """With `total = x + update + bias`, return `total + next_bias` and the norm of `total`, in FP8 if asked.
 
     Each row of `bias` serves an equal run of `x`'s samples. The first result is `x` itself only if nothing
     is added.
@@ -178,10 +180,12 @@ def layer_norm(
         "the bias does not fit the batch",
     )
     if channels <= _WIDEST_LAYER_NORM and (kernels := kernels_for(x, gamma, beta, update, bias, next_bias)):
-        terms = map(dense, (update, bias, next_bias))
-        return kernels.layer_norm.layer_norm(x.contiguous(), dense(gamma), dense(beta), eps, *terms)
+        x, terms = x.contiguous(), map(dense, (update, bias, next_bias))
+        out = Narrow.empty(x.shape, x) if narrows else torch.empty_like(x)
+        return kernels.layer_norm.layer_norm(x, dense(gamma), dense(beta), eps, *terms, *buffers_of(out)), out
     total = add_terms(x, update, bias)
-    return add_terms(total, None, next_bias), F.layer_norm(total, (channels,), gamma, beta, eps)
+    normed = F.layer_norm(total, (channels,), gamma, beta, eps)
+    return add_terms(total, None, next_bias), narrow(normed) if narrows else normed
 
 
 def add_terms(x: Tensor, update: Tensor | None, bias: Tensor | None) -> Tensor:

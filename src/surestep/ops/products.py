@@ -1,13 +1,19 @@
-"""Matrix products over the last dimension."""
+"""Matrix products over the last dimension. Where a weight may be in FP8, so may the input."""
+
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from surestep.ops import fp8
+
 _FEWEST_ROWS_AS_CONV = 64
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def linear(x: Any, weight: Any, bias: Tensor | None = None) -> Tensor:
+    if type(weight) is fp8.Narrow:
+        return fp8.product(x, weight, bias)
     if x.is_cuda or not _is_faster_as_conv(x):
         return F.linear(x, weight, bias)
     picture = x.reshape(1, 1, -1, x.shape[-1]).permute(0, 3, 1, 2)
@@ -15,9 +21,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return out.permute(0, 2, 3, 1).contiguous().view(*x.shape[:-1], -1)
 
 
-def linear_into(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+def linear_into(out: Tensor, x: Any, weight: Any, bias: Tensor | None) -> None:
     """`x` and `out` are [rows, channels]. `out` may be some columns of a wider matrix."""
-    if not x.is_cuda:
+    if type(weight) is fp8.Narrow:
+        fp8.product(x, weight, bias, out)
+    elif not x.is_cuda:
         out.copy_(linear(x, weight, bias))
     elif bias is None:
         torch.mm(x, weight.t(), out=out)
@@ -25,9 +33,9 @@ def linear_into(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> 
         torch.addmm(bias, x, weight.t(), out=out)
 
 
-def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def linear_gelu(x: Any, weight: Any, bias: Tensor | None) -> Tensor:
     """With tanh's approximation, which cuBLAS computes in the product's epilogue."""
-    if not x.is_cuda or bias is None or torch.version.hip:
+    if type(weight) is fp8.Narrow or not x.is_cuda or bias is None or torch.version.hip:
         return F.gelu(linear(x, weight, bias), approximate="tanh")
     rows = x.reshape(-1, x.shape[-1])
     return torch._addmm_activation(bias, rows, weight.t(), use_gelu=True).view(*x.shape[:-1], -1)

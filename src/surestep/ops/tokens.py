@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from surestep.ops.backend import kernels_for, require
+from surestep.ops.fp8 import Narrow, buffers_of, narrow_into
 from surestep.ops.norms import dense
 
 _WIDEST_ROW = 8192
@@ -37,14 +38,17 @@ def adaptive_norm(
     update: Tensor | None = None,
     gate: Tensor | None = None,
     *,
-    out: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
+    out: Tensor | Narrow | None = None,
+) -> tuple[Tensor, Any]:
     """`total = x + update × gate`, and `layer_norm(total) × (1 + scale) + shift`, which goes to `out`."""
     gamma, beta, eps = norm
     out = x.new_empty(x.shape) if out is None else out
     _check_terms(x, update, gate, scale, shift)
     require((scale is None) == (shift is None), "a scale needs a shift")
-    require(out.shape == x.shape and out.dtype == x.dtype and _in_rows(out) is out, "the output is amiss")
+    values, *scales = buffers_of(out)
+    require(
+        (out.shape, out.dtype) == (x.shape, x.dtype) and _in_rows(values) is values, "the output is amiss"
+    )
     require(
         all(weight is None or weight.shape == x.shape[2:] for weight in (gamma, beta))
         and (beta is None or gamma is not None),
@@ -52,12 +56,13 @@ def adaptive_norm(
     )
     if kernels := _kernels_for(x, update, gate, scale, shift, gamma, beta):
         summed, terms = map(_in_rows, (x, update, gate)), map(_in_rows, (scale, shift))
-        return kernels.adaptive_norm.adaptive_norm(*summed, dense(gamma), dense(beta), eps, *terms, out), out
+        affine = dense(gamma), dense(beta), eps
+        return kernels.adaptive_norm.adaptive_norm(*summed, *affine, *terms, values, *scales), out
     total = x if update is None else gated_sum(x, update, gate)
     normed = F.layer_norm(_widened(total), x.shape[2:], _widened(gamma), _widened(beta), eps)
-    if scale is None or shift is None:
-        return total, out.copy_(normed)
-    return total, torch.addcmul(shift, normed, _widened(scale) + 1, out=out)
+    if scale is not None and shift is not None:
+        normed.addcmul_(normed, scale).add_(shift)
+    return total, narrow_into(out, normed) if isinstance(out, Narrow) else out.copy_(normed)
 
 
 def head_norm(x: Tensor, width: int, norm: Norm | None, rotation: Rotation | None) -> None:

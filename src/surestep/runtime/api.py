@@ -35,7 +35,8 @@ def accelerate(
     when to use CUDA graphs: `"auto"` does where launches dominate. `strict` raises where the default would
     fall back to diffusers' own code. `capturable` names your own classes of attention processor that a graph
     may replay: they only compute, from their arguments and their own attributes. `step_cache=3` runs the
-    whole denoiser only at every third step, which changes the picture. `fp8` is reserved, and raises if set.
+    whole denoiser only at every third step, which changes the picture. So does `fp8`, which holds and
+    multiplies a denoiser's large matrices in eight bits.
     """
     if os.environ.get("SURESTEP_DISABLE", "") not in ("", "0"):
         return target
@@ -50,10 +51,10 @@ def accelerate(
             raise SurestepError(f"strict mode: {reason}")
         warnings.warn(f"surestep leaves every model as it is, since {reason}", stacklevel=1)
         return target
-    from surestep.runtime import attachment, conventions, pictures
+    from surestep.runtime import attachment, conventions, narrowing, pictures
     from surestep.runtime.graphs import Pool
 
-    has_denoiser, pool = False, Pool()
+    has_denoiser, held_layers, pool = False, 0, Pool()
     for part_name, part in parts.items():
         for path, model in attachment.models_in(part).items():
             name = join_names(part_name, path)
@@ -62,14 +63,16 @@ def accelerate(
                 continue
             prefix = f"{name}." if name else ""
             inner = tuple(other.removeprefix(prefix) for other in ignored if other.startswith(prefix))
-            if not attachment.attach(model, replace(options, ignored=inner), pool) and strict:
+            own = replace(options, ignored=inner, fp8=options.fp8 and not conventions.is_compiled(model))
+            if attachment.attach(model, own, pool):
+                held_layers += narrowing.settle(model, own)  # At once: the card may have room only for this.
+            elif strict:
                 raise SurestepError(f"strict mode: {name or 'the model'} has a replaced forward")
             has_denoiser |= conventions.is_denoiser(model)
     if options.step_cache and not has_denoiser:
-        problem = "step_cache has no effect: no denoiser that surestep knows is being accelerated"
-        if strict:
-            raise SurestepError(f"strict mode: {problem}")
-        warnings.warn(problem, stacklevel=2)
+        _complain("step_cache has no effect: no denoiser that surestep knows is being accelerated", strict)
+    if options.fp8 and not held_layers:
+        _complain("fp8 has no effect: no layer that surestep can hold in FP8 is being accelerated", strict)
     pictures.attach(target)
     return target
 
@@ -100,6 +103,12 @@ def report(target: object) -> Report:
     return report_on(parts)
 
 
+def _complain(problem: str, strict: bool) -> None:
+    if strict:
+        raise SurestepError(f"strict mode: {problem}")
+    warnings.warn(problem, stacklevel=3)
+
+
 def _warn_of_unknown(ignored: tuple[str, ...], parts: dict[str, nn.Module]) -> None:
     if not ignored:
         return
@@ -112,8 +121,8 @@ def _warn_of_unknown(ignored: tuple[str, ...], parts: dict[str, nn.Module]) -> N
 def _checked_options(graphs: Any, fp8: bool, step_cache: Any, strict: bool, capturable: Any) -> Options:
     if graphs != "auto" and not isinstance(graphs, bool):
         raise SurestepError(f'graphs must be "auto", True or False, not {graphs!r}')
-    if fp8:
-        raise SurestepError("this release has no fp8")
+    if fp8 not in (True, False, None):
+        raise SurestepError(f"fp8 must be True or False, not {fp8!r}")
     if step_cache is not None and (
         isinstance(step_cache, bool) or not isinstance(step_cache, Integral) or step_cache < 1
     ):
@@ -127,4 +136,4 @@ def _checked_options(graphs: Any, fp8: bool, step_cache: Any, strict: bool, capt
             raise SurestepError(
                 f"{kind.__name__} cannot be capturable: a change to its __slots__ would be missed"
             )
-    return Options((), graphs, strict, declared, interval)
+    return Options((), graphs, strict, declared, interval, bool(fp8))

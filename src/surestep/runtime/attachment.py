@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from surestep.blocks import is_self_contained
-from surestep.runtime import layout, patching
+from surestep.runtime import layout, narrowing, patching
 from surestep.runtime.conventions import CAUSAL_VAES, MODELS, is_transformer
 from surestep.runtime.dispatch import STAND_IN
 from surestep.runtime.engine import Engine
@@ -109,6 +109,7 @@ def detach(model: nn.Module) -> None:
     device, forward.engine = forward.engine.ledger.device, None
     for module in model.modules():
         patching.uninstall_everywhere(module)
+    narrowing.settle(model, Options())
     layout.disarrange(model.modules())
     if device is not None and device.type == "cuda":
         torch.cuda.empty_cache()  # A graph's pool serves nothing else until it is handed back.

@@ -13,6 +13,7 @@ from surestep.blocks.decoders import SLICED_REWRITES
 from surestep.blocks.signatures import by_name
 from surestep.errors import one_line
 from surestep.ops.backend import kernel_failures, pinned_backend, small_pictures, why_no_kernels
+from surestep.ops.fp8 import buffers_of, has_fp8_products
 from surestep.runtime import arguments, conventions, graphs, probe
 from surestep.runtime.dispatch import Running, run_block, running
 from surestep.runtime.ledger import Ledger, Options
@@ -117,7 +118,8 @@ class FastPath:
             return self._run_blocks(model, survey, scales, sample, (), named)
 
         if self._graphs.is_warm(call.key):
-            weights = survey.snapshot.tensors
+            held = (buffer for weight in survey.snapshot.held for buffer in buffers_of(weight.stored.narrow))
+            weights = [*survey.snapshot.tensors, *held]
             try:
                 graph = self._graphs.capture(
                     call.key, lambda own: run(own)[0], call.named, sample.device, weights
@@ -174,6 +176,8 @@ class FastPath:
         call = Call(
             survey.foreign, barred, trusted, strengths, fallbacks, side_stream, slice_elements, survey.vouched
         )
+        call.narrows = bool(survey.held_layers) and has_fp8_products(device, sample.dtype)
+        self._ledger.multiplies_in_fp8 = call.narrows
         state = Running(call, rewrites, set())
         # Only outside inference mode do tensors count the writes to them, which `Call.recall` relies on.
         with (

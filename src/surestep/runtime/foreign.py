@@ -11,11 +11,13 @@ from torch import Tensor, nn
 
 from surestep.blocks import attention, lora
 from surestep.blocks.dit import attention as dit_attention
+from surestep.ops.held_weights import HeldWeight
 from surestep.runtime.patching import Patch, is_wrapped
 
 HOOKED = "has a hook"
 # The layers that leave their work to a processor.
 ATTENTION: Any = Attention | AttentionModuleMixin
+_KNOWN_TENSORS = (Tensor, nn.Parameter, HeldWeight)
 _PROCESSORS = (*attention.PROCESSORS, *dit_attention.PROCESSORS)
 
 
@@ -51,7 +53,9 @@ def why_altered(module: nn.Module, trusts_its_class: bool = False) -> str | None
         return f"is a {kind.__name__} with code of its own"
     if kind.__module__.startswith("peft") and not lora.is_lora(module):
         return f"is an adapter of the kind {kind.__module__}.{kind.__name__}"
-    if not all(is_plain_tensor(weight) for weight in module._parameters.values() if weight is not None):
+    if not all(
+        type(weight) in _KNOWN_TENSORS for weight in module._parameters.values() if weight is not None
+    ):
         return "has quantised or wrapped weights"
     for name, value in vars(module).items():
         if name != "forward" and callable(value) and hasattr(kind, name) and not isinstance(value, Patch):

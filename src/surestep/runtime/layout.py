@@ -10,6 +10,8 @@ from surestep.blocks import causal
 from surestep.blocks.dit.attention import PROCESSORS, joint_layers
 from surestep.blocks.lora import is_lora
 from surestep.blocks.packing import pack, packed, unpack
+from surestep.ops import held_weights
+from surestep.ops.held_weights import HeldWeight
 from surestep.runtime.foreign import ATTENTION, is_plain_tensor
 
 _FORMATS: dict[type, torch.memory_format] = {nn.Conv2d: torch.channels_last}
@@ -22,7 +24,9 @@ def arrange(modules: Iterable[Any]) -> None:
             if type(module) in _FORMATS:
                 _make_channels_last(module)
             for weights in _joint_weights(module, joins_biases=_is_in_a_dit(module)):
-                if packed(weights) is None and all(map(_may_move, weights)):
+                if type(weights[0]) is HeldWeight:
+                    held_weights.join(weights)
+                elif packed(weights) is None and all(map(_may_move, weights)):
                     pack(weights)
 
 
@@ -35,14 +39,15 @@ def disarrange(modules: Iterable[Any]) -> None:
                 for key in [key for key, hook in hooks.items() if hook is _make_contiguous]:
                     del hooks[key]
             for weights in _joint_weights(module, joins_biases=True):
-                unpack(weights)
+                if is_plain_tensor(weights[0]):
+                    unpack(weights)
 
 
 def _is_in_a_dit(module: Any) -> bool:
     return isinstance(module, ATTENTION) and type(module.processor) in PROCESSORS
 
 
-def _joint_weights(module: Any, joins_biases: bool) -> Iterator[list[Tensor]]:
+def _joint_weights(module: Any, joins_biases: bool) -> Iterator[list[Any]]:
     """Of each group of layers that one product can serve."""
     if not isinstance(module, ATTENTION):
         return
@@ -51,10 +56,8 @@ def _joint_weights(module: Any, joins_biases: bool) -> Iterator[list[Tensor]]:
         layers = [layer.base_layer if is_lora(layer) else layer for layer in group]
         if all(type(layer) is nn.Linear and (joins_biases or layer.bias is None) for layer in layers):
             weights = [layer.weight for layer in layers]
-            if (
-                all(map(is_plain_tensor, weights))
-                and len({(w.shape, w.dtype, w.device) for w in weights}) == 1
-            ):
+            is_known = all(map(is_plain_tensor, weights)) or set(map(type, weights)) == {HeldWeight}
+            if is_known and len({(w.shape, w.dtype, w.device) for w in weights}) == 1:
                 yield weights
 
 

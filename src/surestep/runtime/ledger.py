@@ -21,6 +21,7 @@ class Options:
     # Classes of attention processor that the user declares safe to capture.
     capturable: tuple[type, ...] = ()
     step_cache: int | None = None
+    fp8: bool = False
 
 
 @dataclass
@@ -39,6 +40,7 @@ class Ledger:
     device: torch.device | None = None
     # Whether these weights have overflowed half precision.
     overflows: bool = False
+    multiplies_in_fp8: bool = False
     # The outline of one call at each of the latest sizes.
     calls: dict[torch.Size, Any] = field(default_factory=dict)
 

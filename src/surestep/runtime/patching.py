@@ -9,8 +9,9 @@ from typing import Any
 from torch import nn
 
 # The version of what a pickled model holds of ours: the arguments of each `Patch` subclass.
-# Format 2 lacks the option `step_cache`, and format 1 `capturable` too. They then take their defaults.
-PICKLE_FORMAT = 3
+# Format 3 lacks the option `fp8`, format 2 `step_cache` too, and format 1 also `capturable`. They then take
+# their defaults.
+PICKLE_FORMAT = 4
 
 
 class Patch:

@@ -4,12 +4,13 @@ from torch import nn
 
 from surestep.blocks import is_block
 from surestep.ops.backend import why_no_kernels
-from surestep.runtime import conventions
+from surestep.runtime import conventions, narrowing
 from surestep.runtime.attachment import engine_of, models_in
 from surestep.runtime.names import join_names
 from surestep.runtime.patching import is_wrapped
 from surestep.runtime.regions import repeated_blocks
 from surestep.runtime.report import Fallback, Report
+from surestep.runtime.survey import Survey
 from surestep.runtime.text_encoders import TextEngine
 
 _COUNTS = ("fast_calls", "plain_calls", "blocks_fast", "blocks_total", "graphs_captured")
@@ -54,6 +55,13 @@ def _report_on_part(name: str, part: nn.Module) -> Report:
         if is_compiled:
             how = "its repeated blocks go through torch.compile" if taken else "its output is only checked"
             report._notes[f"no rewrite for {type(model).__name__}: {how}"] = None
+        if engine.options.fp8 and isinstance(survey, Survey):
+            if survey.held_layers:
+                how = "multiplied in FP8" if ledger.multiplies_in_fp8 else "widened for each product"
+                used = f", and {how}" if ledger.fast_calls else ""
+                report._notes[f"{survey.held_layers} weights are held in FP8{used}"] = None
+            elif obstacle := narrowing.why_not(model):
+                report._notes[f"no FP8: {obstacle}"] = None
         if ledger.cached_calls:
             report._notes[f"calls from the step cache: {ledger.cached_calls}"] = None
         if ledger.device is not None and (no_kernels := why_no_kernels(ledger.device)):

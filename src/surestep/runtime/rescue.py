@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from surestep.ops.backend import HALVES
+from surestep.ops.held_weights import HeldWeight
 from surestep.runtime import arguments
 from surestep.runtime.foreign import is_plain_tensor
 
@@ -40,7 +41,10 @@ def bad_argument(named: dict[str, Any]) -> str | None:
 
 def first_fault(model: nn.Module, run: Callable[[], Any]) -> str:
     """The weight that is not finite, or else the first layer whose output is not."""
+    weight: Tensor
     for name, weight in model.named_parameters():
+        if type(weight) is HeldWeight:
+            weight = weight.stored.original
         if is_plain_tensor(weight) and not weight.is_meta and not arguments.is_finite(weight):
             return f"its weight {name}"
     faults: list[str] = []

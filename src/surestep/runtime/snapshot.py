@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from surestep.ops.held_weights import HeldWeight
 from surestep.runtime import scales
 from surestep.runtime.foreign import ATTENTION, is_plain_tensor
 
@@ -25,7 +26,7 @@ _AROUND_MODEL |= {"_forward_hooks", "_forward_pre_hooks"}
 _AROUND_MODEL |= {f"_{half}{name}" for half in ("", "enc_") for name in ("feat_map", "conv_idx", "conv_num")}
 _SAMPLING = 31
 _END = object()
-_code_of = attrgetter("forward", "__call__")
+_code_of, _form_of = attrgetter("forward", "__call__"), attrgetter("stored.identity")
 
 
 class Snapshot:
@@ -60,6 +61,8 @@ class Snapshot:
         self._values = list(self._read(model))
         self._everything = [*self._values, *chain.from_iterable(map(dict.values, self._attributes))]
         self.tensors = list(filter(is_plain_tensor, self._everything)) if watches_weights else []
+        self.held = [value for value in self._everything if type(value) is HeldWeight]
+        self._held_as = list(map(_form_of, self.held))
         self._placement = _placement(self.tensors)
         self._sampled_placement = _placement(self.tensors[::_SAMPLING])
 
@@ -75,13 +78,16 @@ class Snapshot:
             return False
         if any(self._empty) or not all(map(is_, self._read(model), self._values)):
             return False
+        if list(map(_form_of, self.held)) != self._held_as:
+            return False
         if every_weight:
             return _placement(self.tensors) == self._placement
         return _placement(self.tensors[::_SAMPLING]) == self._sampled_placement
 
     def equals(self, other: "Snapshot") -> bool:
         """Whether the two differ only in which of several equal objects they saw."""
-        return self._placement == other._placement and _are_alike(self._everything, other._everything)
+        is_placed_alike = (self._placement, self._held_as) == (other._placement, other._held_as)
+        return is_placed_alike and _are_alike(self._everything, other._everything)
 
     def _watch(self, value: Any) -> None:
         if isinstance(value, dict | list):

@@ -8,7 +8,7 @@ from torch import nn
 from surestep.blocks import is_block, lora, rewrite_for
 from surestep.blocks.call import Rewrite
 from surestep.ops.backend import small_pictures, why_no_kernels
-from surestep.runtime import conventions, layout, patching, probe
+from surestep.runtime import conventions, layout, narrowing, patching, probe
 from surestep.runtime.dispatch import BlockForward
 from surestep.runtime.foreign import ATTENTION, HOOKED, has_library_hook, why_altered, why_foreign
 from surestep.runtime.ledger import Options
@@ -22,6 +22,7 @@ class Survey:
     """Patches the blocks it finds. It holds the model's modules, but not the model, whose attribute it is."""
 
     def __init__(self, model: nn.Module, options: Options, arranges: bool = False) -> None:
+        self.held_layers = narrowing.settle(model, options) if options.fp8 else 0
         self.names = {module: name for name, module in model.named_modules() if name}
         self.foreign: dict[nn.Module, str] = {}
         self.rewrites: dict[nn.Module, Rewrite] = {}

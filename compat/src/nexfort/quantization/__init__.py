@@ -1,3 +1,3 @@
-from surestep_onediff.missing import quantising
+from surestep_onediff.quantising import quantize
 
-quantize = quantising("quantize")
+__all__ = ["quantize"]

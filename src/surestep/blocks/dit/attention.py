@@ -56,6 +56,11 @@ def understands(call: Call, attn: Any, kind: type, processors: tuple[type, ...],
     return False
 
 
+def takes_fp8(call: Call, attn: Any, is_added: bool = False) -> bool:
+    """Whether a stream may come in FP8, for a layer that we understand."""
+    return call.narrows and call.takes_fp8(*joint_layers(attn, is_added, _is_fused(attn)))
+
+
 def attend(call: Call, attn: Any, *streams: Stream) -> Tensor:
     """All streams' tokens, one after the other, before the layer's last projection."""
     groups = [joint_layers(attn, stream.is_added, _is_fused(attn)) for stream in streams]
@@ -81,8 +86,8 @@ def project(call: Call, streams: Sequence[tuple[Sequence[Any], Tensor]]) -> Tens
         if place.is_contiguous():
             _project_rows(group, x.flatten(0, 1), place.flatten(0, 1))
         else:
-            for rows, out in zip(x, place, strict=True):
-                _project_rows(group, rows, out)
+            for sample, out in enumerate(place):
+                _project_rows(group, x[sample], out)
     return joint
 
 

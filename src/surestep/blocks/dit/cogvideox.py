@@ -31,9 +31,13 @@ def _block(
     lengths = text.shape[1], x.shape[1]
 
     shift, scale, gate, text_shift, text_scale, text_gate = layers.modulation(call, block.norm1, temb, 6)
-    _, hidden_text = ops.adaptive_norm(text, first, text_scale, text_shift)
-    _, hidden = ops.adaptive_norm(x, first, scale, shift)
-    if attention.understands(call, attn, Attention, attention.COGVIDEOX_PROCESSORS, extras):
+    is_ours = attention.understands(call, attn, Attention, attention.COGVIDEOX_PROCESSORS, extras)
+    narrows = is_ours and attention.takes_fp8(call, attn)
+    _, hidden_text = ops.adaptive_norm(
+        text, first, text_scale, text_shift, out=layers.room_for(text, narrows)
+    )
+    _, hidden = ops.adaptive_norm(x, first, scale, shift, out=layers.room_for(x, narrows))
+    if is_ours:
         mixed = attention.attend(call, attn, Stream(hidden_text), Stream(hidden, _moved(image_rotary_emb, x)))
         text_update, update = linear(call, attn.to_out[0], mixed).split_with_sizes(lengths, 1)
         del mixed
@@ -50,7 +54,10 @@ def _block(
         call, block.norm2, temb, 6
     )
     text, x, hidden = layers.normalise_jointly(
-        second, (text, text_scale, text_shift, text_update, text_gate), (x, scale, shift, update, gate)
+        second,
+        (text, text_scale, text_shift, text_update, text_gate),
+        (x, scale, shift, update, gate),
+        layers.feeds_in_fp8(call, block.ff),
     )
     text_update, update = layers.feed_forward(call, block.ff, hidden).split_with_sizes(lengths, 1)
     return ops.gated_sum(x, update, last_gate), ops.gated_sum(text, text_update, last_text_gate)

@@ -30,9 +30,13 @@ def _double(
     last_norm, last_text_norm = (layers.plain_norm(call, each) for each in (block.norm2, block.norm2_context))
     shift, scale, *terms = layers.modulation(call, block.norm1, temb, 6)
     text_shift, text_scale, *text_terms = layers.modulation(call, block.norm1_context, temb, 6)
-    _, hidden = ops.adaptive_norm(x, norm, scale, shift)
-    _, hidden_text = ops.adaptive_norm(text, text_norm, text_scale, text_shift)
-    if _understands(call, attn, extras):
+    is_ours = _understands(call, attn, extras)
+    narrows = is_ours and attention.takes_fp8(call, attn) and attention.takes_fp8(call, attn, is_added=True)
+    _, hidden = ops.adaptive_norm(x, norm, scale, shift, out=layers.room_for(x, narrows))
+    _, hidden_text = ops.adaptive_norm(
+        text, text_norm, text_scale, text_shift, out=layers.room_for(text, narrows)
+    )
+    if is_ours:
         words, tables = text.shape[1], image_rotary_emb
         mixed = attention.attend(
             call,
@@ -68,19 +72,18 @@ def _single(
     x, text, attn, extras = hidden_states, encoder_hidden_states, block.attn, joint_attention_kwargs or {}
     norm = layers.norm_within(call, block.norm, AdaLayerNormZeroSingle)
     shift, scale, gate = layers.modulation(call, block.norm, temb, 3)
-    *_, hidden = layers.normalise_jointly(norm, (text, scale, shift), (x, scale, shift))
-    if _understands(call, attn, extras):
+    is_ours = _understands(call, attn, extras)
+    is_usual = call.owns(block.act_mlp, nn.GELU) and block.act_mlp.approximate == "tanh"
+    narrows = is_ours and is_usual and attention.takes_fp8(call, attn) and call.takes_fp8(block.proj_mlp)
+    *_, hidden = layers.normalise_jointly(norm, (text, scale, shift), (x, scale, shift), narrows)
+    if is_ours:
         mixed = attention.attend(call, attn, Stream(hidden, image_rotary_emb))
     else:
         mixed = attn(hidden_states=hidden, image_rotary_emb=image_rotary_emb, **extras)
-    if call.owns(block.act_mlp, nn.GELU) and block.act_mlp.approximate == "tanh":
-        wide = layers.linear_gelu(call, block.proj_mlp, hidden)
+    if is_usual:
+        update = layers.through_gelu(call, block.proj_mlp, block.proj_out, hidden, beside=mixed)
     else:
-        wide = block.act_mlp(block.proj_mlp(hidden))
-    if weights := call.weights(block.proj_out, nn.Linear):
-        update = ops.joined_linear(mixed[None], wide[None], *weights)[0]
-    else:
-        update = linear(call, block.proj_out, torch.cat([mixed, wide], 2))
+        update = block.proj_out(torch.cat([mixed, block.act_mlp(block.proj_mlp(hidden))], 2))
     words = text.shape[1]
     return (
         _clipped(ops.gated_sum(text, update[:, :words], gate)),

@@ -36,12 +36,18 @@ def modulation(call: Call, adaptive: Any, time: Tensor, count: int) -> tuple[Ten
     return layers.linear(call, adaptive.linear, adaptive.silu(time))[:, None].chunk(count, 2)
 
 
+def room_for(x: Tensor, narrows: bool, rows: int | None = None) -> Any:
+    """For the norm of `x`, which is in FP8 where only products in FP8 will read it."""
+    shape = (len(x), rows or x.shape[1], x.shape[2])
+    return ops.Narrow.empty(shape, x) if narrows else x.new_empty(shape)
+
+
 def normalise_jointly(
-    norm: ops.Norm, text: tuple[Any, ...], picture: tuple[Any, ...]
-) -> tuple[Tensor, Tensor, Tensor]:
+    norm: ops.Norm, text: tuple[Any, ...], picture: tuple[Any, ...], narrows: bool
+) -> tuple[Tensor, Tensor, Any]:
     """`ops.adaptive_norm` of two streams, each given by its other arguments: both totals, then one norm."""
-    samples, words, channels = text[0].shape
-    joint = text[0].new_empty((samples, words + picture[0].shape[1], channels))
+    words = text[0].shape[1]
+    joint = room_for(text[0], narrows, words + picture[0].shape[1])
     first, second = (
         ops.adaptive_norm(x, norm, *terms, out=place)[0]
         for (x, *terms), place in ((text, joint[:, :words]), (picture, joint[:, words:]))
@@ -49,37 +55,49 @@ def normalise_jointly(
     return first, second, joint
 
 
-def linear_gelu(call: Call, layer: Any, x: Tensor) -> Tensor:
-    """With the GELU approximated by tanh."""
-    if weights := call.weights(layer, nn.Linear):
-        return ops.linear_gelu(x, *weights)
-    return F.gelu(layers.linear(call, layer, x), approximate="tanh")
+def through_gelu(call: Call, first: Any, last: Any, x: Tensor, beside: Tensor | None = None) -> Tensor:
+    """`last` of the channels of `beside`, followed by those of `gelu(first(x))`. The GELU is by tanh."""
+    if call.takes_fp8(last):
+        return layers.linear(call, last, ops.narrow(beside, layers.linear(call, first, x)))  # type: ignore[arg-type]
+    if weights := call.weights(first, nn.Linear):
+        wide = ops.linear_gelu(x, *weights)
+    else:
+        wide = F.gelu(layers.linear(call, first, x), approximate="tanh")
+    if beside is not None and (weights := call.weights(last, nn.Linear)):
+        return ops.joined_linear(beside[None], wide[None], *weights)[0]
+    return layers.linear(call, last, wide if beside is None else torch.cat([beside, wide], 2))
 
 
 def feed_forward(call: Call, ff: Any, x: Tensor, in_chunks: bool = False) -> Tensor:
+    linears = _usual_layers(call, ff)
+
+    def run(rows: Tensor) -> Tensor:
+        return ff(rows) if linears is None else through_gelu(call, *linears, rows)
+
     if in_chunks or call.slice_elements:
-        return torch.cat([_feed_forward(call, ff, piece) for piece in x.chunk(_CHUNKS, 1)], 1)
-    return _feed_forward(call, ff, x)
+        return torch.cat([run(piece) for piece in x.chunk(_CHUNKS, 1)], 1)
+    return run(x)
+
+
+def feeds_in_fp8(call: Call, ff: Any) -> bool:
+    return call.narrows and (linears := _usual_layers(call, ff)) is not None and call.takes_fp8(linears[0])
 
 
 def add_feed_forward(
-    call: Call,
-    norm: ops.Norm,
-    ff: Any,
-    x: Tensor,
-    update: Tensor,
-    terms: Any,
-    in_chunks: bool = False,
+    call: Call, norm: ops.Norm, ff: Any, x: Tensor, update: Tensor, terms: Any, in_chunks: bool = False
 ) -> Tensor:
     """`terms` are the gate of `update`, then the feed-forward's shift, scale and gate."""
     gate, shift, scale, last_gate = terms
-    x, hidden = ops.adaptive_norm(x, norm, scale, shift, update, gate)
+    x, hidden = ops.adaptive_norm(
+        x, norm, scale, shift, update, gate, out=room_for(x, feeds_in_fp8(call, ff))
+    )
     return ops.gated_sum(x, feed_forward(call, ff, hidden, in_chunks), last_gate)
 
 
-def _feed_forward(call: Call, ff: Any, x: Tensor) -> Tensor:
+def _usual_layers(call: Call, ff: Any) -> tuple[Any, Any] | None:
+    """The two linear layers, if nothing but that GELU lies between them."""
     net: Any = tuple(ff.net) if call.owns(ff, FeedForward) else ()
     is_usual = len(net) in (3, 4) and all(call.owns(dropout, nn.Dropout) for dropout in net[1::2])
-    if not (is_usual and call.owns(net[0], GELU) and net[0].approximate == "tanh"):
-        return ff(x)
-    return layers.linear(call, net[2], linear_gelu(call, net[0].proj, x))
+    if is_usual and call.owns(net[0], GELU) and net[0].approximate == "tanh":
+        return net[0].proj, net[2]
+    return None

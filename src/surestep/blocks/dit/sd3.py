@@ -35,12 +35,16 @@ def _block(
         text_scale, text_shift, *text_terms = layers.modulation(call, block.norm1_context, temb, 2)
     else:
         text_shift, text_scale, *text_terms = layers.modulation(call, block.norm1_context, temb, 6)
-    _, hidden_text = ops.adaptive_norm(text, text_norm, text_scale, text_shift)
-    _, hidden = ops.adaptive_norm(x, norm, scale, shift)
+    narrows = _takes_fp8(call, block.attn, extras) and attention.takes_fp8(call, block.attn, is_added=True)
+    _, hidden_text = ops.adaptive_norm(
+        text, text_norm, text_scale, text_shift, out=layers.room_for(text, narrows)
+    )
+    _, hidden = ops.adaptive_norm(x, norm, scale, shift, out=layers.room_for(x, narrows))
     update, text_update = _attend_jointly(call, block.attn, hidden, hidden_text, extras)
     if is_dual:
         *terms, shift, scale, second_gate = terms
-        _, hidden = ops.adaptive_norm(x, norm, scale, shift)
+        room = layers.room_for(x, _takes_fp8(call, block.attn2, extras))
+        _, hidden = ops.adaptive_norm(x, norm, scale, shift, out=room)
         x = ops.gated_sum(x, update, gate)
         update, gate = _attend_alone(call, block.attn2, hidden, extras), second_gate
     in_chunks = block._chunk_size is not None
@@ -51,8 +55,16 @@ def _block(
     return layers.add_feed_forward(call, last_text_norm, ff, text, text_update, text_terms, in_chunks), x
 
 
+def _understands(call: Call, attn: Any, extras: dict[str, Any]) -> bool:
+    return attention.understands(call, attn, Attention, attention.JOINT_PROCESSORS, extras)
+
+
+def _takes_fp8(call: Call, attn: Any, extras: dict[str, Any]) -> bool:
+    return call.narrows and _understands(call, attn, extras) and attention.takes_fp8(call, attn)
+
+
 def _attend_jointly(call: Call, attn: Any, x: Tensor, text: Tensor, extras: dict[str, Any]) -> Any:
-    if not attention.understands(call, attn, Attention, attention.JOINT_PROCESSORS, extras):
+    if not _understands(call, attn, extras):
         return attn(hidden_states=x, encoder_hidden_states=text, **extras)
     mixed = attention.attend(call, attn, Stream(x), Stream(text, is_added=True))
     x, text = mixed.split_with_sizes((x.shape[1], text.shape[1]), 1)
@@ -62,7 +74,7 @@ def _attend_jointly(call: Call, attn: Any, x: Tensor, text: Tensor, extras: dict
 
 
 def _attend_alone(call: Call, attn: Any, x: Tensor, extras: dict[str, Any]) -> Tensor:
-    if not attention.understands(call, attn, Attention, attention.JOINT_PROCESSORS, extras):
+    if not _understands(call, attn, extras):
         return attn(hidden_states=x, **extras)
     return linear(call, attn.to_out[0], attention.attend(call, attn, Stream(x)))
 

@@ -27,12 +27,16 @@ def _block(
     table = block.scale_shift_table + (temb if temb.dim() == 4 else temb[:, None]).float()
     shift, scale, gate, *terms = table.unbind(2)
 
-    x, hidden = ops.adaptive_norm(hidden_states, first, scale, shift)
+    narrows = call.narrows and _understands(call, block.attn1) and attention.takes_fp8(call, block.attn1)
+    x, hidden = ops.adaptive_norm(
+        hidden_states, first, scale, shift, out=layers.room_for(hidden_states, narrows)
+    )
     update = _attend_to_itself(call, block.attn1, hidden, rotary_emb)
     if middle is None:
         x = hidden = ops.gated_sum(x, update, gate)
     else:
-        x, hidden = ops.adaptive_norm(x, middle, update=update, gate=gate)
+        narrows = call.narrows and _understands(call, block.attn2) and call.takes_fp8(block.attn2.to_q)
+        x, hidden = ops.adaptive_norm(x, middle, update=update, gate=gate, out=layers.room_for(x, narrows))
     del update
     update = _attend_to_context(call, block.attn2, hidden, encoder_hidden_states)
     del hidden

@@ -1,0 +1,101 @@
+"""Which of a model's weights are held in FP8, and the change to that form and back."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from surestep.blocks import dit, transformer, video_transformer
+from surestep.ops.held_weights import HeldWeight, Stored, as_parameter
+from surestep.runtime.foreign import has_library_hook, is_plain_tensor
+from surestep.runtime.ledger import Options
+from surestep.runtime.names import is_within, join_names
+
+# A UNet's other products are too small to pay for a pass that narrows their input.
+_IN_A_UNET = re.compile(r"(attn1\.to_(q|k|v|qkv)|attn2\.to_q|ff(_in)?\.net\.0\.proj)(\.base_layer)?")
+# All but the modulation, where an error would shift every token alike.
+_IN_A_DIT = re.compile(
+    r"(attn\d?\.(to|add)_\w+(\.0)?|ff\w*\.net\.(0\.proj|2)|proj_mlp|proj_out)(\.base_layer)?"
+)
+_PATTERNS: dict[type, re.Pattern[str]] = {
+    **dict.fromkeys(dit.REWRITES, _IN_A_DIT),
+    transformer.BasicTransformerBlock: _IN_A_UNET,
+    video_transformer.TemporalBasicTransformerBlock: _IN_A_UNET,
+}
+_TYPES = (torch.float16, torch.bfloat16, torch.float32)
+
+
+def settle(model: nn.Module, options: Options) -> int:
+    """Hold the weights that `options` ask for, and release all others. Returns how many are held."""
+    wanted = set(_large_layers(model, options.ignored)) if options.fp8 and not why_not(model) else set()
+    with torch.inference_mode(False), torch.no_grad():
+        for layer in model.modules():
+            weight = layer._parameters.get("weight")
+            if layer in wanted and not isinstance(weight, HeldWeight):
+                _hold(layer)
+            elif layer not in wanted and (isinstance(weight, HeldWeight) or _has_hook(layer)):
+                _release(layer)
+    return len(wanted)
+
+
+def why_not(model: nn.Module) -> str | None:
+    if any(
+        has_library_hook(module) and _moves_weights(module)
+        for module in model.modules()
+        if module is not model
+    ):
+        return "its layers are offloaded or cast one by one"
+    return None
+
+
+def _moves_weights(module: nn.Module) -> bool:
+    hooks = getattr(vars(module).get("_diffusers_hook"), "hooks", ())
+    return "_hf_hook" in vars(module) or any("offload" in name or "casting" in name for name in hooks)
+
+
+def _large_layers(model: nn.Module, ignored: tuple[str, ...]) -> Iterator[nn.Module]:
+    for path, block in model.named_modules():
+        if pattern := _PATTERNS.get(type(block)):
+            for name, layer in block.named_modules():
+                if type(layer) is not nn.Linear or not pattern.fullmatch(name):
+                    continue
+                weight = layer.weight
+                is_ours = is_plain_tensor(weight) or isinstance(weight, HeldWeight)
+                is_usual = is_ours and weight.dtype in _TYPES and not weight.is_meta
+                if is_usual and not is_within(join_names(path, name), ignored):
+                    yield layer
+
+
+def _hold(layer: Any) -> None:
+    weight = layer.weight
+    _replace_weight(layer, as_parameter(Stored(weight, weight.device), weight.requires_grad))
+    if not _has_hook(layer):
+        layer._register_state_dict_hook(_give_original)
+
+
+def _release(layer: Any) -> None:
+    if isinstance(weight := layer.weight, HeldWeight):
+        _replace_weight(layer, nn.Parameter(weight.stored.exact(), weight.requires_grad))
+    for key in [key for key, hook in layer._state_dict_hooks.items() if hook is _give_original]:
+        del layer._state_dict_hooks[key]
+
+
+def _replace_weight(layer: Any, new: Tensor) -> None:
+    """As the same object where PyTorch allows that: offloading and optimisers keep lists of them."""
+    try:
+        torch.utils.swap_tensors(layer.weight, new)
+    except RuntimeError:
+        layer.weight = new
+
+
+def _has_hook(layer: nn.Module) -> bool:
+    return _give_original in layer._state_dict_hooks.values()
+
+
+def _give_original(layer: Any, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+    """Saving needs a tensor with a storage, and the card may have no room for it."""
+    entry = state.get(f"{prefix}weight")
+    if isinstance(entry, HeldWeight) and entry is not layer.weight:
+        state[f"{prefix}weight"] = entry.stored.original.detach()

@@ -1,0 +1,225 @@
+"""`fp8=True`: what it computes, and what becomes of the weights."""
+
+import copy
+import pickle
+
+import pytest
+import tiny_pipelines
+import torch
+from tiny_loras import has_weights, peft_layout, weights_of
+from tiny_models import CASES, add_lora
+
+import surestep
+from surestep import lora
+from surestep.ops import fp8
+from surestep.ops.held_weights import HeldWeight
+from surestep.ops.selfcheck import distance
+from surestep.runtime import fast_path
+
+MODELS = ["sdxl", "controlnet", "svd", "flux", "sd3.5", "wan-from-image", "cogvideox-5b"]
+# Sides that FP8 products take.
+WIDER = {
+    "wan-from-image": {
+        "attention_head_dim": 16,
+        "added_kv_proj_dim": 48,
+        "ffn_dim": 64,
+        "cross_attn_norm": True,
+    }
+}
+
+
+def held(model):
+    return [name for name, weight in model.named_parameters() if isinstance(weight, HeldWeight)]
+
+
+class Rounded:
+    """A model in FP8, and a plain one that stands for its exact weights."""
+
+    def __init__(self, name, device="cpu", dtype=torch.float32):
+        self.case = CASES[name]._replace(settings=CASES[name].settings | WIDER.get(name, {}))
+        self.plain = self.case.build(device, dtype)
+        self.fast = surestep.accelerate(copy.deepcopy(self.plain), fp8=True, strict=True)
+
+    def oracle(self):
+        """diffusers' own forward, on weights rounded here."""
+        model, names = copy.deepcopy(self.plain), held(self.fast)
+        for name, weight in model.named_parameters():
+            if name in names:
+                scale = weight.float().abs().amax(1, keepdim=True) / 448
+                weight.copy_((weight / scale).to(torch.float8_e4m3fn).float() * scale)
+        return self.case.run(model)
+
+    def agree(self):
+        """In fp32 only the weights are rounded. A third call is a graph's first replay."""
+        results, expected = [self.case.run(self.fast) for _ in range(3)], self.oracle()
+        assert all(distance(result, expected) < 2e-5 for result in results)
+        assert held(self.fast) and distance(expected, self.case.run(self.plain)) > 1e-4
+        return expected
+
+    def follow(self, change):
+        before = self.agree()
+        change(self.plain)
+        change(self.fast)
+        assert distance(self.agree(), before) > 1e-3
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_without_fp8_products_only_the_weights_are_rounded(name, device):
+    pair = Rounded(name, device)
+    pair.agree()
+    assert "widened for each product" in str(surestep.report(pair.fast))
+    assert not any("norm" in key or "embed" in key or "conv" in key for key in held(pair.fast))
+
+
+@pytest.mark.parametrize("gain", [1, 300])
+@pytest.mark.parametrize("name", MODELS)
+def test_products_in_fp8_stay_near_the_exact_result(name, gain, device, monkeypatch):
+    if device.type == "cpu":
+        monkeypatch.setattr(fast_path, "has_fp8_products", lambda *_: True)
+    elif torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("this card has no FP8 products")
+    pair = Rounded(name, device, torch.float32 if device.type == "cpu" else torch.float16)
+    for model in (pair.plain, pair.fast):  # Far past FP8's 448 within the feed-forwards, and no more after.
+        for key, weight in model.named_parameters():
+            weight *= gain if "ff.net.0.proj.weight" in key and name in ("flux", "sd3.5") else 1
+            weight /= gain if "ff.net.2.weight" in key and name in ("flux", "sd3.5") else 1
+    inputs, product = [], fp8.product
+    monkeypatch.setattr(fp8, "product", lambda x, *rest: inputs.append(type(x)) or product(x, *rest))
+    results = [pair.case.run(pair.fast) for _ in range(3)]
+    assert distance(results[0], pair.case.run(pair.plain)) < 0.05
+    assert distance(results[0], pair.oracle()) > 1e-4 and torch.equal(results[0], results[2])
+    assert fp8.Narrow in inputs and "multiplied in FP8" in str(surestep.report(pair.fast))
+
+
+def large_weights(model):
+    return [
+        weight for name, weight in model.named_parameters() if name.endswith("proj.weight") and "ff" in name
+    ]
+
+
+def rebind(model):
+    for weight in large_weights(model):
+        weight.data = 2 * weight.data
+
+
+def through_views(model):
+    for weight in large_weights(model):
+        weight[:8] = 0.5
+        weight.t().chunk(2)[1].neg_()
+
+
+def add_to_data(model):
+    for weight in large_weights(model):
+        weight.data += 0.1
+
+
+def scaled_weights(model):
+    return {name: 1.25 * weight.to(model.device) for name, weight in model.state_dict().items()}
+
+
+CHANGES = {
+    "in place": lambda model: [weight.mul_(2) for weight in large_weights(model)],
+    "in inference mode": torch.inference_mode()(through_views),
+    "all at once": lambda model: torch._foreach_mul_(large_weights(model), 2),
+    "through data": add_to_data,
+    "through views": through_views,
+    "through a state dict": lambda model: [weight.mul_(1.25) for weight in model.state_dict().values()],
+    "rebound": rebind,
+    "loaded": lambda model: model.load_state_dict(scaled_weights(model)),
+    "assigned": lambda model: model.load_state_dict(scaled_weights(model), assign=True),
+    "a LoRA": add_lora,
+    "a fused LoRA": lambda model: (add_lora(model), model.fuse_lora(), model.unload_lora()),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_of_weights_takes_effect_and_survives_restore(change, device):
+    pair = Rounded("sd15", device)
+    pair.follow(CHANGES[change])
+    assert surestep.report(pair.fast).plain_calls == 0
+    surestep.restore(pair.fast)
+    assert not held(pair.fast) and distance(pair.case.run(pair.fast), pair.case.run(pair.plain)) < 1e-6
+
+
+def test_restoring_gives_back_the_same_parameters_with_the_same_bits(device):
+    model = CASES["flux"].build(device, torch.bfloat16)
+    weights, values = list(model.parameters()), copy.deepcopy(model.state_dict())
+    for undo in (surestep.restore, surestep.accelerate):
+        CASES["flux"].run(surestep.accelerate(model, fp8=True, strict=True))
+        assert held(model) and not held(undo(model))
+        assert all(
+            old is new and new.device == device for old, new in zip(weights, model.parameters(), strict=True)
+        )
+        assert all(torch.equal(values[name], weight) for name, weight in model.state_dict().items())
+
+
+def test_saved_copied_and_pickled_models_have_the_exact_weights(device, tmp_path):
+    pair = Rounded("flux", device)
+    expected, exact = pair.agree(), pair.case.run(pair.plain)
+    pair.fast.save_pretrained(tmp_path)
+    assert distance(pair.case.run(pair.case.kind.from_pretrained(tmp_path).to(device)), exact) < 1e-6
+    for other in (copy.deepcopy(pair.fast), pickle.loads(pickle.dumps(pair.fast))):
+        assert distance(pair.case.run(other), expected) < 2e-5
+        assert distance(pair.case.run(surestep.restore(other)), exact) < 1e-6
+
+
+def test_moving_and_casting_keep_the_form(device):
+    pair = Rounded("sd15", "cpu", torch.float16)
+    for target in (torch.float32, device, "cpu", device):
+        pair.plain.to(target)
+        assert held(pair.fast.to(target))
+        pair.agree()
+
+
+def test_switching_loras_leaves_the_same_bits(device):
+    pipe = tiny_pipelines.sd().to(device)
+    base, adapter = weights_of(pipe), peft_layout(pipe)
+    bare = tiny_pipelines.draw(surestep.accelerate(pipe, fp8=True, strict=True))
+    lora.load(pipe, adapter)
+    merged = tiny_pipelines.sd().to(device)
+    lora.load(merged, adapter)
+    expected = tiny_pipelines.draw(surestep.accelerate(merged, fp8=True))
+    assert distance(tiny_pipelines.draw(pipe), expected) < 1e-5 < 1e-2 < distance(bare, expected)
+    lora.activate(pipe, [])
+    assert torch.equal(tiny_pipelines.draw(pipe), bare) and has_weights(pipe, base) and held(pipe.unet)
+
+
+def test_hooks_gradients_and_group_offloading(device):
+    pair = Rounded("flux", device)
+    surestep.accelerate(pair.fast, fp8=True)
+    pair.follow(
+        lambda model: model.transformer_blocks[0].attn.to_v.register_forward_hook(lambda *io: 2 * io[2])
+    )
+    with torch.enable_grad():
+        for model in (pair.plain, pair.fast):
+            pair.case.run(model).square().sum().backward()
+    assert distance(*(large_weights(model)[0].grad for model in (pair.fast, pair.plain))) < 0.1
+    pair.fast.zero_grad()
+    pair.fast.enable_group_offload(device, num_blocks_per_group=1)
+    inputs = {key: value.to(device) for key, value in pair.case.inputs(2, 4, 4).items()}
+    assert distance(pair.fast(**inputs).sample, pair.plain(**inputs).sample) < 1e-5
+    assert "no FP8: its layers are offloaded" in str(surestep.report(pair.fast))
+
+
+def test_ignored_layers_and_models_with_nothing_to_hold():
+    model = surestep.accelerate(CASES["flux"].build(), fp8=True, ignore="transformer_blocks")
+    assert held(model) and all(name.startswith("single_") for name in held(model))
+    with pytest.warns(UserWarning, match="fp8 has no effect"):
+        surestep.accelerate(CASES["ddpm"].build(), fp8=True)
+
+
+def test_a_weight_that_is_not_finite_is_named(device):
+    pair = Rounded("flux", device)
+    large_weights(pair.fast)[0][0, 0] = torch.nan
+    with pytest.raises(surestep.NonFiniteError, match=r"its weight .*proj\.weight"):
+        pair.case.run(pair.fast)
+
+
+@pytest.mark.gpu
+def test_the_originals_leave_the_card():
+    case = CASES["flux"]._replace(settings=CASES["flux"].settings | {"num_attention_heads": 32})
+    model = case.build("cuda", torch.bfloat16)
+    before = torch.cuda.memory_allocated()
+    surestep.accelerate(model, fp8=True, strict=True)
+    elements = sum(model.get_parameter(name).numel() for name in held(model))
+    assert before - torch.cuda.memory_allocated() > 0.95 * elements
