@@ -184,7 +184,6 @@ CASES = {
     ),
 }
 CASES["small-ddpm"] = CASES["ddpm"]._replace(settings=CASES["ddpm"].settings | {"sample_size": 8})
-WITH_GRAPHS = list(CASES)
 
 
 def flux_inputs(batch, height, width):
@@ -308,7 +307,9 @@ CAUSAL_VAES = {
         4,
     ),
 }
-CASES |= TRANSFORMERS | CAUSAL_VAES
+CASES |= TRANSFORMERS
+WITH_GRAPHS = list(CASES)
+CASES |= CAUSAL_VAES
 
 
 class Twins:

@@ -37,7 +37,7 @@ def test_tiling_and_slicing(name, device):
         side = 48 if "cog" in name else 16
         vae.enable_tiling(side, side, *((0.5, 0.5) if "cog" in name else (8, 8)))
 
-    twins, size = Twins(name, device), (2, 4, 18)
+    twins, size = Twins(name, device), (2, 6, 20)
     before = twins.agree(size)
     tile(twins.plain)
     tile(twins.fast)

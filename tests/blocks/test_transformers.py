@@ -38,6 +38,11 @@ def first_attention(model):
     return next(module for module in model.modules() if hasattr(module, "processor"))
 
 
+def fallbacks_of(report):
+    """On a card, unknown code also costs the graph."""
+    return [fallback for fallback in report.fallbacks if "has no CUDA graph" not in fallback.reason]
+
+
 def both(twins):
     return twins.plain, twins.fast
 
@@ -52,6 +57,7 @@ def test_loras_and_weights_are_followed_and_stay_fast(name, device):
     twins.follow(lambda model: None, **{EXTRAS.get(name, "attention_kwargs"): {"scale": 0.3}})
     twins.follow(lambda model: model.fuse_lora(lora_scale=2.0))
     assert (twins.report.plain_calls, twins.report.fallbacks) == (0, [])
+    assert bool(twins.report.graphs_captured) == (device.type == "cuda")
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -86,7 +92,7 @@ def test_a_users_processor_costs_only_its_layer(name, device):
 
     twins = Twins(name, device, strict=False)
     twins.follow(set_own)
-    (fallback,) = twins.report.fallbacks
+    (fallback,) = fallbacks_of(twins.report)
     assert "Halving" in fallback.reason and twins.report.blocks_fast == twins.report.blocks_total
 
 
@@ -111,12 +117,12 @@ def test_the_attention_back_end_is_the_users(name, for_all, device, monkeypatch)
     monkeypatch.setitem(registry._backends, key, lambda **kwargs: 2 * own(**kwargs))
     twins = Twins(name, device)
     if for_all:
-        before = twins.agree()
+        before = twins.agree(calls=3)
         with diffusers.attention_backend(key):
-            assert distance(twins.agree(), before) > 1e-3
+            assert distance(twins.agree(calls=3), before) > 1e-3
     else:
         twins.follow(lambda model: first_attention(model).set_attention_backend(key))
-    assert twins.report.plain_calls == 0
+    assert (twins.report.plain_calls, twins.report.graphs_captured) == (0, device.type == "cuda")
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -236,4 +242,4 @@ def test_wan_with_two_transformers_two_loras_group_offload_and_an_fp32_vae(speed
     assert distance(video(fast), expected) < 0.2 * distance(video(build(has_loras=False)), expected)
     report = surestep.report(fast)
     assert [report.parts[name].fast_calls for name in ("transformer", "transformer_2", "vae")] == [2, 4, 1]
-    assert report.blocks_fast == report.blocks_total and not report.fallbacks
+    assert report.blocks_fast == report.blocks_total and not fallbacks_of(report)

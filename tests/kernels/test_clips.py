@@ -41,4 +41,20 @@ def test_a_clip_too_large_for_cudnn_is_convolved_in_runs(
     x, weight = draw(2, 9, 4, 5, 8), draw(8, 8, 3, 3, 3, scale=0.1)
     monkeypatch.setattr(clips, "_MOST_ELEMENTS", most_frames * x[:, 0].numel())
     expected = F.conv3d(x.double().movedim(4, 1), weight.double(), None, (stride, 1, 1), (0, 1, 1))
-    assert_close(ops.conv_over_clip(x, weight, stride), expected.movedim(1, 4))
+    assert_close(ops.conv_over_clip(x, weight, frame_stride=stride).values, expected.movedim(1, 4))
+
+
+@pytest.mark.parametrize(
+    ("shape", "taps", "channels"),
+    [((2, 4, 3, 17, 32), 3, 96), ((1, 3, 2, 2, 64), 3, 128), ((2, 1, 1, 1, 96), 1, 96)],
+)
+def test_our_convolution_of_a_clip(shape, taps, channels, draw, assert_close, launches, has_own_products):
+    x, weight, bias = draw(*shape), draw(channels, shape[4], taps, 3, 3, scale=0.05), draw(channels)
+    residual = draw(shape[0], shape[1] - taps + 1, *shape[2:4], channels)
+    expected = F.conv3d(x.double().movedim(4, 1), weight.double(), bias.double(), padding=(0, 1, 1))
+    expected = expected.movedim(1, 4) + residual
+    values, moments = ops.conv_over_clip(x, weight, bias, residual)
+    assert_close(values, expected)
+    _, variance = ops.group_statistics(moments, channels, 1, frames=residual.shape[1])
+    assert distance(variance.flatten(), expected.flatten(1).var(1, correction=0)) < 5e-3
+    assert ("conv" in launches) == has_own_products

@@ -219,7 +219,7 @@ def test_a_weight_that_is_not_finite_is_named(device):
 def test_the_originals_leave_the_card():
     case = CASES["flux"]._replace(settings=CASES["flux"].settings | {"num_attention_heads": 32})
     model = case.build("cuda", torch.bfloat16)
-    before = torch.cuda.memory_allocated()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     surestep.accelerate(model, fp8=True, strict=True)
     elements = sum(model.get_parameter(name).numel() for name in held(model))
-    assert before - torch.cuda.memory_allocated() > 0.95 * elements
+    assert before - torch.cuda.memory_stats()["requested_bytes.all.current"] > 0.95 * elements

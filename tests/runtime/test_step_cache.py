@@ -112,6 +112,23 @@ def test_our_kernels_and_graphs_do_not_overwrite_the_kept_features(launches):
     assert surestep.report(fast).graphs_captured == 2  # One for whole steps, and one for the others.
 
 
+@pytest.mark.parametrize("place", ["up_blocks.1.resnets.1", "mid_block.resnets.0"])
+def test_a_change_between_two_cached_steps_is_followed_above_the_cut_and_below(place, device):
+    case = CASES["sd15"]
+    plain = case.build(device)
+    fast = surestep.accelerate(copy.deepcopy(plain), step_cache=6, strict=True)
+    cache_by_hooks(plain, every(6))
+
+    def run(model, timestep):
+        if timestep == 4:  # By then the cached steps have been replayed twice.
+            model.get_submodule(place).output_scale_factor = 3.0
+        return case.run(model, timestep=timestep)
+
+    result, expected = (steps_of(model, run, range(9, 0, -1)) for model in (fast, plain))
+    assert all(distance(*pair) < 1e-4 for pair in zip(result, expected, strict=True))
+    assert distance(expected[6], expected[4]) > 1e-2
+
+
 @pytest.mark.parametrize("nets", [1, 2])
 def test_controlnets_are_cut_too_at_no_further_cost_in_quality(nets, device):
     def build():

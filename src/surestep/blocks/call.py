@@ -65,6 +65,8 @@ class Call:
     vouched: Collection[nn.Module] = ()
     # Whether weights that are held in FP8 are also multiplied in it.
     narrows: bool = False
+    # Set by a rewrite that ran code which may wait for the card.
+    why_no_graph: str | None = None
     _derived: dict[tuple[str, int], tuple[weakref.ref[Tensor], int, Any]] = field(default_factory=dict)
 
     def owns(self, layer: nn.Module, kind: type) -> bool:

@@ -32,6 +32,7 @@ def conv_kernel(
     width: tl.int32,
     in_channels: tl.int32,
     channels: tl.int32,
+    taps_deep: tl.int32,
     taps_high: tl.int32,
     taps_wide: tl.int32,
     top: tl.int32,
@@ -41,6 +42,7 @@ def conv_kernel(
     has_bias: tl.int32,
     has_scale: tl.int32,
     has_residual: tl.int32,
+    SPANS_SAMPLES: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     CHANNELS: tl.constexpr,
@@ -65,15 +67,20 @@ def conv_kernel(
     # Channels are the product's rows: each channel's pixels then lie within four threads, cheap to sum.
     total = tl.zeros((CHANNELS, PIXELS), tl.float32)
     tap_y, tap_x, depth = 0, 0, 0
-    for _ in range(taps_high * taps_wide * tl.cdiv(in_channels, DEPTH)):
-        pixels = x.load([sample, y + tap_y - top, x_ + tap_x - left, depth]).reshape(PIXELS, DEPTH)
-        taps = weight.load([first_channel, (tap_y * taps_wide + tap_x) * in_channels + depth])
+    tap_z = 0
+    for _ in range(taps_deep * taps_high * taps_wide * tl.cdiv(in_channels, DEPTH)):
+        pixels = x.load([sample + tap_z, y + tap_y - top, x_ + tap_x - left, depth]).reshape(PIXELS, DEPTH)
+        tap = (tap_z * taps_high + tap_y) * taps_wide + tap_x
+        taps = weight.load([first_channel, tap * in_channels + depth])
         total = tl.dot(taps, pixels.T, total)
         depth += DEPTH
         tap_x += (depth >= in_channels).to(tl.int32)
         depth = tl.where(depth >= in_channels, 0, depth)
         tap_y += (tap_x == taps_wide).to(tl.int32)
         tap_x = tl.where(tap_x == taps_wide, 0, tap_x)
+        if SPANS_SAMPLES:
+            tap_z += (tap_y == taps_high).to(tl.int32)
+            tap_y = tl.where(tap_y == taps_high, 0, tap_y)
 
     channel = first_channel + tl.arange(0, CHANNELS)
     exists = channel < channels
@@ -124,10 +131,12 @@ def conv(
 
     Channels come last in every tensor. `padding` is above and to the left. `scale` is fp32, one for each row
     of each sample, and needs tiles one row high. Where several launches fill one picture, `phase` is this
-    one's number and their count.
+    one's number and their count. A weight with a fifth axis also spans samples, which are then frames:
+    `x` has more of them than `out`.
     """
-    samples, height, width, in_channels = x.shape
-    channels, taps_high, taps_wide, _ = weight.shape
+    samples, height, width, channels = out.shape
+    spans_samples = weight.dim() == 5
+    taps_deep, taps_high, taps_wide, in_channels = (1, *weight.shape[1:])[-4:]
     tile = (1, tiling.height, tiling.width)
     out_tiles = tiles_of(out, (*tile, tiling.channels))
     conv_kernel(
@@ -143,10 +152,10 @@ def conv(
             moments,
         ),
         (
-            *(height, width, in_channels, channels, taps_high, taps_wide, *padding, *phase),
+            *(height, width, in_channels, channels, taps_deep, taps_high, taps_wide, *padding, *phase),
             *given(bias, scale, residual),
         ),
-        (*tiling[:4], MOMENT_PADDING),
+        (spans_samples, *tiling[:4], MOMENT_PADDING),
         tiling.warps,
         tiling.stages,
     )

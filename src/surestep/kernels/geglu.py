@@ -6,7 +6,7 @@ from torch import Tensor
 
 from surestep.kernels.launch import Kernel, await_inputs, ceil_div, count_processors, tiles_of
 
-_ROWS, _DEPTH_BYTES, _BAND = 128, 128, 16
+_ROWS, _DEPTH, _BAND = 128, 64, 16
 _SHALLOW = 384
 
 
@@ -49,13 +49,13 @@ def geglu_kernel(
         for start in range(0, depth, DEPTH):
             both = weight.load([0, column, start]).reshape(2 * COLUMNS, DEPTH)
             total = tl.dot(x.load([row, start]), both.T, total)
+        if SCALED:
+            line, place = row + tl.arange(0, ROWS)[:, None], tl.arange(0, 2 * COLUMNS)[None, :]
+            own = column + place % COLUMNS
+            total *= tl.load(column_scales + place // COLUMNS * columns + own, own < columns)
+            total *= tl.load(row_scales + line, line < rows)
         value, gate = total.reshape(ROWS, 2, COLUMNS).permute(0, 2, 1).split()
         index = column + tl.arange(0, COLUMNS)[None, :]
-        if SCALED:
-            line = row + tl.arange(0, ROWS)[:, None]
-            scale = tl.load(row_scales + line, line < rows)
-            value *= scale * tl.load(column_scales + index, index < columns)
-            gate *= scale * tl.load(column_scales + columns + index, index < columns)
         value += tl.load(bias + index, index < columns).to(tl.float32)
         gate += tl.load(bias + columns + index, index < columns).to(tl.float32)
         out.store([row, column], (value * _gelu(gate)).to(out.dtype))
@@ -88,9 +88,12 @@ def geglu(x: Tensor, weight: Tensor, bias: Tensor, *scales: Tensor) -> Tensor:
     """
     rows, depth = x.shape
     columns = weight.shape[0] // 2
-    out, block_depth = bias.new_empty((rows, columns)), _DEPTH_BYTES // x.itemsize
+    out = bias.new_empty((rows, columns))
+    block_depth = 2 * _DEPTH if scales and depth > _SHALLOW else _DEPTH
     # A shallow product spends much of its time in the epilogue: two programs on a processor overlap theirs.
-    block_columns, warps, stages, residents = (64, 4, 3, 2) if depth <= _SHALLOW else (128, 8, 4, 1)
+    block_columns, warps, stages, residents = (
+        (64, 4, 3 + bool(scales), 2) if depth <= _SHALLOW else (128, 8, 4, 1)
+    )
     tiles = ceil_div(rows, _ROWS) * ceil_div(columns, block_columns)
     geglu_kernel(
         x.device,

@@ -5,7 +5,7 @@ The model and the card choose a kernel, never the input's size, so a new size co
 """
 
 from surestep.ops.attend import attention
-from surestep.ops.clips import conv_over_clip, pixel_norm
+from surestep.ops.clips import Clip, conv_over_clip, pixel_norm
 from surestep.ops.convolve import bias_is_free, conv, conv_over_frames, upsample_conv
 from surestep.ops.fp8 import Narrow, narrow
 from surestep.ops.gating import gate, geglu
@@ -16,6 +16,7 @@ from surestep.ops.products import add_linear, joined_linear, linear, linear_gelu
 from surestep.ops.tokens import Norm, Rotation, adaptive_norm, gated_sum, head_norm
 
 __all__ = [
+    "Clip",
     "Narrow",
     "Norm",
     "Picture",

@@ -80,6 +80,10 @@ _CASES: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
         lambda x, w, g: _normed(ops.conv_over_frames(x, w, g, 2, x), g),
         [_PICTURE, (64, 64, 3, 1, 1), (64,)],
     ),
+    "convolution of a clip": (
+        lambda x, w, g: ops.conv_over_clip(x, w, g).values,
+        [(1, 4, 3, 5, 32), (96, 32, 3, 3, 3), (96,)],
+    ),
     "upsampling": (lambda x, w, g: _normed(ops.upsample_conv(x, w, g), g), [_PICTURE, _FILTER, (128,)]),
     "statistics of a clip": (
         lambda x: torch.cat(ops.group_statistics(ops.take_moments(x), 64, 8)),

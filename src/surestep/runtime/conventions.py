@@ -38,8 +38,17 @@ _REWRITTEN_TRANSFORMERS = (
     WanTransformer3DModel,
 )
 
+# The argument in which each model's forward looks for a LoRA scale.
+_SCALED_THROUGH = {
+    "cross_attention_kwargs": (UNet2DConditionModel, ControlNetModel),
+    "joint_attention_kwargs": (FluxTransformer2DModel, SD3Transformer2DModel),
+    "attention_kwargs": (CogVideoXTransformer3DModel, WanTransformer3DModel),
+}
+
 # Four guided SDXL pictures of 1024². Beyond it the card is the bottleneck, and a graph only holds memory.
 _MOST_LAUNCH_BOUND_POSITIONS = 8 * 128 * 128
+# Four of FLUX's pictures of 1024², or two guided ones of SD3's.
+_MOST_LAUNCH_BOUND_LATENTS = 2**20
 _LARGEST_SMALL_SIDE = 32
 
 
@@ -58,8 +67,8 @@ def is_compiled(model: nn.Module) -> bool:
 
 
 def takes_graphs(model: nn.Module) -> bool:
-    """The others keep the card busy with few launches."""
-    return not isinstance(model, (*_REWRITTEN_TRANSFORMERS, *CAUSAL_VAES))
+    """A causal VAE keeps the card busy with few launches."""
+    return not isinstance(model, CAUSAL_VAES)
 
 
 def is_denoiser(model: nn.Module) -> bool:
@@ -100,6 +109,9 @@ def why_eager_here(device_type: str) -> str | None:
 
 def launches_dominate(model: nn.Module, named: dict[str, Any]) -> bool:
     """VAEs are left out: they make few launches, and run once for a picture."""
+    if isinstance(model, _REWRITTEN_TRANSFORMERS):
+        latents = named.get("hidden_states")
+        return isinstance(latents, Tensor) and latents.numel() <= _MOST_LAUNCH_BOUND_LATENTS
     sample = named.get("sample")
     if not isinstance(model, DENOISERS) or not isinstance(sample, Tensor) or sample.dim() < 4:
         return False
@@ -135,16 +147,16 @@ def take_output_scale(model: nn.Module, named: dict[str, Any]) -> float:
 @contextmanager
 def lora_scale_applied(model: nn.Module, kwargs: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """Do what the model's forward does with a LoRA scale, but around it, where a graph can see the result."""
-    extras = kwargs.get("cross_attention_kwargs")
-    scaled_by_model = USE_PEFT_BACKEND and has_forward_of(model, UNet2DConditionModel, ControlNetModel)
-    if not (scaled_by_model and isinstance(extras, dict) and "scale" in extras):
+    name = next((name for name, kinds in _SCALED_THROUGH.items() if has_forward_of(model, *kinds)), "")
+    extras = kwargs.get(name)
+    if not (USE_PEFT_BACKEND and isinstance(extras, dict) and "scale" in extras):
         yield kwargs
         return
     extras = dict(extras)
     scale = extras.pop("scale")
     scale_lora_layers(model, scale)
     try:
-        yield kwargs | {"cross_attention_kwargs": extras}
+        yield kwargs | {name: extras}
     finally:
         unscale_lora_layers(model, scale)
 

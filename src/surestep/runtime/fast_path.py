@@ -14,7 +14,7 @@ from surestep.blocks.signatures import by_name
 from surestep.errors import one_line
 from surestep.ops.backend import kernel_failures, pinned_backend, small_pictures, why_no_kernels
 from surestep.ops.fp8 import buffers_of, has_fp8_products
-from surestep.runtime import arguments, conventions, graphs, probe
+from surestep.runtime import arguments, conventions, graphs, probe, shallow
 from surestep.runtime.dispatch import Running, run_block, running
 from surestep.runtime.ledger import Ledger, Options
 from surestep.runtime.scales import Scales
@@ -82,7 +82,7 @@ class FastPath:
         if call is not None:
             if scales is not None:
                 return self._warm_up_or_capture(model, survey, scales, sample, call)
-            self._refuse_graph(survey.why_untrusted() or "an adapter's scale is not a number")
+            self._refuse_graph(model, survey.why_untrusted() or "an adapter's scale is not a number")
         output, _ = self._run_blocks(model, survey, scales, sample, args, kwargs, slice_elements)
         return Outcome(output, arguments.largest_magnitudes(output))
 
@@ -97,7 +97,7 @@ class FastPath:
             scale = conventions.take_output_scale(model, named)
             return _GraphCall(arguments.describe(named), named, scale)
         except TypeError as error:
-            self._refuse_graph(f"it {error}")
+            self._refuse_graph(model, f"it {error}")
             return None
 
     def _replay(self, model: nn.Module, call: _GraphCall) -> Outcome | None:
@@ -106,7 +106,13 @@ class FastPath:
         if graph is None or self._scales is None or not self._scales.refresh():
             return None
         outcome = Outcome(*graph.replay(call.named, call.output_scale))
-        self.survey(model, for_graph=True)
+        if graph.snapshot is not None and graph.snapshot.holds(model, every_weight=True):
+            self._graphs.follow_settings()
+        else:
+            survey = self.survey(model, for_graph=True)
+            # Checking the whole model takes longer than one of the step cache's short steps.
+            if resting := shallow.resting_blocks(model, call.named):
+                graph.snapshot = survey.snapshot_without(model, resting)
         return outcome if self._graphs.get(call.key) is graph else None
 
     def _warm_up_or_capture(
@@ -114,7 +120,7 @@ class FastPath:
     ) -> Outcome:
         """Both take the graph's form of the arguments, so that they give the same bits."""
 
-        def run(named: dict[str, Any]) -> tuple[Any, bool]:
+        def run(named: dict[str, Any]) -> tuple[Any, str | None]:
             return self._run_blocks(model, survey, scales, sample, (), named)
 
         if self._graphs.is_warm(call.key):
@@ -128,19 +134,21 @@ class FastPath:
                 if self._options.strict:
                     raise
                 self._graphs.refuse(call.key)
-                self._refuse_graph(f"capture failed with {one_line(error)}")
+                self._refuse_graph(model, f"capture failed with {one_line(error)}")
             else:
                 self._ledger.graphs_captured += 1
                 return Outcome(*graph.replay(call.named, call.output_scale))
-        output, all_rewritten = run(call.named)
-        if all_rewritten:
+        output, obstacle = run(call.named)
+        if obstacle:
+            self._refuse_graph(model, obstacle)
+        else:
             self._graphs.note_run(call.key)
-        else:  # diffusers' own code may have read an adapter's strength in Python.
-            self._refuse_graph("a block fell back")
         return Outcome(output, arguments.largest_magnitudes(output)).scaled(call.output_scale)
 
-    def _refuse_graph(self, reason: str) -> None:
-        is_error = self._options.strict and self._options.graphs is True
+    def _refuse_graph(self, model: nn.Module, reason: str) -> None:
+        is_error = (
+            self._options.strict and self._options.graphs is True and not conventions.is_transformer(model)
+        )
         self._ledger.fall_back("", f"has no CUDA graph: {reason}", is_error)
 
     def _run_blocks(
@@ -152,8 +160,8 @@ class FastPath:
         args: Any,
         kwargs: Any,
         slice_elements: int = 0,
-    ) -> tuple[Any, bool]:
-        """The output, and whether every block ran as rewritten. `scales` comes only with a trusted model."""
+    ) -> tuple[Any, str | None]:
+        """The output, and why no graph may hold this call. `scales` comes only with a trusted model."""
         device, trusted = sample.device, scales is not None
         why_no_kernels(device)  # A back end that is forced but missing is an error, not a failed probe.
         rewrites, barred = survey.rewrites, survey.barred(device, sample.dtype)
@@ -167,10 +175,9 @@ class FastPath:
             self._ledger.fall_back(
                 "", "runs on PyTorch's operations, since a kernel failed", self._options.strict
             )
-        # A transformer scales its LoRAs within its forward, and may hand results back through its arguments.
-        is_transformer = conventions.is_transformer(model)
-        strengths = scales.tensors if scales and not is_transformer else {}
-        if not is_transformer:
+        strengths = scales.tensors if scales else {}
+        # A transformer with a forward of its own may hand results back through its arguments.
+        if trusted or not conventions.is_transformer(model):
             args, kwargs = arguments.fresh((args, kwargs))
         fallbacks, side_stream = dict(survey.unreachable), graphs.side_stream(device)
         call = Call(
@@ -194,4 +201,5 @@ class FastPath:
             self._ledger.fall_back(
                 survey.names.get(module, ""), reason, self._options.strict and IGNORED not in reason
             )
-        return output, not call.fallbacks
+        # diffusers' own code may have read an adapter's strength in Python.
+        return output, "a block fell back" if call.fallbacks else call.why_no_graph

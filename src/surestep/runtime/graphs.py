@@ -11,9 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from surestep.blocks.dit.attention import active_backend
 from surestep.blocks.side_stream import SideStream
 from surestep.ops.backend import forced_backend
 from surestep.runtime import arguments
+from surestep.runtime.snapshot import Snapshot
 
 MOST_GRAPHS = 8
 _MOST_SIGHTINGS = 256
@@ -27,6 +29,8 @@ class Graph:
         self, run: Callable[[dict[str, Any]], Any], named: dict[str, Any], device: torch.device, pool: Any
     ) -> None:
         self.device = device
+        # All that the call reads, where that is much less than the whole model.
+        self.snapshot: Snapshot | None = None
         with torch.cuda.device(device), torch.inference_mode(False), torch.no_grad():
             # What the uncaptured call left in the allocator's cache is of no use to the graph's own pool.
             torch.cuda.empty_cache()
@@ -153,6 +157,7 @@ def _read_settings() -> tuple[Any, ...]:
     newer_flags = hasattr(cudnn, "conv")
     return (
         forced_backend(),
+        active_backend(),
         (matmul.fp32_precision, cudnn.conv.fp32_precision)
         if newer_flags
         else (matmul.allow_tf32, cudnn.allow_tf32),

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from surestep.blocks.signatures import by_name
 from surestep.runtime import conventions, patching
 from surestep.runtime.arguments import Constant
-from surestep.runtime.dispatch import BlockForward, detoured, run_block
+from surestep.runtime.dispatch import STAND_IN, BlockForward, detoured, run_block
 from surestep.runtime.foreign import why_altered
 from surestep.runtime.names import is_within
 
@@ -81,6 +81,16 @@ class StepCacheCut(Constant):
             mid_block=_skipped,
             up_blocks=[_StandIn(block, block.resnets[start:], run_on_features), *outer],
         )
+
+
+def resting_blocks(model: Any, named: dict[str, Any]) -> list[nn.Module]:
+    """Those that lie wholly below the cut, if this is the call of a cached step."""
+    cut, is_controlnet = named.get(STAND_IN), isinstance(model, ControlNetModel)
+    if not isinstance(cut, StepCacheCut) or not (is_controlnet or FEATURES in named):
+        return []
+    inner_up = [] if is_controlnet else model.up_blocks[: _up_cut(model, cut.depth)[0]]
+    blocks = [*model.down_blocks[_down_cut(model, cut.depth)[0] + 1 :], model.mid_block, *inner_up]
+    return [block for block in blocks if block is not None]
 
 
 def prepare(model: Any, depth: int, ignored: tuple[str, ...]) -> str | None:

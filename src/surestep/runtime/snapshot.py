@@ -32,9 +32,15 @@ _code_of, _form_of = attrgetter("forward", "__call__"), attrgetter("stored.ident
 class Snapshot:
     """Holds each value it saw, so that no other object can take its identity."""
 
-    def __init__(self, model: nn.Module, watches_weights: bool, processors: list[Any]) -> None:
-        """`processors` are a user's own. Their attributes and their classes' are watched too."""
-        self._modules = list(model.modules())[1:]
+    def __init__(
+        self,
+        model: nn.Module,
+        watches_weights: bool,
+        processors: list[Any],
+        unread: Collection[nn.Module] = (),
+    ) -> None:
+        """The attributes of `processors` and their classes are watched too. `unread` modules are not."""
+        self._modules = [module for module in model.modules() if module is not model and module not in unread]
         self._classes = list({type(module): None for module in (model, *self._modules)})
         layers = (module for module in self._modules if isinstance(module, ATTENTION))
         self._processor_classes = list({type(layer.processor): None for layer in layers})
@@ -43,11 +49,11 @@ class Snapshot:
         self._attributes = [vars(module) for module in self._modules]
         self._attributes_then = [attributes.copy() for attributes in self._attributes]
         for module in (model, *self._modules):
-            unread = (
+            unwatched = (
                 _BOOKKEEPING | {scales.attribute_of(module)} | (_AROUND_MODEL if module is model else set())
             )
             for name, value in vars(module).items():
-                if name not in unread:
+                if name not in unwatched:
                     self._watch(value)
         for processor in processors:
             self._watch(getattr(processor, "__dict__", None))

@@ -1,8 +1,10 @@
 """What a model is made of at present: its blocks, and the places where unknown code runs."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
+from diffusers.models.attention import AttentionModuleMixin
 from torch import nn
 
 from surestep.blocks import is_block, lora, rewrite_for
@@ -58,12 +60,19 @@ class Survey:
             exposed = {inner for module in (*unknown, *self.vouched) for inner in module.modules()}
             layout.disarrange(exposed)
             layout.arrange(module for module in model.modules() if module not in exposed)
+        # These hold their choice of back end.
+        processors += [layer.processor for layer in self.names if isinstance(layer, AttentionModuleMixin)]
         self.snapshot = Snapshot(model, watches_weights=settled, processors=processors)
+        self._processors = processors
         self._barred: dict[tuple[Any, ...], dict[nn.Module, str]] = {}
 
     @property
     def taken(self) -> list[nn.Module]:
         return [block for block in self.blocks if block in self.rewrites]
+
+    def snapshot_without(self, model: nn.Module, blocks: Iterable[nn.Module]) -> Snapshot:
+        unread = {inner for block in blocks for inner in block.modules() if inner is not block}
+        return Snapshot(model, watches_weights=True, processors=self._processors, unread=unread)
 
     def why_untrusted(self) -> str | None:
         if self.model_alteration:

@@ -41,11 +41,6 @@ def with_room(inlet: Inlet, lead: int) -> Tensor:
     return padded
 
 
-def add(clip: Tensor, bias: Tensor, residual: Tensor | None = None) -> ops.Picture:
-    """In place. The result has a sample for each frame."""
-    return ops.finish(clip.flatten(0, 1), bias, None if residual is None else residual.flatten(0, 1))
-
-
 def pointwise(conv: Any, clip: Tensor) -> Tensor:
     return ops.linear(clip, conv.weight.flatten(1), conv.bias)
 

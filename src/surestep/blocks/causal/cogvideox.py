@@ -19,11 +19,12 @@ HALVES = (source.CogVideoXEncoder3D, source.CogVideoXDecoder3D)
 Cache = dict[str, Any]
 
 
-def _convolve(causal: Any, inlet: Inlet, earlier: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The result without the bias, and the frames to keep. The first frame is repeated before itself."""
+def _convolve(causal: Any, inlet: Inlet, earlier: Tensor | None, *added: Tensor) -> tuple[ops.Clip, Tensor]:
+    """The result, with the bias and then a residual only if they are `added`, and the frames to keep."""
     padded = clips.with_room(inlet, 2)
+    # The first frame is repeated before itself.
     padded[:, :2] = padded[:, 2:3].clone() if earlier is None else earlier.permute(0, 2, 3, 4, 1)
-    return ops.conv_over_clip(padded, causal.conv.weight), from_clip(padded[:, -2:].clone())
+    return ops.conv_over_clip(padded, causal.conv.weight, *added), from_clip(padded[:, -2:].clone())
 
 
 def _normalised(
@@ -75,17 +76,15 @@ def _resnet(
     x, latents = as_clip(inputs), None if zq is None else as_clip(zq)
     inlet = _normalised(block.norm1, x, call.recall("moments", inputs), latents)
     hidden, new["conv1"] = _convolve(block.conv1, inlet, old.get("conv1"))
-    inlet = _normalised(block.norm2, hidden, None, latents, block.conv1.conv.bias)
-    hidden, new["conv2"] = _convolve(block.conv2, inlet, old.get("conv2"))
-    del inlet
+    inlet = _normalised(block.norm2, *hidden, latents, block.conv1.conv.bias)
     shortcut = clips.pointwise(block.conv_shortcut, x) if is_projected else x
-    return _hand_on(call, hidden, block.conv2.conv.bias, shortcut), new
+    out, new["conv2"] = _convolve(block.conv2, inlet, old.get("conv2"), block.conv2.conv.bias, shortcut)
+    return _hand_on(call, out), new
 
 
-def _hand_on(call: Call, clip: Tensor, bias: Tensor, residual: Tensor | None = None) -> Tensor:
-    values, moments = clips.add(clip, bias, residual)
-    x = from_clip(values.view(clip.shape))
-    call.remember("moments", x, moments)
+def _hand_on(call: Call, clip: ops.Clip) -> Tensor:
+    x = from_clip(clip.values)
+    call.remember("moments", x, clip.moments)
     return x
 
 
@@ -119,13 +118,15 @@ def _half(
     levels.insert(0 if decodes else len(levels), ("mid_block", model.mid_block))
 
     old, new, clip = conv_cache or {}, {}, as_clip(sample)
-    x, new["conv_in"] = _convolve(model.conv_in, clips.unchanged(clip), old.get("conv_in"))
-    x = _hand_on(call, x, model.conv_in.conv.bias)
+    inlet = clips.unchanged(clip)
+    out, new["conv_in"] = _convolve(model.conv_in, inlet, old.get("conv_in"), model.conv_in.conv.bias)
+    x = _hand_on(call, out)
+    del out
     for name, block in levels:
         x, new[name] = block(x, temb, from_clip(clip) if decodes else None, conv_cache=old.get(name))
     inlet = _normalised(model.norm_out, as_clip(x), call.recall("moments", x), clip if decodes else None)
-    x, new["conv_out"] = _convolve(model.conv_out, inlet, old.get("conv_out"))
-    return clips.as_output(x, model.conv_out.conv.bias), new
+    out, new["conv_out"] = _convolve(model.conv_out, inlet, old.get("conv_out"))
+    return clips.as_output(out.values, model.conv_out.conv.bias), new
 
 
 def _tiles(latents: Tensor, x: Tensor) -> bool:

@@ -46,14 +46,14 @@ def _cache_of(feat_cache: Any, feat_idx: Any) -> _Cache:
     return _Cache(feat_cache, feat_idx)
 
 
-def _convolve(conv: Any, inlet: Inlet, cache: _Cache) -> Tensor:
-    """Without the bias. Zeros come before the first frame."""
+def _convolve(conv: Any, inlet: Inlet, cache: _Cache, *added: Tensor) -> Tensor:
+    """With the bias, and then a residual, only if they are `added`. Zeros come before the first frame."""
     earlier = cache.peek()
     known = earlier.shape[2] if isinstance(earlier, Tensor) else 0
     if not known and inlet.like.shape[1] == 1:  # Only the last tap sees anything: a third of the work.
         frame = clips.with_room(inlet, 0)
         cache.keep(from_clip(frame))
-        return ops.conv_over_clip(frame, conv.weight[:, :, 2:])
+        return ops.conv_over_clip(frame, conv.weight[:, :, 2:], *added).values
     padded = clips.with_room(inlet, 2)
     if known < 2:
         padded[:, : 2 - known] = 0
@@ -61,7 +61,7 @@ def _convolve(conv: Any, inlet: Inlet, cache: _Cache) -> Tensor:
         padded[:, 2 - known : 2] = earlier.permute(0, 2, 3, 4, 1)
     del earlier
     cache.keep(from_clip(padded[:, -2:].clone()))
-    return ops.conv_over_clip(padded, conv.weight)
+    return ops.conv_over_clip(padded, conv.weight, *added).values
 
 
 def _normalised(norm: Any, x: Tensor, bias: Tensor | None = None, silu: bool = True) -> Inlet:
@@ -80,9 +80,9 @@ def _resnet(call: Call, block: Any, x: Tensor, feat_cache: Any = None, feat_idx:
         _require_conv(call, projection, _POINT)
     clip = as_clip(x)
     hidden = _convolve(block.conv1, _normalised(block.norm1, clip), cache)
-    hidden = _convolve(block.conv2, _normalised(block.norm2, hidden, block.conv1.bias), cache)
-    out = clips.add(hidden, block.conv2.bias, clips.pointwise(projection, clip) if is_projected else clip)
-    return from_clip(out.values.view(hidden.shape))
+    inlet = _normalised(block.norm2, hidden, block.conv1.bias)
+    shortcut = clips.pointwise(projection, clip) if is_projected else clip
+    return from_clip(_convolve(block.conv2, inlet, cache, block.conv2.bias, shortcut))
 
 
 def _attention(call: Call, block: Any, x: Tensor) -> Tensor:
@@ -140,7 +140,7 @@ def _downsample(call: Call, block: Any, clip: Tensor, cache: _Cache | None) -> T
     if earlier is None:
         return clip
     joined = torch.cat([as_clip(earlier[:, :, -1:]), clip], 1)
-    return ops.conv_over_clip(joined, block.time_conv.weight, frame_stride=2).add_(block.time_conv.bias)
+    return ops.conv_over_clip(joined, block.time_conv.weight, block.time_conv.bias, frame_stride=2).values
 
 
 def _encoder(call: Call, model: Any, x: Tensor, feat_cache: Any = None, feat_idx: Any = None) -> Tensor:
@@ -171,8 +171,8 @@ def _enter(call: Call, model: Any, x: Tensor, cache: _Cache) -> Tensor:
     _require_norm(call, model.norm_out)
     for conv in (model.conv_in, model.conv_out):
         _require_conv(call, conv, _CUBE)
-    clip = _convolve(model.conv_in, clips.unchanged(x.permute(0, 2, 3, 4, 1)), cache)
-    return from_clip(clips.add(clip, model.conv_in.bias).values.view(clip.shape))
+    inlet = clips.unchanged(x.permute(0, 2, 3, 4, 1))
+    return from_clip(_convolve(model.conv_in, inlet, cache, model.conv_in.bias))
 
 
 def _leave(model: Any, x: Tensor, cache: _Cache) -> Tensor:

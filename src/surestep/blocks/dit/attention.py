@@ -71,7 +71,7 @@ def attend(call: Call, attn: Any, *streams: Stream) -> Tensor:
         for name, heads in zip(_NORM_NAMES[2 * is_added :], (q, k), strict=False):
             ops.head_norm(heads, width, settings_of(getattr(attn, name)), rotation)
         start += x.shape[1]
-    return mix(attn, *joint.chunk(3, 2), is_shared=True)
+    return mix(call, attn, *joint.chunk(3, 2), is_shared=True)
 
 
 def project(call: Call, streams: Sequence[tuple[Sequence[Any], Tensor]]) -> Tensor:
@@ -91,19 +91,24 @@ def project(call: Call, streams: Sequence[tuple[Sequence[Any], Tensor]]) -> Tens
     return joint
 
 
-def mix(attn: Any, q: Tensor, k: Tensor, v: Tensor, *, is_shared: bool = False) -> Tensor:
+def mix(call: Call, attn: Any, q: Tensor, k: Tensor, v: Tensor, *, is_shared: bool = False) -> Tensor:
     """By the back end that the user chose. `is_shared` tokens are split among processes, if any are."""
     processor, width = attn.processor, attn.inner_dim // attn.heads
     if hasattr(processor, "_attention_backend"):
         backend, parallel = processor._attention_backend, processor._parallel_config if is_shared else None
-        chosen = backend or attention_dispatch._AttentionBackendRegistry.get_active_backend()[0]
-        if parallel is not None or chosen != "native":
+        if parallel is not None or (backend or active_backend()) != "native":
+            call.why_no_graph = "its attention has another back end, or is shared among processes"
             heads = (tokens.unflatten(2, (-1, width)) for tokens in (q, k, v))
             mixed = attention_dispatch.dispatch_attention_fn(
                 *heads, backend=backend, parallel_config=parallel
             )
             return mixed.flatten(2).to(q.dtype)
     return ops.attention(q, k, v, q.shape[2] // width)
+
+
+def active_backend() -> Any:
+    """diffusers' choice for the whole process."""
+    return attention_dispatch._AttentionBackendRegistry.get_active_backend()[0]
 
 
 def joint_layers(attn: Any, is_added: bool, is_fused: bool = False) -> list[nn.Module]:

@@ -61,7 +61,7 @@ def _attend_to_context(call: Call, attn: Any, x: Tensor, context: Tensor) -> Ten
         projections = attention.joint_layers(attn, is_added, attn.fused_projections)
         k, v = attention.project(call, [(projections, tokens)]).chunk(2, 2)
         ops.head_norm(k, width, attention.settings_of(norm), None)
-        return attention.mix(attn, q, k, v)
+        return attention.mix(call, attn, q, k, v)
 
     if attn.add_k_proj is None:
         mixed = read(context, attn.norm_k, False)
