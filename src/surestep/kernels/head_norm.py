@@ -29,7 +29,9 @@ def head_norm_kernel(
 ) -> None:
     await_inputs(OVERLAP)
     sample, row = (tl.program_id(0) // rows).to(tl.int64), (tl.program_id(0) % rows).to(tl.int64)
-    head, column = tl.arange(0, HEADS)[:, None], tl.arange(0, BLOCK)[None, :]
+    head = tl.arange(0, HEADS)[:, None]
+    # Every thread loads its own weights: a single row of them would have to go through shared memory.
+    column = tl.arange(0, BLOCK)[None, :].broadcast_to(HEADS, BLOCK)
     live = (head < heads) & (column < WIDTH)
     x += (sample * step + row * row_step) * heads * WIDTH + head * WIDTH + column
     value = tl.load(x, live, 0.0).to(tl.float32)
@@ -42,14 +44,14 @@ def head_norm_kernel(
             value *= tl.load(gamma + head * WIDTH + column, live, 0.0)
         else:
             value *= tl.rsqrt(squares + eps)
-            value *= tl.load(gamma + column, column < WIDTH, 0.0)
+            value *= tl.load(gamma + column, live, 0.0)
         if CENTRES:
-            value += tl.load(beta + column, column < WIDTH, 0.0)
+            value += tl.load(beta + column, live, 0.0)
     if ROTATES:
         real, imaginary = value.reshape(HEADS, BLOCK // 2, 2).split()
         turned = tl.join(-imaginary, real).reshape(HEADS, BLOCK)
-        value *= tl.load(cosines + row * WIDTH + column, column < WIDTH, 0.0)
-        value += turned * tl.load(sines + row * WIDTH + column, column < WIDTH, 0.0)
+        value *= tl.load(cosines + row * WIDTH + column, live, 0.0)
+        value += turned * tl.load(sines + row * WIDTH + column, live, 0.0)
     tl.store(x, value, live)
 
 

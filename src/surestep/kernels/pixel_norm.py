@@ -23,7 +23,7 @@ def pixel_norm_kernel(
 ) -> None:
     await_inputs(OVERLAP)
     pixel = tl.program_id(0).to(tl.int64) * PIXELS + tl.arange(0, PIXELS)[:, None]
-    channel = tl.arange(0, BLOCK)[None, :]
+    channel = tl.arange(0, BLOCK)[None, :].broadcast_to(PIXELS, BLOCK)  # As in `head_norm_kernel`.
     exists = channel < channels
     live = (pixel < pixels) & exists
     value = tl.load(x + pixel * channels + channel, live, 0.0).to(tl.float32)

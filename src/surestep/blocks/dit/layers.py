@@ -33,7 +33,8 @@ def norm_within(call: Call, adaptive: Any, kind: type) -> ops.Norm:
 
 def modulation(call: Call, adaptive: Any, time: Tensor, count: int) -> tuple[Tensor, ...]:
     """The shifts, scales and gates, each [samples, 1, channels]."""
-    return layers.linear(call, adaptive.linear, adaptive.silu(time))[:, None].chunk(count, 2)
+    terms = call.aside(lambda: layers.linear(call, adaptive.linear, adaptive.silu(time)), time)
+    return terms[:, None].chunk(count, 2)
 
 
 def room_for(x: Tensor, narrows: bool, rows: int | None = None) -> Any:
