@@ -34,8 +34,8 @@ def test_any_number_of_frames(name, device):
 def test_tiling_and_slicing(name, device):
     def tile(vae):
         vae.enable_slicing()
-        side = 48 if "cog" in name else 16
-        vae.enable_tiling(side, side, *((0.5, 0.5) if "cog" in name else (8, 8)))
+        side = 48 if "cog" in name else 32
+        vae.enable_tiling(side, side, *((0.5, 0.5) if "cog" in name else (16, 16)))
 
     twins, size = Twins(name, device), (2, 6, 20)
     before = twins.agree(size)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 import surestep
-from surestep.bench.catalogue import FOREIGN, PIPELINES, TEXT
+from surestep.bench.catalogue import BULKY, FOREIGN, PIPELINES, TEXT
 from surestep.bench.methods import apply_method
 from surestep.bench.models import usual_dtype
 from surestep.bench.pipelines import build_pipeline
@@ -22,6 +22,7 @@ from surestep.ops.selfcheck import distance
 
 _FEWEST_REPEATS, _LEAST_SECONDS = 5, 1.0
 _PROFILE_ROWS = 25
+_MOST_REFERENCE_BYTES = 48 * 2**30
 
 
 def build_job(workload: str, device: torch.device, dtype: torch.dtype) -> Job:
@@ -60,6 +61,10 @@ class Subject:
 
     def save_reference(self, path: str) -> dict[str, Any]:
         """Plain diffusers in fp32, with TF32 off."""
+        if self.device.type == "cuda" and self.workload not in BULKY:
+            # torch.compile is at work on the same card, and the allocator's cache would leave it no room.
+            total = torch.cuda.get_device_properties(self.device).total_memory
+            torch.cuda.set_per_process_memory_fraction(min(1.0, _MOST_REFERENCE_BYTES / total))
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             torch.save(build_job(self.workload, self.device, torch.float32).result().cpu(), path)
         self._release()

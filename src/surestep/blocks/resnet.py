@@ -191,6 +191,7 @@ def _resnet_specimen(block: Any) -> Specimen:
         "out_channels": block.out_channels,
         "temb_channels": 16 if timed else None,
         "groups": getattr(block.norm1, "num_groups", 1),
+        "groups_out": getattr(block.norm2, "num_groups", 1),
     }
     inputs = {"input_tensor": Noise((2, block.in_channels, 5, 6)), "temb": Noise((2, 16)) if timed else None}
     return Specimen(settings, inputs)

@@ -127,7 +127,7 @@ class HeldWeight(Tensor):
         ):
             device = kwargs.get("device") or first.device
             if device.type != "meta":  # A model that moves to the card never needs room for 16 bits.
-                original = first.stored.original.to(kwargs.get("dtype") or first.dtype, copy=True)
+                original = first.stored.original.to(kwargs.get("dtype") or first.dtype)
                 return HeldWeight(Stored(original, torch.empty(0, device=device).device))
         return _run_on_values(func, args, kwargs)
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from surestep import ops
 from surestep.errors import one_line
 from surestep.ops.backend import small_pictures
+from surestep.ops.fp8 import has_fp8_products
 
 # A few roundings of the type. fp32 leaves room for TF32, which cuDNN uses by default.
 TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float32: 2e-3}
@@ -62,6 +63,14 @@ def _normed_by_pixel(x: Tensor, gamma: Tensor) -> Tensor:
     return out
 
 
+def _gated_in_fp8(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """On numbers that FP8 holds exactly. A card without its products takes the usual way."""
+    operands = [tensor.round().clamp(-2, 2) for tensor in (x, weight)]
+    narrows = x.is_cuda and has_fp8_products(x.device, x.dtype)
+    rows, matrix = map(ops.narrow, operands) if narrows else operands
+    return ops.geglu(rows, matrix, bias)
+
+
 _CLIP = (2, 3, 4, 6, 64)
 _PICTURE, _FILTER, _TOKENS = (2, 5, 7, 64), (128, 64, 3, 3), (2, 35, 64)
 _CASES: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
@@ -94,6 +103,7 @@ _CASES: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
     "adaptive norm": (_adapted, [_TOKENS, _TOKENS, (2, 1, 64), (64,)]),
     "norm and rotation of heads": (_rotated, [_TOKENS, (32,), (35, 32)]),
     "GEGLU": (ops.geglu, [(70, 64), (144, 64), (144,)]),
+    "GEGLU in FP8": (_gated_in_fp8, [(70, 64), (144, 64), (144,)]),
     "gate": (ops.gate, [_TOKENS]),
     "attention to a prompt": (partial(ops.attention, heads=2, few_keys=True), [_TOKENS] * 3),
     "attention over frames": (partial(ops.attention, heads=1, lanes=5), [_TOKENS] * 3),

@@ -74,10 +74,11 @@ class GuardedMethod(patching.Patch):
 def models_in(module: nn.Module) -> dict[str, nn.Module]:
     """By name. A block, or a user's own arrangement of blocks, is a model of its own."""
     found = dict(_known_models(module, ""))
-    if found or _is_compiled(module):
+    if not all(map(is_text_encoder, found.values())) or _is_compiled(module):
         return found
     is_users = not type(module).__module__.startswith("diffusers")
-    return {"": module} if any(map(is_self_contained, module.modules() if is_users else [module])) else {}
+    has_blocks = any(map(is_self_contained, module.modules() if is_users else [module]))
+    return {"": module} if has_blocks else found
 
 
 def engine_of(model: nn.Module) -> Engine | TextEngine | None:
@@ -107,8 +108,11 @@ def detach(model: nn.Module) -> None:
     if forward is None:
         return
     device, forward.engine = forward.engine.ledger.device, None
+    for name in _HALVES:
+        if isinstance(vars(model).get(name), GuardedMethod):
+            del vars(model)[name]
     for module in model.modules():
-        patching.uninstall_everywhere(module)
+        patching.uninstall(module)
     narrowing.settle(model, Options())
     layout.disarrange(model.modules())
     if device is not None and device.type == "cuda":

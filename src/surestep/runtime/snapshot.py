@@ -26,7 +26,7 @@ _AROUND_MODEL |= {"_forward_hooks", "_forward_pre_hooks"}
 _AROUND_MODEL |= {f"_{half}{name}" for half in ("", "enc_") for name in ("feat_map", "conv_idx", "conv_num")}
 _SAMPLING = 31
 _END = object()
-_code_of, _form_of = attrgetter("forward", "__call__"), attrgetter("stored.identity")
+_code_of = attrgetter("forward", "__call__")
 
 
 class Snapshot:
@@ -112,6 +112,11 @@ class Snapshot:
             (kind.__call__ for kind in self._processor_classes),
             [_END],
         )
+
+
+def _form_of(weight: Tensor) -> Any:
+    """Releasing a weight changes its class."""
+    return weight.stored.identity if type(weight) is HeldWeight else None
 
 
 def _placement(tensors: list[Tensor]) -> tuple[list[Any], ...]:
