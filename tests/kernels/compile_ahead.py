@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 
 from surestep import ops
 from surestep.kernels.launch import Kernel
-from surestep.ops import backend, convolve, gating
+from surestep.ops import backend, clips, convolve, gating
 from surestep.ops.selfcheck import check_kernels
 
 
@@ -44,7 +44,7 @@ def main(capability):
     triton.runtime.driver.set_active(AbsentCard(capability))
     Kernel.__call__ = compile_only
     backend._unfit_device = lambda device: None
-    convolve.own_products = gating.own_products = lambda *tensors: is_hopper
+    clips.own_products = convolve.own_products = gating.own_products = lambda *tensors: is_hopper
 
     def blank(*shape):
         return torch.zeros(shape, dtype=torch.float16)
