@@ -42,7 +42,8 @@ def test_half_precision_is_as_close_to_the_truth_as_eager(name, dtype, device):
     assert_as_close_as_eager(name, device, dtype, (2, 8, 12))
 
 
-@pytest.mark.parametrize("name", ["sd15", "svd", "vae-decode"])
+# Interpreted, SVD takes two minutes. Its kernels have tests of their own.
+@pytest.mark.parametrize("name", ["sd15", pytest.param("svd", marks=pytest.mark.gpu), "vae-decode"])
 def test_model_runs_on_our_kernels(name, kernel_device, launches, monkeypatch):
     # Interpreted, the probes take minutes, and compare less closely than this.
     if kernel_device.type == "cpu":
