@@ -7,6 +7,7 @@ from typing import NamedTuple
 import diffusers
 import peft
 import torch
+from seeding import noise, seeded, vary_gammas
 
 import surestep
 from surestep.ops.selfcheck import distance
@@ -23,35 +24,6 @@ TEXT_BLOCKS = {
 }
 TEXT_UNET = TEXT_BLOCKS | {"up_block_types": ("UpBlock2D", "CrossAttnUpBlock2D")}
 ENCODER = {"block_out_channels": WIDTHS, "down_block_types": ("DownEncoderBlock2D",) * 2}
-
-
-def noise(*shape, seed=0):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed + sum(shape)))
-
-
-def enliven(model):
-    """Move every bias, norm and zeroed layer off its initial value, where leaving it out would not show."""
-    generator = torch.Generator().manual_seed(1)
-    with torch.no_grad():
-        for weight in model.parameters():
-            if weight.dim() == 1 or not weight.any():
-                weight += 0.2 * torch.randn(weight.shape, generator=generator)
-    return model.eval()
-
-
-def seeded(build, *args, **settings):
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        return enliven(build(*args, **settings))
-
-
-def vary_gammas(model):
-    """Wan's norms, whose weights have more axes than `enliven` looks for."""
-    with torch.no_grad():
-        for name, weight in model.named_parameters():
-            if name.endswith("gamma"):
-                weight += 0.2 * noise(*weight.shape)
-    return model
 
 
 def add_lora(model, **settings):

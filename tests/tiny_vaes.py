@@ -2,7 +2,7 @@
 
 import diffusers
 import torch
-from tiny_models import seeded, vary_gammas
+from seeding import seeded, vary_gammas
 
 GROUPED = {
     "block_out_channels": (4, 8, 8, 8),

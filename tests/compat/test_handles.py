@@ -10,7 +10,7 @@ import weakref
 import pytest
 import tiny_pipelines
 import torch
-from tiny_models import noise
+from seeding import noise
 
 import surestep
 from onediff.infer_compiler import DeployableModule, oneflow_compile
