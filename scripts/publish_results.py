@@ -12,6 +12,7 @@ from surestep.bench.catalogue import MAIN, SWITCHING, TRAINING, WORKLOADS
 ROOT = Path(__file__).resolve().parents[1]
 COLOURS = {"eager": "#b8bec6", "compile": "#e8a33d", "surestep": "#2166ac"}
 LABELS = {"eager": "eager", "compile": "torch.compile", "surestep": "surestep", "no-graphs": "`graphs=False`"}
+LOSSY = {"step-cache": "step_cache=3", "fp8": "fp8=True"}
 Results = dict[str, dict[str, Any]]
 
 
@@ -43,6 +44,10 @@ def table(results: Results, columns: dict[str, Any]) -> str:
     rows += [
         [f"`{name}`", *(cell(methods) for cell in columns.values())] for name, methods in results.items()
     ]
+    return as_markdown(rows)
+
+
+def as_markdown(rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
@@ -69,6 +74,19 @@ def beside_eager(results: Results, eager: str) -> str:
     return table(results, columns | {f"Over {eager}": ratio_to("eager")})
 
 
+def lossy_table(results: Results) -> str:
+    rows = [["Workload", "Option", "Exact, ms", "ms", "Over exact", "Exact, MiB", "MiB", "Distance"]]
+    rows.append(["---", "---", *["--:"] * 6])
+    for name, methods in results.items():
+        for method, option in LOSSY.items():
+            if own := methods.get(method):
+                exact = methods["surestep"]
+                times = f"{exact['ms']:.1f}", f"{own['ms']:.1f}", f"{exact['ms'] / own['ms']:.2f}×"
+                peaks = f"{exact['peak_mib']:.0f}", f"{own['peak_mib']:.0f}"
+                rows.append([f"`{name}`", f"`{option}`", *times, *peaks, f"{own['distance']:.1e}"])
+    return as_markdown(rows)
+
+
 def tables(card: Results, cpu: Results) -> dict[str, str]:
     def across(key: str, form: str, methods: Any = tuple(LABELS)) -> dict[str, Any]:
         return {LABELS[method]: figure_of(method, key, form) for method in methods}
@@ -87,7 +105,8 @@ def tables(card: Results, cpu: Results) -> dict[str, str]:
     return {
         "time": table(card, across("ms", "{:.1f}") | ratios),
         "start": table(card, starts),
-        "memory": table(card, across("peak_mib", "{:.0f}")),
+        "memory": table(card | read_results("memory-*.json"), across("peak_mib", "{:.0f}")),
+        "lossy": lossy_table(card | read_results("lossy-*.json")),
         "distance": table(card, across("distance", "{:.2e}", COLOURS)),
         "training": beside_eager(training, "diffusers"),
         "switching": beside_eager(switching, "PEFT"),
