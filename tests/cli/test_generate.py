@@ -10,8 +10,6 @@ import surestep
 from surestep.cli import loading
 from surestep.files import open_picture
 
-pytestmark = pytest.mark.usefixtures("uncompiled")
-
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):

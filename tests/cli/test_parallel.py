@@ -16,7 +16,6 @@ from PIL import Image
 from surestep import SurestepError
 from surestep.parallel import share_out
 
-pytestmark = pytest.mark.usefixtures("uncompiled")
 TEXT = "--prompt cat --steps 3 --size"
 # Odd numbers of samples, tokens and chunks.
 JOBS = {
@@ -52,7 +51,6 @@ def note(name, x):
 
 loading.load = load
 sampling.write = lambda pipe, results, path: np.save(path, np.array(results))
-torch.compiler.set_stance("force_eager")
 works = {}
 for name, port, words in json.load(open("commands.json")):
     os.environ["MASTER_PORT"], sys.argv[1:], work = str(port), words, works.setdefault(name, {})

@@ -13,7 +13,6 @@ from tiny_generations import latents_of
 import surestep
 from surestep.ops.selfcheck import distance
 
-pytestmark = pytest.mark.usefixtures("uncompiled")
 # With -1 it runs whole at steps 0, 3, 6 and so on.
 LITE = diffusers.TaylorSeerCacheConfig(
     cache_interval=3, disable_cache_before_step=-1, taylor_factors_dtype=torch.float32, use_lite_mode=True
