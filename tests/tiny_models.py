@@ -10,7 +10,7 @@ import torch
 from seeding import noise, seeded, vary_gammas
 
 import surestep
-from surestep.ops.selfcheck import distance
+from surestep.ops.distance import distance
 from surestep.runtime.arguments import map_tensors, tensors_in
 
 WIDTHS = (32, 64)

@@ -6,11 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from diffusers.models.autoencoders.vae import DecoderOutput
 from tiny_models import CAUSAL_VAES, Twins, noise
 
 import surestep
 from surestep import ops
-from surestep.ops.selfcheck import distance
+from surestep.blocks.causal import cogvideox
+from surestep.ops.distance import distance
 
 DECODERS = ["cogvideox-vae-decode", "wan-vae-decode"]
 SMALL = (1, 4, 4)
@@ -164,3 +166,27 @@ def test_low_memory_wins_in_either_order(name, order):
 def test_a_bare_half_is_left_alone_since_its_caller_holds_the_cache():
     decoder = surestep.accelerate(Twins("wan-vae-decode").plain.decoder, strict=True)
     assert "forward" not in vars(decoder) and "left as it was" in str(surestep.report(decoder))
+
+
+@pytest.mark.parametrize("goes_back", [False, True])
+def test_cogvideox_reuses_its_caches_unless_other_code_may_read_them_again(goes_back, device, monkeypatch):
+    twins, addresses, convolve = Twins("cogvideox-vae-decode", device), [], cogvideox._convolve
+
+    def branch(vae, z, return_dict=True):
+        cache = vae.decoder(z[:, :, :1])[1]
+        return DecoderOutput(
+            torch.cat([vae.decoder(sign * z[:, :, 1:3], conv_cache=cache)[0] for sign in (1, -1)])
+        )
+
+    def record(call, causal, inlet, earlier, *added):
+        out, kept = convolve(call, causal, inlet, earlier, *added)
+        addresses.extend([] if earlier is None else [kept.data_ptr() == earlier.data_ptr()])
+        return out, kept
+
+    if goes_back:
+        monkeypatch.setattr(twins.case.kind, "_decode", branch)
+    latents = noise(1, 4, 7, 2, 3)
+    twins.case.run(twins.fast, z=latents)  # The probes are done.
+    monkeypatch.setattr(cogvideox, "_convolve", record)
+    assert distance(*(twins.case.run(model, z=latents) for model in (twins.fast, twins.plain))) < 1e-5
+    assert set(addresses) == {not goes_back}

@@ -7,7 +7,7 @@ import torch
 from tiny_models import CASES, Twins, noise
 
 import surestep
-from surestep.ops.selfcheck import distance
+from surestep.ops.distance import distance
 
 ODD, SMALLEST = (1, 7, 9), (3, 4, 4)
 

@@ -8,7 +8,7 @@ from tiny_models import noise
 
 import surestep
 from surestep.bench.pipelines import CIFAR_MODEL
-from surestep.ops.selfcheck import distance
+from surestep.ops.distance import distance
 
 
 def test_sampling_is_as_close_to_the_truth_as_eager(device):

@@ -16,7 +16,7 @@ import surestep
 from onediffx import compile_pipe
 from surestep import ops
 from surestep.blocks.packing import packed
-from surestep.ops.selfcheck import distance
+from surestep.ops.distance import distance
 from surestep.runtime.arguments import map_tensors
 
 FAMILIES = ["flux", "sd3.5", "wan-from-image", "cogvideox-5b"]

@@ -15,7 +15,7 @@ from surestep.bench.switching import SwitchingSubject
 from surestep.bench.tables import describe_workload
 from surestep.bench.worker import Worker
 from surestep.bench.workloads import build_call
-from surestep.ops.selfcheck import distance
+from surestep.ops.distance import distance
 
 
 @pytest.mark.parametrize("is_bulky", [False, True])

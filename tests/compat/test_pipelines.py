@@ -12,7 +12,7 @@ import surestep
 from onediff.infer_compiler import CompileOptions, DeployableModule, compile, oneflow_compile
 from onediff.infer_compiler.backends.nexfort import fallback_to_eager
 from onediffx import OneflowCompileOptions, compile_pipe, load_pipe, quantize_pipe, save_pipe
-from surestep.ops.selfcheck import distance
+from surestep.ops.distance import distance
 from surestep_onediff import pipelines
 
 NEXFORT = '{"mode": "max-optimize:max-autotune:low-precision:cache-all", "memory_format": "channels_last"}'

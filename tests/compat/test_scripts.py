@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import tiny_pipelines
 
-from surestep.ops.selfcheck import distance
+from surestep.ops.distance import distance
 
 
 @pytest.mark.parametrize(

@@ -63,6 +63,10 @@ def main(capability):
         ops.narrow(blank(1, 3072), blank(1, 12288))
         ops.adaptive_norm(x, ops.Norm(None, None, 1e-6), out=ops.Narrow.empty(x.shape, x))
         ops.geglu(ops.layer_norm(x, norm, norm, 1e-5, x, narrows=True)[1][0], weight, blank(256))
+    if is_hopper:
+        x = ops.Picture(blank(1, 2, 2, 640))
+        hidden = ops.group_norm(x, norm, norm, 32, 1e-5, narrows=True)
+        ops.narrow_conv(hidden, ops.narrow(blank(320, 9 * 640)), None)
     print(json.dumps(list(variants.values())))
 
 

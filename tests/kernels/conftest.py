@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from surestep.ops.selfcheck import distance
+from surestep.ops.distance import distance
 
 # Two or three roundings of the result's type.
 TOLERANCES = {torch.float16: 1e-3, torch.bfloat16: 8e-3, torch.float32: 1e-5}

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 from surestep import ops
 from surestep.ops import clips
-from surestep.ops.selfcheck import distance
+from surestep.ops.distance import distance
 
 
 @pytest.mark.parametrize("backend", ["triton", "torch"])

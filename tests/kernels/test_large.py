@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from surestep import ops
-from surestep.ops.selfcheck import distance
+from surestep.ops.distance import distance
 
 pytestmark = pytest.mark.gpu
 
@@ -28,6 +28,24 @@ def test_pictures_past_two_to_the_31_elements():
     x = draw(66, 512, 512, 128)
     assert x[:-1].numel() > 2**31
     assert distance(block(x), block(x[-1:].clone())) < 1e-3
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("frames", [None, 2])
+def test_fp8_pictures_past_two_to_the_31_elements(frames):
+    generator = torch.Generator("cuda").manual_seed(0)
+    x = torch.randn((68, 512, 512, 128), generator=generator, device="cuda", dtype=torch.float16)
+    if not ops.has_fp8_convolutions(x.device, x.dtype):
+        pytest.skip("this card has no FP8 convolutions")
+    weight, gamma = ops.narrow(x[0, :128, : 3 if frames else 9].flatten(1) / 34), x[1, 0, 0]
+
+    def last_clip(x):
+        hidden = ops.group_norm(ops.Picture(x), gamma, gamma, 32, 1e-5, frames=frames or 1, narrows=True)
+        return ops.narrow_conv(hidden, weight, gamma, x, frames=frames).values[-2:].clone()
+
+    assert x[:-2].numel() > 2**31
+    # A sample's scale follows the tiles of its moments, so the two round differently.
+    assert distance(last_clip(x), last_clip(x[-2:].clone())) < 0.05
 
 
 @pytest.mark.large

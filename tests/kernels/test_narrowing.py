@@ -1,9 +1,12 @@
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 from surestep import ops
-from surestep.ops.selfcheck import distance
+from surestep.ops import fp8
+from surestep.ops.distance import distance
 
 # Three bits of mantissa give a relative error of at most 1/16, and of 0.026 on average.
 ROUNDING = 0.035
@@ -81,3 +84,42 @@ def test_products(rows, depth, draw, dtype, launches, has_own_products):
     value, gate = expected.chunk(2, 1)
     assert distance(ops.geglu(x, weight, bias), value * F.gelu(gate)) < tolerance
     assert ("geglu" in launches) == has_own_products
+
+
+@pytest.mark.parametrize(("frames", "joined", "spike"), [(1, 0, 1), (1, 16, 3e3), (3, 0, 3e3)])
+def test_group_norm_narrows_without_saturating(frames, joined, spike, draw, launches):
+    """A spike is the worst case for the bound: it holds nearly all of its group's variance."""
+    x, (gamma, beta), time = draw(6, 9, 11, 48, mean=20), draw(2, 48), draw(6, 48)
+    x[4, 3, 5, 40] += spike
+    clips = (x.double() + time[:, None, None]).view(6 // frames, -1, 48).mT
+    expected = F.group_norm(clips, 6, gamma.double(), beta.double()).mT.reshape(x.shape)
+    first, second = (ops.Picture(part.contiguous()) for part in x.split([48 - joined, joined], 3))
+    options = {"time": time, "frames": frames, "joined": second if joined else None}
+    result = ops.group_norm(first, gamma, beta, 6, 1e-5, narrows=True, **options)
+    peaks, limits = expected.abs().reshape(6 // frames, -1).amax(1), 448 * result.scales.view(-1, frames)
+    assert (limits == limits[:, :1]).all()
+    assert (peaks < 1.001 * limits[:, 0]).all() and (limits[:, 0] < 16 * peaks).all()
+    assert distance(exactly(result), expected) < ROUNDING
+    assert launches[-2:] == ["merge_moments", "affine"]
+
+
+# Past one tile of pixels and of channels; a filter that ends within a step; nothing beside or above a pixel.
+@pytest.mark.parametrize("shape", [(4, 5, 7, 48, 336), (2, 1, 3, 16, 16), (2, 4, 1, 320, 272)])
+@pytest.mark.parametrize("frames", [None, 2])
+def test_convolutions(shape, frames, draw, dtype, launches, has_own_products):
+    *grid, depth, channels = shape
+    samples, taps = grid[0], (3, 1, 1) if frames else (1, 3, 3)
+    sizes = torch.arange(1, samples + 1, device=draw(1).device).view(-1, 1, 1, 1)
+    x = fp8.narrow_pictures(draw(*grid, depth) * sizes, frames or 1)
+    weight = ops.narrow(draw(channels, math.prod(taps) * depth, scale=(3 * depth) ** -0.5))
+    bias, residual, share = draw(channels), draw(*grid, channels), draw(samples).float() if frames else None
+    clips, filters = exactly(x).unflatten(0, (-1, frames or 1)), exactly(weight).view(channels, *taps, depth)
+    expected = (
+        F.conv3d(clips.movedim(4, 1), filters.movedim(4, 1), padding="same").movedim(1, 4).flatten(0, 1)
+    )
+    tolerance = 2e-3 if dtype == torch.float16 else 8e-3
+    assert distance(ops.narrow_conv(x, weight, None, frames=frames).values, expected) < tolerance
+    expected = (expected + bias) * (share.view(-1, 1, 1, 1) if frames else 1) + residual
+    result = ops.narrow_conv(x, weight, bias, residual, share, frames=frames)
+    assert distance(result.values, expected) < tolerance
+    assert ("narrow_conv" in launches) == has_own_products

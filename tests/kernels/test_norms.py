@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 from surestep import ops
 from surestep.ops.backend import small_pictures
-from surestep.ops.selfcheck import distance
+from surestep.ops.distance import distance
 
 
 def group_norm_in_float64(x, gamma, beta, groups, frames=1):

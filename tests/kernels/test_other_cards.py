@@ -12,7 +12,7 @@ SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227}
 EVERYWHERE = {"moments", "merge_moments", "affine", "layer_norm", "gate", "attention", "softmax"}
 EVERYWHERE |= {"phase_filters", "weave", "coarsen", "small_norm", "modulate", "modulation_sums", "unmodulate"}
 EVERYWHERE |= {"adaptive_norm", "head_norm", "pixel_norm"}
-ONLY_ON = {89: {"narrow"}, 90: {"narrow", "conv", "geglu"}}
+ONLY_ON = {89: {"narrow"}, 90: {"narrow", "narrow_conv", "conv", "geglu"}}
 
 
 @pytest.mark.parametrize("capability", SHARED_KIB)

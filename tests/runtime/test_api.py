@@ -13,7 +13,7 @@ from PIL import Image
 from tiny_models import CASES, Twins, noise, seeded
 
 import surestep
-from surestep.ops.selfcheck import distance
+from surestep.ops.distance import distance
 from surestep.runtime import pictures
 
 SIZE = {"height": 32, "width": 32}

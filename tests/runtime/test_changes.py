@@ -6,7 +6,7 @@ from diffusers.models.attention_processor import AttnProcessor2_0, IPAdapterAttn
 from tiny_models import Twins, add_lora, noise, seeded
 
 from surestep.blocks.packing import packed
-from surestep.ops.selfcheck import distance
+from surestep.ops.distance import distance
 from surestep.runtime import dispatch
 
 

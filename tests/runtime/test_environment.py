@@ -15,7 +15,7 @@ from tiny_vaes import build_vae
 import surestep
 from surestep import support
 from surestep.ops import backend
-from surestep.ops.selfcheck import distance
+from surestep.ops.distance import distance
 from surestep.runtime import probe
 from surestep.sliced import vetting
 

@@ -10,10 +10,10 @@ from tiny_loras import has_weights, peft_layout, weights_of
 from tiny_models import CASES, add_lora
 
 import surestep
-from surestep import lora
+from surestep import lora, ops
 from surestep.ops import fp8
+from surestep.ops.distance import distance
 from surestep.ops.held_weights import HeldWeight
-from surestep.ops.selfcheck import distance
 from surestep.runtime import fast_path
 
 MODELS = ["sdxl", "controlnet", "svd", "flux", "sd3.5", "wan-from-image", "cogvideox-5b"]
@@ -45,7 +45,7 @@ class Rounded:
         model, names = copy.deepcopy(self.plain), held(self.fast)
         for name, weight in model.named_parameters():
             if name in names:
-                scale = weight.float().abs().amax(1, keepdim=True) / 448
+                scale = weight.float().abs().amax(tuple(range(1, weight.dim())), keepdim=True) / 448
                 weight.copy_((weight / scale).to(torch.float8_e4m3fn).float() * scale)
         return self.case.run(model)
 
@@ -68,27 +68,70 @@ def test_without_fp8_products_only_the_weights_are_rounded(name, device):
     pair = Rounded(name, device)
     pair.agree()
     assert "widened for each product" in str(surestep.report(pair.fast))
-    assert not any("norm" in key or "embed" in key or "conv" in key for key in held(pair.fast))
+    assert not any("norm" in key or "emb" in key or "conv_" in key for key in held(pair.fast))
+    levels = {key.partition(".resnets")[0] for key in held(pair.fast) if "conv" in key}
+    assert levels == ({"down_blocks.1", "mid_block", "up_blocks.0"} if name == "svd" else set())
 
 
-@pytest.mark.parametrize("gain", [1, 300])
-@pytest.mark.parametrize("name", MODELS)
-def test_products_in_fp8_stay_near_the_exact_result(name, gain, device, monkeypatch):
+@pytest.fixture
+def product_dtype(device, monkeypatch):
+    """One in which the device multiplies in FP8."""
     if device.type == "cpu":
         monkeypatch.setattr(fast_path, "has_fp8_products", lambda *_: True)
     elif torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("this card has no FP8 products")
-    pair = Rounded(name, device, torch.float32 if device.type == "cpu" else torch.float16)
+    return torch.float32 if device.type == "cpu" else torch.float16
+
+
+@pytest.mark.parametrize(("name", "gain"), [*((name, 1) for name in MODELS), ("flux", 300), ("sd3.5", 300)])
+def test_products_in_fp8_stay_near_the_exact_result(name, gain, device, product_dtype, monkeypatch):
+    pair = Rounded(name, device, product_dtype)
     for model in (pair.plain, pair.fast):  # Far past FP8's 448 within the feed-forwards, and no more after.
         for key, weight in model.named_parameters():
-            weight *= gain if "ff.net.0.proj.weight" in key and name in ("flux", "sd3.5") else 1
-            weight /= gain if "ff.net.2.weight" in key and name in ("flux", "sd3.5") else 1
+            weight *= gain if "ff.net.0.proj.weight" in key else 1
+            weight /= gain if "ff.net.2.weight" in key else 1
     inputs, product = [], fp8.product
     monkeypatch.setattr(fp8, "product", lambda x, *rest: inputs.append(type(x)) or product(x, *rest))
     results = [pair.case.run(pair.fast) for _ in range(3)]
     assert distance(results[0], pair.case.run(pair.plain)) < 0.05
     assert distance(results[0], pair.oracle()) > 1e-4 and torch.equal(results[0], results[2])
     assert fp8.Narrow in inputs and "multiplied in FP8" in str(surestep.report(pair.fast))
+
+
+def test_a_video_unets_resnets_convolve_in_fp8_and_follow_changes(device, product_dtype, monkeypatch):
+    if not ops.has_fp8_convolutions(device, product_dtype):
+        pytest.skip("this card has no FP8 convolutions")
+    pair, calls, convolve = Rounded("svd", device, product_dtype), [], ops.narrow_conv
+    surestep.accelerate(pair.fast, fp8=True, graphs=False)
+    monkeypatch.setattr(ops, "narrow_conv", lambda *args, **kw: calls.append(None) or convolve(*args, **kw))
+    filters = sum("conv" in key for key in held(pair.fast))
+    changes = [
+        (lambda block: block.temporal_res_block.conv2.weight.mul_(-4), 0),
+        (lambda block: block.spatial_res_block.conv1.weight[:, :, 0].mul_(-3), 0),
+        (lambda block: setattr(block.spatial_res_block.conv1, "padding_mode", "circular"), 1),
+        (lambda block: block.spatial_res_block.norm2.register_forward_hook(lambda *io: -io[2]), 2),
+        (lambda block: block.temporal_res_block.conv1.register_forward_hook(lambda *io: -io[2]), 4),
+    ]
+    for change, in_16_bits in changes:
+        before = pair.oracle()
+        for model in (pair.plain, pair.fast):
+            change(model.up_blocks[0].resnets[-1])
+        calls.clear()
+        expected = pair.oracle()
+        assert distance(pair.case.run(pair.fast), expected) < 0.05 < distance(before, expected)
+        assert len(calls) == filters - in_16_bits
+
+
+def test_a_video_unets_filters_come_back_whole(device, tmp_path):
+    pair = Rounded("svd", device)
+    pair.case.run(surestep.accelerate(pair.fast))  # Its filters are now channels-last.
+    surestep.accelerate(pair.fast, fp8=True, strict=True)
+    pair.agree()
+    pair.fast.save_pretrained(tmp_path)
+    pair.agree()
+    for model in (pair.case.kind.from_pretrained(tmp_path).to(device), surestep.restore(pair.fast)):
+        assert all(map(torch.equal, model.parameters(), pair.plain.parameters()))
+    assert all(weight.is_contiguous() for weight in pair.fast.parameters())
 
 
 def large_weights(model):
@@ -204,8 +247,9 @@ def test_hooks_gradients_and_group_offloading(device):
 def test_ignored_layers_and_models_with_nothing_to_hold():
     model = surestep.accelerate(CASES["flux"].build(), fp8=True, ignore="transformer_blocks")
     assert held(model) and all(name.startswith("single_") for name in held(model))
-    with pytest.warns(UserWarning, match="fp8 has no effect"):
-        surestep.accelerate(CASES["ddpm"].build(), fp8=True)
+    for name in ("ddpm", "video-vae-decode"):
+        with pytest.warns(UserWarning, match="fp8 has no effect"):
+            surestep.accelerate(CASES[name].build(), fp8=True)
 
 
 def test_a_weight_that_is_not_finite_is_named(device):

@@ -9,7 +9,7 @@ from tiny_models import noise
 import surestep
 from surestep.bench.pipelines import build_pipeline
 from surestep.bench.workloads import build_call
-from surestep.ops.selfcheck import distance
+from surestep.ops.distance import distance
 
 pytestmark = [pytest.mark.gpu, pytest.mark.large, pytest.mark.filterwarnings("ignore:.*rerun in slices")]
 GIB, ROOMY = 2**30, 60

@@ -7,7 +7,7 @@ from tiny_models import CASES, WITH_GRAPHS, Twins, noise
 
 import surestep
 from surestep import ops
-from surestep.ops.selfcheck import distance
+from surestep.ops.distance import distance
 from surestep.runtime.attachment import engine_of
 from surestep.runtime.graphs import MOST_GRAPHS
 

@@ -17,7 +17,7 @@ from tiny_models import CASES, Twins, noise
 
 import surestep
 from surestep.blocks.packing import packed
-from surestep.ops.selfcheck import distance
+from surestep.ops.distance import distance
 
 
 @pytest.fixture

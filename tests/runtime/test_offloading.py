@@ -6,7 +6,7 @@ import torch
 from tiny_models import CASES, text_inputs
 
 import surestep
-from surestep.ops.selfcheck import distance
+from surestep.ops.distance import distance
 from surestep.runtime.arguments import map_tensors
 
 CPU = torch.device("cpu")

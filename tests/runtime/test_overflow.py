@@ -9,7 +9,7 @@ import torch
 from tiny_models import Twins, noise
 
 import surestep
-from surestep.ops.selfcheck import distance
+from surestep.ops.distance import distance
 
 # A layer that feeds the residual stream, which then leaves fp16's range.
 FEEDERS = {

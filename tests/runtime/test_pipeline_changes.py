@@ -9,7 +9,7 @@ from PIL import Image
 from tiny_models import noise, seeded
 
 import surestep
-from surestep.ops.selfcheck import distance
+from surestep.ops.distance import distance
 
 PICTURE = Image.radial_gradient("L").convert("RGB").resize((32, 32))
 

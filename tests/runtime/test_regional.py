@@ -14,7 +14,7 @@ from tiny_models import CASES, flux_inputs, noise, seeded
 from torch import nn
 
 import surestep
-from surestep.ops.selfcheck import distance
+from surestep.ops.distance import distance
 from surestep.runtime import compiled_path
 
 

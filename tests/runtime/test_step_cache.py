@@ -13,7 +13,7 @@ from PIL import Image
 from tiny_models import CASES, TEXT_UNET, add_lora, noise, seeded, text_inputs
 
 import surestep
-from surestep.ops.selfcheck import distance
+from surestep.ops.distance import distance
 from surestep.runtime import step_cache
 from surestep.runtime.attachment import engine_of
 

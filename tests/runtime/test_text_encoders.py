@@ -6,7 +6,7 @@ import tiny_pipelines
 import torch
 
 import surestep
-from surestep.ops.selfcheck import distance
+from surestep.ops.distance import distance
 from surestep.runtime.arguments import tensors_in
 from surestep.runtime.graphs import MOST_GRAPHS
 

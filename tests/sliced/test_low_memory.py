@@ -11,7 +11,7 @@ from tiny_models import CASES, noise
 from tiny_vaes import VAES, build_vae
 
 import surestep
-from surestep.ops.selfcheck import distance
+from surestep.ops.distance import distance
 from surestep.sliced import families, layer
 from surestep.sliced.inlets import ClipNorm
 from surestep.sliced.stages import convolve

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from tiny_models import noise
 from tiny_vaes import build_vae
 
-from surestep.ops.selfcheck import distance
+from surestep.ops.distance import distance
 from surestep.train.config.settings import LossSettings, TrainerSettings
 from surestep.train.data.loading import Batch
 from surestep.train.learner import Learner

@@ -13,7 +13,7 @@ import torch
 from tiny_pipelines import draw
 
 import surestep
-from surestep.ops.selfcheck import distance
+from surestep.ops.distance import distance
 
 COMPILE_AHEAD = Path(__file__).parents[1] / "kernels" / "compile_ahead.py"
 

@@ -18,7 +18,7 @@ from surestep.bench.models import usual_dtype
 from surestep.bench.pipelines import build_pipeline
 from surestep.bench.text import build_encoder
 from surestep.bench.workloads import Job, build_call
-from surestep.ops.selfcheck import distance
+from surestep.ops.distance import distance
 
 _FEWEST_REPEATS, _LEAST_SECONDS = 5, 1.0
 _PROFILE_ROWS = 25

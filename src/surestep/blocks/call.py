@@ -65,6 +65,8 @@ class Call:
     vouched: Collection[nn.Module] = ()
     # Whether weights that are held in FP8 are also multiplied in it.
     narrows: bool = False
+    # Whether a cache of frames is never read again by the code that handed it to a block.
+    owns_caches: bool = False
     # Set by a rewrite that ran code which may wait for the card.
     why_no_graph: str | None = None
     _derived: dict[tuple[str, int], tuple[weakref.ref[Tensor], int, Any]] = field(default_factory=dict)
@@ -84,7 +86,7 @@ class Call:
         parameters = layer._parameters
         weight: Any = parameters.get("weight")
         if type(weight) is HeldWeight:
-            weight = weight.stored.narrow if self.takes_fp8(layer) else weight.stored.narrow.widen()
+            weight = weight.stored.narrow if self.takes_fp8(layer) else weight.stored.rounded()
         return (weight, parameters["bias"]) if weight is not None and "bias" in parameters else None
 
     def takes_fp8(self, *layers: Any) -> bool:

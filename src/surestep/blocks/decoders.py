@@ -68,7 +68,7 @@ def _over_picture(call: Call, block: Any, x: Picture) -> Stage:
 
 def _over_frames(call: Call, block: Any, x: Picture, image_only_indicator: Tensor) -> Stage:
     channels, frames = x.values.shape[3], image_only_indicator.shape[-1]
-    first = Stage(lambda band: resnet.start_frames(block, band, frames), channels, reach=0)
+    first = Stage(lambda band: resnet.start_frames(call, block, band, frames), channels, reach=0)
     moments = bands.measure(first, x, call.slice_elements)
     return Stage(
         lambda band: resnet.over_frames(call, block, band, None, image_only_indicator, moments), channels, 0

@@ -7,7 +7,14 @@ from torch import Tensor, nn
 from surestep import ops
 from surestep.blocks import lora
 from surestep.blocks.call import Call, Rewrite, Weights
-from surestep.ops import Picture
+from surestep.ops import Picture, fp8
+from surestep.ops.held_weights import HeldWeight
+
+# The size, padding, stride and dilation of each kind of convolution in a resnet.
+_RESNET_FILTERS: dict[type, Any] = {
+    nn.Conv2d: ((3, 3), (1, 1), (1, 1), (1, 1)),
+    nn.Conv3d: ((3, 1, 1), (1, 0, 0), (1, 1, 1), (1, 1, 1)),
+}
 
 
 def linear(call: Call, layer: Any, x: Tensor) -> Tensor:
@@ -44,18 +51,47 @@ def pointwise_weights(call: Call, layer: Any) -> Weights | None:
     return call.weights(layer, nn.Linear)
 
 
-def conv(call: Call, layer: Any, x: Tensor, residual: Tensor | None = None) -> Picture:
+def conv(call: Call, layer: Any, x: Any, residual: Tensor | None = None) -> Picture:
     """`layer(x) + residual`."""
+    if type(x) is ops.Narrow:
+        return ops.narrow_conv(x, layer.weight.stored.narrow, layer.bias, residual)
     if weights := conv_weights(call, layer):
         return ops.conv(x, *weights, layer.stride, layer.padding, residual)
     return ops.finish(_call_on_picture(layer, x), None, residual)
 
 
-def conv_apart(call: Call, layer: Any, x: Tensor) -> tuple[Picture, Tensor | None]:
+def conv_apart(call: Call, layer: Any, x: Any) -> tuple[Picture, Tensor | None]:
     """The convolution, which is our own to overwrite, and the bias still to add."""
-    if not ops.bias_is_free(x) and (weights := conv_weights(call, layer)):
+    if type(x) is not ops.Narrow and not ops.bias_is_free(x) and (weights := conv_weights(call, layer)):
         return ops.conv(x, weights[0], None, layer.stride, layer.padding), weights[1]
     return conv(call, layer, x), None
+
+
+def conv_over_frames(layer: Any, x: Any, bias: Tensor | None, frames: int, *added: Tensor) -> Picture:
+    """As `ops.conv_over_frames`, for a plain layer with a resnet's filter."""
+    if type(x) is ops.Narrow:
+        return ops.narrow_conv(x, layer.weight.stored.narrow, bias, *added, frames=frames)
+    weight = layer.weight
+    weight = weight.stored.rounded() if type(weight) is HeldWeight else weight
+    return ops.conv_over_frames(x, weight, bias, frames, *added)
+
+
+def has_resnet_filter(layer: Any) -> bool:
+    if type(layer) not in _RESNET_FILTERS or (layer.groups, layer.padding_mode) != (1, "zeros"):
+        return False
+    return (layer.kernel_size, layer.padding, layer.stride, layer.dilation) == _RESNET_FILTERS[type(layer)]
+
+
+def convolves_in_fp8(call: Call, layer: Any) -> bool:
+    """Whether `conv` or `conv_over_frames` may be handed its `x` in FP8."""
+    return (
+        call.narrows
+        and layer not in call.foreign
+        and has_resnet_filter(layer)
+        and type(weight := layer.weight) is HeldWeight
+        and not any(side % fp8.ALIGNMENT for side in weight.shape[:2])
+        and ops.has_fp8_convolutions(weight.device, weight.dtype)
+    )
 
 
 def conv_weights(call: Call, layer: Any, size: int | None = None) -> Weights | None:
@@ -87,14 +123,26 @@ def group_norm(
     time: Tensor | None = None,
     overwrite: bool = False,
     joined: Picture | None = None,
-) -> Tensor:
-    """`activation(norm(x + bias + time))`. Only a plain norm takes `joined`, as `ops.group_norm` does."""
+    reader: nn.Module | None = None,
+) -> Any:
+    """`activation(norm(x + bias + time))`, in FP8 where that suits the convolution that is its `reader`.
+
+    Only a plain norm takes `joined`, as `ops.group_norm` does.
+    """
     fused = False
     if weights := affine_weights(call, norm, nn.GroupNorm):
         fused = activation is not None and call.owns(activation, nn.SiLU)
         settings = (*weights, norm.num_groups, norm.eps)
+        narrows = fused and convolves_in_fp8(call, reader)
         out = ops.group_norm(
-            x, *settings, bias=bias, time=time, silu=fused, overwrite=overwrite, joined=joined
+            x,
+            *settings,
+            bias=bias,
+            time=time,
+            silu=fused,
+            overwrite=overwrite,
+            joined=joined,
+            narrows=narrows,
         )
     else:
         channels, bias = x.values.shape[3], ops.add_biases(bias, time)

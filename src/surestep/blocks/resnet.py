@@ -76,7 +76,7 @@ def start_picture(
     call: Call, block: Any, x: Picture, joined: Picture | None = None
 ) -> tuple[Picture, Tensor | None]:
     """The first convolution's output, and the bias still to add."""
-    hidden = layers.group_norm(call, block.norm1, x, block.nonlinearity, joined=joined)
+    hidden = layers.group_norm(call, block.norm1, x, block.nonlinearity, joined=joined, reader=block.conv1)
     return layers.conv_apart(call, block.conv1, hidden)
 
 
@@ -93,7 +93,9 @@ def over_picture(
     if inner_moments is not None:
         inner = Picture(inner.values, inner_moments)
     time = _project_time(call, block, temb)
-    hidden = layers.group_norm(call, block.norm2, inner, block.nonlinearity, bias, time, overwrite=True)
+    hidden = layers.group_norm(
+        call, block.norm2, inner, block.nonlinearity, bias, time, overwrite=True, reader=block.conv2
+    )
     del inner
     shortcut, projection = x.values, block.conv_shortcut
     if joined is not None:
@@ -104,10 +106,11 @@ def over_picture(
     return out if block.output_scale_factor == 1 else Picture(out.values.div_(block.output_scale_factor))
 
 
-def start_frames(block: Any, x: Picture, frames: int) -> Picture:
+def start_frames(call: Call, block: Any, x: Picture, frames: int) -> Picture:
     """The first convolution over frames, without its bias."""
     temporal = block.temporal_res_block
-    return ops.conv_over_frames(_normalise(temporal.norm1, x, frames), temporal.conv1.weight, None, frames)
+    hidden = _normalise(call, temporal.norm1, temporal.conv1, x, frames)
+    return layers.conv_over_frames(temporal.conv1, hidden, None, frames)
 
 
 def over_frames(
@@ -120,19 +123,23 @@ def over_frames(
 ) -> Picture:
     """Where `x` is a band, `inner_moments` are those of `start_frames` on the whole picture."""
     temporal, frames = block.temporal_res_block, image_only_indicator.shape[-1]
-    inner = start_frames(block, x, frames)
+    inner = start_frames(call, block, x, frames)
     if inner_moments is not None:
         inner = Picture(inner.values, inner_moments)
     time = _project_time(call, temporal, temb)
-    hidden = _normalise(temporal.norm2, inner, frames, bias=temporal.conv1.bias, time=time, overwrite=True)
+    last, bias = temporal.conv2, temporal.conv1.bias
+    hidden = _normalise(call, temporal.norm2, last, inner, frames, bias=bias, time=time, overwrite=True)
+    del inner
     # Blending x with x + h is x + share × h.
     share = temporal_share(block.time_mixer, image_only_indicator)
-    return ops.conv_over_frames(hidden, temporal.conv2.weight, temporal.conv2.bias, frames, x.values, share)
+    return layers.conv_over_frames(last, hidden, last.bias, frames, x.values, share)
 
 
-def _normalise(norm: Any, x: Picture, frames: int, **options: Any) -> Tensor:
+def _normalise(call: Call, norm: Any, reader: nn.Module, x: Picture, frames: int, **options: Any) -> Any:
     settings = (norm.weight, norm.bias, norm.num_groups, norm.eps)
-    return ops.group_norm(x, *settings, frames=frames, silu=True, **options)
+    return ops.group_norm(
+        x, *settings, frames=frames, silu=True, narrows=layers.convolves_in_fp8(call, reader), **options
+    )
 
 
 def _project_time(call: Call, block: Any, temb: Any) -> Tensor | None:
@@ -174,14 +181,9 @@ def _require_usual_temporal(call: Call, pair: Any) -> None:
     if (
         kinds != usual
         or block.conv_shortcut is not None
-        or not all(map(_slides_over_frames, (block.conv1, block.conv2)))
+        or not all(map(layers.has_resnet_filter, (block.conv1, block.conv2)))
     ):
         raise NotUnderstoodError("has unusual layers over frames")
-
-
-def _slides_over_frames(conv: nn.Conv3d) -> bool:
-    settings = (conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.groups, conv.padding_mode)
-    return settings == ((3, 1, 1), (1, 1, 1), (1, 0, 0), (1, 1, 1), 1, "zeros")
 
 
 def _resnet_specimen(block: Any) -> Specimen:

@@ -3,8 +3,9 @@
 import triton.language as tl
 from torch import Tensor
 
-from surestep.kernels.launch import Kernel, await_inputs, ceil_div
+from surestep.kernels.launch import Kernel, await_inputs, ceil_div, next_power_of_two
 from surestep.kernels.moments import MOMENT_PADDING
+from surestep.kernels.narrowing import scale_for
 
 _ROWS, _CHANNELS = 64, 64
 
@@ -18,6 +19,7 @@ def merge_moments_kernel(
     gamma: tl.tensor,
     beta: tl.tensor,
     affine: tl.tensor,
+    peaks: tl.tensor,
     x_tiles: tl.int32,
     joined_tiles: tl.int32,
     x_channels: tl.int32,
@@ -27,6 +29,7 @@ def merge_moments_kernel(
     channels: tl.int32,
     groups: tl.int32,
     eps: float,
+    BOUNDS: tl.constexpr,
     BLOCK: tl.constexpr,
     PADDING: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -41,6 +44,8 @@ def merge_moments_kernel(
     count = tl.zeros((BLOCK,), tl.float32)
     mean = tl.zeros((BLOCK,), tl.float32)
     squares = tl.zeros((BLOCK,), tl.float32)
+    highest = tl.full((BLOCK,), -float("inf"), tl.float32)
+    lowest = tl.full((BLOCK,), float("inf"), tl.float32)
     for start in range(0, frames * tl.maximum(x_tiles, joined_tiles) * width, BLOCK):
         pair = start + tl.arange(0, BLOCK)
         tile, channel = pair // width, first_channel + pair % width
@@ -57,6 +62,10 @@ def merge_moments_kernel(
         sample = first_sample + tile // tiles
         part_mean += tl.load(bias + channel, live & (has_bias > 0), 0.0).to(tl.float32)
         part_mean += tl.load(time + sample * time_stride + channel, live & has_time, 0.0).to(tl.float32)
+        if BOUNDS:  # No value is further from its tile's mean than the root of all their squares.
+            reach = tl.sqrt(part_squares)
+            highest = tl.where(live, tl.maximum(highest, part_mean + reach), highest)
+            lowest = tl.where(live, tl.minimum(lowest, part_mean - reach), lowest)
         share = part_count / tl.maximum(count + part_count, 1.0)
         gap = part_mean - mean
         squares += part_squares + gap * (count * share) * gap
@@ -67,6 +76,8 @@ def merge_moments_kernel(
     variance = tl.sum(squares + count * (mean - group_mean) * (mean - group_mean)) / total
     inverse_deviation = tl.rsqrt(variance + eps)
 
+    furthest = tl.max(tl.maximum(highest - group_mean, group_mean - lowest))
+    peak = tl.zeros((BLOCK,), tl.float32)
     for start in range(0, frames * width, BLOCK):
         pair = start + tl.arange(0, BLOCK)
         sample, channel = first_sample + pair // width, first_channel + pair % width
@@ -74,9 +85,14 @@ def merge_moments_kernel(
         scale = tl.load(gamma + channel).to(tl.float32) * inverse_deviation
         added = tl.load(bias + channel, live & (has_bias > 0), 0.0).to(tl.float32)
         added += tl.load(time + sample * time_stride + channel, live & has_time, 0.0).to(tl.float32)
-        shift = tl.load(beta + channel).to(tl.float32) + (added - group_mean) * scale
+        offset = tl.load(beta + channel).to(tl.float32)
+        shift = offset + (added - group_mean) * scale
         tl.store(affine + sample * 2 * channels + channel, scale, live)
         tl.store(affine + (sample * 2 + 1) * channels + channel, shift, live)
+        peak = tl.maximum(peak, tl.abs(scale) * furthest + tl.abs(offset))
+    if BOUNDS:
+        for frame in range(frames):
+            tl.store(peaks + (first_sample + frame) * groups + tl.program_id(0) % groups, tl.max(peak))
 
 
 @Kernel
@@ -85,11 +101,15 @@ def affine_kernel(
     joined: tl.tensor,
     affine: tl.tensor,
     out: tl.tensor,
+    peaks: tl.tensor,
+    out_scales: tl.tensor,
     rows: tl.int32,
     silu: tl.int32,
+    groups: tl.int32,
     x_channels: int,
     channels: int,
     JOINS: tl.constexpr,
+    PEAKS: tl.constexpr,
     ROWS: tl.constexpr,
     CHANNELS: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -112,6 +132,11 @@ def affine_kernel(
     value = value.to(tl.float32) * scale + shift
     if silu:
         value = value / (1.0 + tl.exp(-value))
+    if PEAKS:  # SiLU makes nothing larger.
+        group = tl.arange(0, PEAKS)
+        out_scale = scale_for(tl.max(tl.load(peaks + sample * groups + group, group < groups, 0.0)))
+        tl.store(out_scales + sample, out_scale, tl.program_id(0) % (tiles * channel_blocks) == 0)
+        value *= 1.0 / out_scale
     tl.store(out + position * channels + channel, value, live)
 
 
@@ -125,10 +150,12 @@ def merge_moments(
     bias: Tensor | None,
     time: Tensor | None,
     frames: int,
+    peaks: Tensor | None = None,
 ) -> Tensor:
     """The scale and shift, [samples, 2, channels], that normalise `x + bias + time` when applied to `x`.
 
     A norm spans a group and a run of `frames` samples. Channels that `moments` lack come from the others.
+    `peaks`, [samples, groups], receive a bound on the magnitudes of the norm's result.
     """
     samples, channels = len(moments), len(gamma)
     affine = moments.new_empty((samples, 2, channels))
@@ -138,7 +165,7 @@ def merge_moments(
     merge_moments_kernel(
         moments.device,
         samples // frames * groups,
-        (moments, joined_moments, *added, gamma, beta, affine),
+        (moments, joined_moments, *added, gamma, beta, affine, affine if peaks is None else peaks),
         (
             moments.shape[1],
             joined_moments.shape[1],
@@ -149,20 +176,31 @@ def merge_moments(
             channels,
             groups,
         ),
-        (eps, 512, MOMENT_PADDING),
+        (eps, peaks is not None, 512, MOMENT_PADDING),
     )
     return affine
 
 
-def apply_affine(x: Tensor, joined: Tensor, affine: Tensor, silu: bool, out: Tensor) -> Tensor:
-    """Those of `out`'s channels that `x` lacks come from `joined`. `out` may be `x`."""
+def apply_affine(
+    x: Tensor,
+    joined: Tensor,
+    affine: Tensor,
+    peaks: Tensor | None,
+    silu: bool,
+    out: Tensor,
+    out_scales: Tensor | None = None,
+) -> None:
+    """Those of `out`'s channels that `x` lacks come from `joined`. `out` may be `x`.
+
+    With `peaks`, it is in FP8 and has a scale for each sample.
+    """
+    groups = 0 if peaks is None else peaks.shape[1]
     samples, height, width, channels = out.shape
     rows, x_channels = height * width, x.shape[3]
     affine_kernel(
         x.device,
         samples * ceil_div(rows, _ROWS) * ceil_div(channels, _CHANNELS),
-        (x, joined, affine, out),
-        (rows, int(silu)),
-        (x_channels, channels, x_channels < channels, _ROWS, _CHANNELS),
+        (x, joined, affine, out, *((affine, affine) if peaks is None else (peaks, out_scales))),
+        (rows, int(silu), groups),
+        (x_channels, channels, x_channels < channels, groups and next_power_of_two(groups), _ROWS, _CHANNELS),
     )
-    return out

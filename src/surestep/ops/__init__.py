@@ -11,6 +11,7 @@ from surestep.ops.fp8 import Narrow, narrow
 from surestep.ops.gating import gate, geglu
 from surestep.ops.modulation import modulate, modulation_gradients, unmodulate
 from surestep.ops.moments import group_statistics, take_moments
+from surestep.ops.narrow_pictures import has_fp8_convolutions, narrow_conv
 from surestep.ops.norms import Picture, add_biases, add_terms, finish, group_affine, group_norm, layer_norm
 from surestep.ops.products import add_linear, joined_linear, linear, linear_gelu, linear_into
 from surestep.ops.tokens import Norm, Rotation, adaptive_norm, gated_sum, head_norm
@@ -37,6 +38,7 @@ __all__ = [
     "group_affine",
     "group_norm",
     "group_statistics",
+    "has_fp8_convolutions",
     "head_norm",
     "joined_linear",
     "layer_norm",
@@ -46,6 +48,7 @@ __all__ = [
     "modulate",
     "modulation_gradients",
     "narrow",
+    "narrow_conv",
     "pixel_norm",
     "take_moments",
     "unmodulate",

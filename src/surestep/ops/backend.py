@@ -17,7 +17,7 @@ from surestep.errors import SurestepError
 from surestep.versions import release_of
 
 HALVES = (torch.float16, torch.bfloat16)
-_DTYPES = (*HALVES, torch.float32)
+DTYPES = (*HALVES, torch.float32)
 _OLDEST_TRITON = (3, 6)
 _allows_fp16_sums = getattr(torch._C, "_get_cublas_allow_fp16_accumulation", lambda: False)  # from torch 2.7
 
@@ -65,7 +65,7 @@ def give_up_kernels(device: torch.device, reason: str) -> None:
 def kernels_for(x: Tensor, *others: Tensor | None) -> Any:
     """The `surestep.kernels` package if it can serve these tensors, else `None`."""
     dtype, index = x.dtype, x.get_device()
-    if dtype not in _DTYPES or _why_no_kernels(x.device, forced_backend()) or not x.numel():
+    if dtype not in DTYPES or _why_no_kernels(x.device, forced_backend()) or not x.numel():
         return None
     for other in others:
         if other is not None and (other.dtype is not dtype or other.get_device() != index):

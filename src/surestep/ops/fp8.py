@@ -1,6 +1,7 @@
 """Tensors in FP8 with a scale for each row, and their products."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from surestep.errors import one_line
 from surestep.ops.backend import HALVES, kernels_for, require, why_no_kernels
+from surestep.ops.distance import distance
 
 FORMAT, _LARGEST = torch.float8_e4m3fn, 448.0
 ALIGNMENT = 16
@@ -82,6 +84,13 @@ def narrow_into(out: Narrow, x: Tensor) -> Narrow:
     return out
 
 
+def narrow_pictures(x: Tensor, frames: int) -> Narrow:
+    """With one scale for each run of `frames` samples."""
+    clips = x.reshape(len(x) // frames, -1)
+    out = narrow_into(Narrow.empty(clips.shape, x), clips)
+    return Narrow(out.values.view(x.shape), out.scales.repeat_interleave(frames).view(-1, 1, 1), x.dtype)
+
+
 def product(x: Tensor | Narrow, weight: Narrow, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
     """`linear`. `out` is [rows, channels]."""
     rows = (x if isinstance(x, Narrow) else narrow(x)).flatten(0, len(x.shape) - 2)
@@ -114,17 +123,26 @@ def has_fp8_products(device: torch.device, dtype: torch.dtype) -> bool:
 def _has_sound_products(device: torch.device, dtype: torch.dtype) -> bool:
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
         return False
-    drawn = torch.randn((2, 48, 64), generator=torch.Generator().manual_seed(0), device="cpu")
-    x, weight = drawn.to(device, dtype)
+
+    def multiply(drawn: Tensor) -> tuple[Tensor, Tensor]:
+        x, weight, bias = drawn[:1216].view(19, 64), drawn[-3072:].view(48, 64), drawn[:48]
+        expected = F.linear(x, weight, bias)
+        x, weight, bias = (tensor.to(device, dtype) for tensor in (x, weight, bias))
+        return product(x, narrow(weight), bias), expected
+
+    return is_sound("products", multiply)
+
+
+def is_sound(name: str, trial: Callable[[Tensor], tuple[Tensor, Tensor]]) -> bool:
+    """From random numbers, `trial` makes a result in FP8 and an exact one. Warns if they differ."""
+    drawn = torch.randn(8192, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
     try:
-        result = product(x[:19], narrow(weight), weight[:, 0].contiguous()).float().cpu()
-        expected = F.linear(drawn[0, :19], drawn[1], drawn[1, :, 0])
-        apart = ((result - expected).norm() / expected.norm()).item()
+        apart = distance(*trial(drawn))
         fault = None if apart < 0.08 else f"are off by {apart:.1e}"  # Twice what the rounding gives.
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
         fault = f"failed with {one_line(error)}"
     if fault:
-        warnings.warn(f"surestep computes in 16 bits, since FP8 products {fault}", stacklevel=1)
+        warnings.warn(f"surestep computes in 16 bits, since FP8 {name} {fault}", stacklevel=1)
     return fault is None

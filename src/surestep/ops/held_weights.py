@@ -1,7 +1,8 @@
 """A weight that its device holds only in FP8, while its exact values wait in the host's memory.
 
 To everything else it is the tensor that it was. A read gives the exact values, and a write changes them and
-their FP8 form, so no way of changing a weight goes unseen. Only matrix products take the rounded values.
+their FP8 form, so no way of changing a weight goes unseen. Only products take the rounded values.
+A convolution's FP8 form has a row for each filter, with the channels last.
 """
 
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from surestep.ops import fp8
 
 aten = torch.ops.aten
-_PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
+_PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.convolution.default)
 _serials = count()
 
 
@@ -52,9 +53,13 @@ class Stored:
     def exact(self) -> Tensor:
         return self.original.to(self.device, copy=True)
 
+    def rounded(self) -> Tensor:
+        shape = self.original.movedim(1, -1).shape
+        return self.narrow.widen().view(shape).movedim(-1, 1)
+
     def _round(self, values: Tensor) -> None:
         with torch.inference_mode(False), torch.no_grad():
-            values = values.to(self.device)
+            values = values.to(self.device).movedim(1, -1).flatten(1)
             if self._narrow is None:
                 self.move_into(fp8.Narrow.empty(values.shape, values))
             fp8.narrow_into(self._narrow, values)
@@ -140,7 +145,7 @@ def _run_on_values(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if not isinstance(value, HeldWeight):
             return value
         if (stored := value.stored) not in wholes:
-            wholes[stored] = stored.narrow.widen() if func in _PRODUCTS else stored.exact()
+            wholes[stored] = stored.rounded().contiguous() if func in _PRODUCTS else stored.exact()
         plain = value._within(wholes[stored])
         owners[id(plain)] = value
         return plain

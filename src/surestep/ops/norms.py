@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from surestep.ops.backend import are_pictures_small, kernels_for, require
-from surestep.ops.fp8 import Narrow, buffers_of, narrow
+from surestep.ops.fp8 import FORMAT, Narrow, buffers_of, narrow, narrow_pictures
 from surestep.ops.moments import group_statistics, take_moments
 
 _WIDEST_LAYER_NORM = 8192
@@ -60,10 +60,12 @@ def group_norm(
     silu: bool = False,
     overwrite: bool = False,
     joined: Picture | None = None,
-) -> Tensor:
+    narrows: bool = False,
+) -> Any:
     """Normalise `x + bias + time` over each group and each run of `frames` samples, then SiLU if asked.
 
     `joined`'s channels follow those of `x`. `bias` is [channels], and `time` [1 or samples, channels].
+    With `narrows`, the result is in FP8 for `narrow_conv`.
     """
     values, others = x.values, None if joined is None else joined.values
     samples, height, width, channels = values.shape
@@ -78,17 +80,25 @@ def group_norm(
     require(time is None or time.shape in ((1, channels), (samples, channels)), "the time embedding is amiss")
     if kernels := kernels_for(values, others, gamma, beta, bias, time):
         values = values.contiguous()
-        if others is not None:
-            others, out = others.contiguous(), values.new_empty((samples, height, width, channels))
-        else:
-            others, out = values, values if overwrite else torch.empty_like(values)
+        others, shape = values if others is None else others.contiguous(), (samples, height, width, channels)
         settings = (gamma.contiguous(), beta.contiguous(), groups, eps, dense(bias), dense(time))
-        if are_pictures_small() and frames == 1 and channels // groups <= kernels.small_norm.WIDEST_GROUP:
+        out: Any = values
+        peaks = None
+        if narrows:
+            peaks = values.new_empty((samples, groups), dtype=torch.float32)
+            out = Narrow(
+                values.new_empty(shape, dtype=FORMAT), peaks.new_empty((samples, 1, 1)), values.dtype
+            )
+        elif joined is not None or not overwrite:
+            out = values.new_empty(shape)
+        is_small = are_pictures_small() and frames == 1 and not narrows
+        if is_small and channels // groups <= kernels.small_norm.WIDEST_GROUP:
             return kernels.small_norm.group_norm(values, others, *settings, silu, out)
         first = _moments_of(kernels, values, x.moments)
         second = first if joined is None else _moments_of(kernels, others, joined.moments)
-        affine = kernels.group_norm.merge_moments(first, second, *settings, frames)
-        return kernels.group_norm.apply_affine(values, others, affine, silu, out)
+        affine = kernels.group_norm.merge_moments(first, second, *settings, frames, peaks)
+        kernels.group_norm.apply_affine(values, others, affine, peaks, silu, *buffers_of(out))
+        return out
     bias = add_biases(bias, time)
     if others is not None:
         values, overwrite = torch.cat([values, others], 3), True
@@ -111,7 +121,8 @@ def group_norm(
         out = (
             F.group_norm(clips, groups, gamma, beta, eps).permute(0, 2, 3, 1).contiguous().view(values.shape)
         )
-    return F.silu(out, inplace=True) if silu else out
+    out = F.silu(out, inplace=True) if silu else out
+    return narrow_pictures(out, frames) if narrows else out
 
 
 def group_affine(

@@ -10,7 +10,8 @@ from torch import Tensor
 from surestep import ops
 from surestep.errors import one_line
 from surestep.ops.backend import small_pictures
-from surestep.ops.fp8 import has_fp8_products
+from surestep.ops.distance import distance
+from surestep.ops.fp8 import has_fp8_products, narrow_pictures
 
 # A few roundings of the type. fp32 leaves room for TF32, which cuDNN uses by default.
 TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float32: 2e-3}
@@ -25,12 +26,6 @@ class KernelCheck(NamedTuple):
     @property
     def ok(self) -> bool:
         return self.distance <= TOLERANCES[self.dtype]
-
-
-def distance(result: Tensor, reference: Tensor) -> float:
-    """‖result − reference‖ / ‖reference‖."""
-    reference = reference.cpu().double()
-    return ((result.cpu().double() - reference).norm() / reference.norm()).item()
 
 
 def _normed(picture: ops.Picture, gamma: Tensor) -> Tensor:
@@ -71,6 +66,15 @@ def _gated_in_fp8(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return ops.geglu(rows, matrix, bias)
 
 
+def _convolved_in_fp8(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """As `_gated_in_fp8`."""
+    x, weight = (tensor.round().clamp(-2, 2) for tensor in (x, weight))
+    if x.is_cuda and has_fp8_products(x.device, x.dtype) and ops.has_fp8_convolutions(x.device, x.dtype):
+        rows, filters = narrow_pictures(x, 1), ops.narrow(weight.movedim(1, 3).flatten(1))
+        return ops.narrow_conv(rows, filters, bias).values
+    return ops.conv(x, weight, bias).values
+
+
 _CLIP = (2, 3, 4, 6, 64)
 _PICTURE, _FILTER, _TOKENS = (2, 5, 7, 64), (128, 64, 3, 3), (2, 35, 64)
 _CASES: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
@@ -85,6 +89,7 @@ _CASES: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
         [_TOKENS, _TOKENS, (64,)],
     ),
     "convolution": (lambda x, w, g: _normed(ops.conv(x, w, g), g), [_PICTURE, _FILTER, (128,)]),
+    "convolution in FP8": (_convolved_in_fp8, [_PICTURE, _FILTER, (128,)]),
     "convolution over frames": (
         lambda x, w, g: _normed(ops.conv_over_frames(x, w, g, 2, x), g),
         [_PICTURE, (64, 64, 3, 1, 1), (64,)],

@@ -26,6 +26,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from surestep.runtime import arguments
+from surestep.runtime.foreign import is_from_library
 
 DENOISERS = (UNet2DModel, UNet2DConditionModel, ControlNetModel, UNetSpatioTemporalConditionModel)
 # Guarded as a whole, from `_encode` and `_decode`: their halves advance caches, so a rerun must start there.
@@ -69,6 +70,14 @@ def is_compiled(model: nn.Module) -> bool:
 def takes_graphs(model: nn.Module) -> bool:
     """A causal VAE keeps the card busy with few launches."""
     return not isinstance(model, CAUSAL_VAES)
+
+
+def reads_caches_once(model: nn.Module) -> bool:
+    """diffusers' loops over a clip's chunks do. A subclass may go back to an earlier cache."""
+    loops = (
+        getattr(type(model), name, None) for name in ("_encode", "_decode", "tiled_encode", "tiled_decode")
+    )
+    return isinstance(model, CAUSAL_VAES) and all(map(is_from_library, loops))
 
 
 def is_denoiser(model: nn.Module) -> bool:

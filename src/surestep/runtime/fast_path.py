@@ -184,6 +184,7 @@ class FastPath:
             survey.foreign, barred, trusted, strengths, fallbacks, side_stream, slice_elements, survey.vouched
         )
         call.narrows = bool(survey.held_layers) and has_fp8_products(device, sample.dtype)
+        call.owns_caches = trusted and conventions.reads_caches_once(model)
         self._ledger.multiplies_in_fp8 = call.narrows
         state = Running(call, rewrites, set())
         # Only outside inference mode do tensors count the writes to them, which `Call.recall` relies on.

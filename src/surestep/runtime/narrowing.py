@@ -5,9 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from diffusers import UNetSpatioTemporalConditionModel
+from diffusers.models.resnet import SpatioTemporalResBlock
 from torch import Tensor, nn
 
 from surestep.blocks import dit, transformer, video_transformer
+from surestep.ops.backend import DTYPES
 from surestep.ops.held_weights import HeldWeight, Stored, as_parameter
 from surestep.runtime.foreign import has_library_hook, is_plain_tensor
 from surestep.runtime.ledger import Options
@@ -19,12 +22,12 @@ _IN_A_UNET = re.compile(r"(attn1\.to_(q|k|v|qkv)|attn2\.to_q|ff(_in)?\.net\.0\.p
 _IN_A_DIT = re.compile(
     r"(attn\d?\.(to|add)_\w+(\.0)?|ff\w*\.net\.(0\.proj|2)|proj_mlp|proj_out)(\.base_layer)?"
 )
+_IN_A_VIDEO_RESNET = re.compile(r"(spatial|temporal)_res_block\.conv[12](\.base_layer)?")
 _PATTERNS: dict[type, re.Pattern[str]] = {
     **dict.fromkeys(dit.REWRITES, _IN_A_DIT),
     transformer.BasicTransformerBlock: _IN_A_UNET,
     video_transformer.TemporalBasicTransformerBlock: _IN_A_UNET,
 }
-_TYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
 def settle(model: nn.Module, options: Options) -> int:
@@ -56,16 +59,26 @@ def _moves_weights(module: nn.Module) -> bool:
 
 
 def _large_layers(model: nn.Module, ignored: tuple[str, ...]) -> Iterator[nn.Module]:
+    resnets = dict.fromkeys(_inner_resnets(model), _IN_A_VIDEO_RESNET)
     for path, block in model.named_modules():
-        if pattern := _PATTERNS.get(type(block)):
+        if pattern := _PATTERNS.get(type(block)) or resnets.get(block):
             for name, layer in block.named_modules():
-                if type(layer) is not nn.Linear or not pattern.fullmatch(name):
+                if type(layer) not in (nn.Linear, nn.Conv2d, nn.Conv3d) or not pattern.fullmatch(name):
                     continue
-                weight = layer.weight
+                weight: Any = layer.weight
                 is_ours = is_plain_tensor(weight) or isinstance(weight, HeldWeight)
-                is_usual = is_ours and weight.dtype in _TYPES and not weight.is_meta
+                is_usual = is_ours and weight.dtype in DTYPES and not weight.is_meta
                 if is_usual and not is_within(join_names(path, name), ignored):
                     yield layer
+
+
+def _inner_resnets(model: Any) -> list[nn.Module]:
+    """The outermost level is the most sensitive, and a still picture has too few pixels for our tiles."""
+    if not isinstance(model, UNetSpatioTemporalConditionModel):
+        return []
+    unet: Any = model
+    levels = (*unet.down_blocks[1:], unet.mid_block, *unet.up_blocks[:-1])
+    return [block for level in levels for block in level.modules() if type(block) is SpatioTemporalResBlock]
 
 
 def _hold(layer: Any) -> None:

@@ -7,7 +7,7 @@ import torch
 from diffusers import AutoencoderKLCogVideoX, AutoencoderKLMagvit, AutoencoderKLWan
 
 from surestep.errors import SurestepError, one_line
-from surestep.ops.selfcheck import distance
+from surestep.ops.distance import distance
 from surestep.runtime.arguments import tensors_in
 from surestep.sliced import cogvideox, magvit, wan
 from surestep.sliced.family import Family

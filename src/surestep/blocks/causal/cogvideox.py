@@ -19,12 +19,17 @@ HALVES = (source.CogVideoXEncoder3D, source.CogVideoXDecoder3D)
 Cache = dict[str, Any]
 
 
-def _convolve(causal: Any, inlet: Inlet, earlier: Tensor | None, *added: Tensor) -> tuple[ops.Clip, Tensor]:
+def _convolve(
+    call: Call, causal: Any, inlet: Inlet, earlier: Tensor | None, *added: Tensor
+) -> tuple[ops.Clip, Tensor]:
     """The result, with the bias and then a residual only if they are `added`, and the frames to keep."""
     padded = clips.with_room(inlet, 2)
     # The first frame is repeated before itself.
     padded[:, :2] = padded[:, 2:3].clone() if earlier is None else earlier.permute(0, 2, 3, 4, 1)
-    return ops.conv_over_clip(padded, causal.conv.weight, *added), from_clip(padded[:, -2:].clone())
+    last = from_clip(padded[:, -2:])
+    # The caller holds the old cache until the whole chunk is done, and all layers' caches take gigabytes.
+    kept = earlier.copy_(last) if call.owns_caches and earlier is not None else last.clone()
+    return ops.conv_over_clip(padded, causal.conv.weight, *added), kept
 
 
 def _normalised(
@@ -75,10 +80,10 @@ def _resnet(
     old, new = conv_cache or {}, {}
     x, latents = as_clip(inputs), None if zq is None else as_clip(zq)
     inlet = _normalised(block.norm1, x, call.recall("moments", inputs), latents)
-    hidden, new["conv1"] = _convolve(block.conv1, inlet, old.get("conv1"))
+    hidden, new["conv1"] = _convolve(call, block.conv1, inlet, old.get("conv1"))
     inlet = _normalised(block.norm2, *hidden, latents, block.conv1.conv.bias)
     shortcut = clips.pointwise(block.conv_shortcut, x) if is_projected else x
-    out, new["conv2"] = _convolve(block.conv2, inlet, old.get("conv2"), block.conv2.conv.bias, shortcut)
+    out, new["conv2"] = _convolve(call, block.conv2, inlet, old.get("conv2"), block.conv2.conv.bias, shortcut)
     return _hand_on(call, out), new
 
 
@@ -119,13 +124,13 @@ def _half(
 
     old, new, clip = conv_cache or {}, {}, as_clip(sample)
     inlet = clips.unchanged(clip)
-    out, new["conv_in"] = _convolve(model.conv_in, inlet, old.get("conv_in"), model.conv_in.conv.bias)
+    out, new["conv_in"] = _convolve(call, model.conv_in, inlet, old.get("conv_in"), model.conv_in.conv.bias)
     x = _hand_on(call, out)
     del out
     for name, block in levels:
         x, new[name] = block(x, temb, from_clip(clip) if decodes else None, conv_cache=old.get(name))
     inlet = _normalised(model.norm_out, as_clip(x), call.recall("moments", x), clip if decodes else None)
-    out, new["conv_out"] = _convolve(model.conv_out, inlet, old.get("conv_out"))
+    out, new["conv_out"] = _convolve(call, model.conv_out, inlet, old.get("conv_out"))
     return clips.as_output(out.values, model.conv_out.conv.bias), new
 
 
