@@ -22,7 +22,7 @@ class Tiling(NamedTuple):
     stages: int
 
 
-TILING = Tiling(128, 256, 64, 128, 8, 4)
+_TILING = Tiling(128, 256, 64, 128, 8, 4)
 
 
 @triton.jit
@@ -123,7 +123,7 @@ def conv(
     for each row of `weight`, and a share for each row of each sample.
     """
     samples, height, width, in_channels = x.shape
-    pixels, channels, tiling = samples * height * width, len(weight), TILING
+    pixels, channels, tiling = samples * height * width, len(weight), _TILING
     results = [picture.view(pixels, channels) for picture in (out if residual is None else residual, out)]
     tiles = []
     for block in (tiling.channels, tiling.more_channels):

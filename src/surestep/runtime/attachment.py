@@ -1,6 +1,5 @@
 """Find the models within a module, and attach an engine to each or take it off."""
 
-import inspect
 from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
@@ -45,30 +44,19 @@ class ModelForward(patching.Patch):
         return type(self), (self.module, patching.PICKLE_FORMAT, options)
 
 
-class GuardedMethod(patching.Patch):
+class GuardedMethod(patching.MethodPatch):
     """A causal VAE's `_encode` or `_decode`, which its engine runs in place of its forward."""
 
-    __slots__ = ("_name",)
-
-    def __init__(self, module: nn.Module, pickle_format: int, name: str) -> None:
-        super().__init__(module, pickle_format)
-        self._name = name
+    __slots__ = ()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model, engine = self.module, engine_of(self.module)
-        if engine is None or _HALVES[self._name] in engine.options.ignored or torch.compiler.is_compiling():
+        if engine is None or _HALVES[self._path] in engine.options.ignored or torch.compiler.is_compiling():
             return self._run_own(model, args, kwargs)
         return engine(model, args, kwargs | {STAND_IN: self._run_own})
 
     def _run_own(self, model: nn.Module, args: Any, kwargs: Any) -> Any:
-        return getattr(type(model), self._name)(model, *args, **kwargs)
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        return inspect.signature(getattr(type(self.module), self._name).__get__(self.module))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.module, patching.PICKLE_FORMAT, self._name)
+        return self.own_method(model)(*args, **kwargs)
 
 
 def models_in(module: nn.Module) -> dict[str, nn.Module]:

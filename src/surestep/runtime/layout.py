@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from surestep.blocks import causal
-from surestep.blocks.dit.attention import PROCESSORS, joint_layers
+from surestep.blocks.dit.attention import PROCESSORS
 from surestep.blocks.lora import is_lora
-from surestep.blocks.packing import pack, packed, unpack
+from surestep.blocks.packing import joint_layers, pack, packed, unpack
 from surestep.ops import held_weights
 from surestep.ops.held_weights import HeldWeight
 from surestep.runtime.foreign import ATTENTION, is_plain_tensor

@@ -42,6 +42,26 @@ class Patch:
         return type(self), (self.module, PICKLE_FORMAT)
 
 
+class MethodPatch(Patch):
+    """Stands in for any method, whose name is the last word of `path`."""
+
+    __slots__ = ("_path",)
+
+    def __init__(self, module: nn.Module, pickle_format: int, path: str) -> None:
+        super().__init__(module, pickle_format)
+        self._path = path
+
+    def own_method(self, module: nn.Module) -> MethodType:
+        return MethodType(getattr(type(module), self._path.rpartition(".")[2]), module)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self.own_method(self.module))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.module, PICKLE_FORMAT, self._path)
+
+
 def own_forward(module: nn.Module) -> MethodType:
     return MethodType(type(module).forward, module)
 

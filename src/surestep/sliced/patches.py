@@ -1,6 +1,5 @@
 """Put the sliced forms in the place of a VAE's own methods."""
 
-import inspect
 import warnings
 from typing import Any
 
@@ -31,12 +30,12 @@ def slice_methods(model: Any) -> None:
             raise SurestepError(f"other code has replaced this VAE's {path}")
 
 
-class SlicedMethod(patching.Patch):
-    __slots__ = ("_kind", "_path")
+class SlicedMethod(patching.MethodPatch):
+    __slots__ = ("_kind",)
 
     def __init__(self, module: nn.Module, pickle_format: int, kind: type, path: str) -> None:
-        super().__init__(module, pickle_format)
-        self._kind, self._path = kind, path
+        super().__init__(module, pickle_format, path)
+        self._kind = kind
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module, family = self.module, FAMILIES[self._kind]
@@ -48,15 +47,7 @@ class SlicedMethod(patching.Patch):
                 warnings.warn(
                     f"surestep saves no memory in {type(module).__name__}: it {error}", stacklevel=1
                 )
-        return self._own_method(*args, **kwargs)
-
-    @property
-    def _own_method(self) -> Any:
-        return getattr(type(self.module), self._path.rpartition(".")[2]).__get__(self.module)
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        return inspect.signature(self._own_method)
+        return self.own_method(module)(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.module, patching.PICKLE_FORMAT, self._kind, self._path)

@@ -20,7 +20,7 @@ from surestep import ops
 from surestep.blocks import layers, lora
 from surestep.blocks.attention import HAS_PROCESSOR
 from surestep.blocks.call import Call
-from surestep.blocks.packing import packed
+from surestep.blocks.packing import joint_layers, packed
 
 JOINT_PROCESSORS = (JointAttnProcessor2_0, FusedJointAttnProcessor2_0)
 COGVIDEOX_PROCESSORS = (CogVideoXAttnProcessor2_0, FusedCogVideoXAttnProcessor2_0)
@@ -109,16 +109,6 @@ def mix(call: Call, attn: Any, q: Tensor, k: Tensor, v: Tensor, *, is_shared: bo
 def active_backend() -> Any:
     """diffusers' choice for the whole process."""
     return attention_dispatch._AttentionBackendRegistry.get_active_backend()[0]
-
-
-def joint_layers(attn: Any, is_added: bool, is_fused: bool = False) -> list[nn.Module]:
-    """The projections that read the same input. A cross-attention's queries do not."""
-    letters = "kv" if getattr(attn, "is_cross_attention", False) else "qkv"
-    if is_fused:
-        names = [f"to_added_{letters}" if is_added else f"to_{letters}"]
-    else:
-        names = [f"add_{letter}_proj" if is_added else f"to_{letter}" for letter in letters]
-    return [getattr(attn, name, None) for name in names]  # type: ignore[misc]
 
 
 def settings_of(norm: Any) -> ops.Norm | None:

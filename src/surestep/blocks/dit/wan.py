@@ -9,6 +9,7 @@ from surestep import ops
 from surestep.blocks.call import Call, Noise, Rewrite, Specimen
 from surestep.blocks.dit import attention, layers
 from surestep.blocks.layers import linear
+from surestep.blocks.packing import joint_layers
 
 # The context ends with this many tokens of text. Any before them describe a picture.
 _WORDS = 512
@@ -58,7 +59,7 @@ def _attend_to_context(call: Call, attn: Any, x: Tensor, context: Tensor) -> Ten
     ops.head_norm(q, width, attention.settings_of(attn.norm_q), None)
 
     def read(tokens: Tensor, norm: Any, is_added: bool) -> Tensor:
-        projections = attention.joint_layers(attn, is_added, attn.fused_projections)
+        projections = joint_layers(attn, is_added, attn.fused_projections)
         k, v = attention.project(call, [(projections, tokens)]).chunk(2, 2)
         ops.head_norm(k, width, attention.settings_of(norm), None)
         return attention.mix(call, attn, q, k, v)
