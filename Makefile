@@ -15,7 +15,7 @@ demo: $(VENV)/.installed
 	$(BIN)/surestep generate
 
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 test-large: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -m large

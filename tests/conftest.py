@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from dataclasses import replace
@@ -22,6 +23,12 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA card"))
         elif item.get_closest_marker("large") and "PYTEST_XDIST_WORKER" in os.environ:
             item.add_marker(pytest.mark.skip(reason="needs the card to itself: `make test-large`"))
+
+
+def pytest_collection_finish():
+    """Or every full collection walks through all that the libraries made when they were imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,5 @@
 import json
+import multiprocessing
 from pathlib import Path
 
 import pytest
@@ -18,8 +19,17 @@ from surestep.bench.workloads import build_call
 from surestep.ops.distance import distance
 
 
+@pytest.fixture
+def forked_workers(monkeypatch):
+    """From a process that has done their imports, which take most of their time."""
+    if "forkserver" in multiprocessing.get_all_start_methods():
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["surestep.bench.training"])
+        monkeypatch.setattr(multiprocessing, "get_context", lambda method: context)
+
+
 @pytest.mark.parametrize("is_bulky", [False, True])
-def test_a_small_workload_is_measured_beside_eager(is_bulky, command, monkeypatch):
+def test_a_small_workload_is_measured_beside_eager(is_bulky, command, monkeypatch, forked_workers):
     monkeypatch.setattr("surestep.bench.runner.BULKY", ["small-sd-vae"] * is_bulky)
     status, output, _ = command(
         "bench", "small-sd-vae", "--against", "eager", "--profile", "--json", "out.json"
@@ -39,7 +49,7 @@ def test_the_step_cache_is_a_peer_of_whole_pipelines():
     assert "calls from the step cache: 1" in str(surestep.report(pipe))
 
 
-def test_training_is_measured_beside_diffusers_where_that_has_the_loss(command):
+def test_training_is_measured_beside_diffusers_where_that_has_the_loss(command, forked_workers):
     status, output, _ = command("bench", "small-train-l1-kl", "small-train", "--json", "out.json")
     results = json.loads(Path("out.json").read_text())["workloads"]
     assert status == 0 and [list(methods) for methods in results.values()] == [
