@@ -19,17 +19,15 @@ HALVES = (source.CogVideoXEncoder3D, source.CogVideoXDecoder3D)
 Cache = dict[str, Any]
 
 
-def _convolve(
-    call: Call, causal: Any, inlet: Inlet, earlier: Tensor | None, *added: Tensor
-) -> tuple[ops.Clip, Tensor]:
-    """The result, with the bias and then a residual only if they are `added`, and the frames to keep."""
+def _continued(call: Call, inlet: Inlet, earlier: Tensor | None) -> tuple[Tensor, Tensor]:
+    """A convolution's input after the two frames before it, and the frames to keep for the next chunk."""
     padded = clips.with_room(inlet, 2)
     # The first frame is repeated before itself.
     padded[:, :2] = padded[:, 2:3].clone() if earlier is None else earlier.permute(0, 2, 3, 4, 1)
     last = from_clip(padded[:, -2:])
     # The caller holds the old cache until the whole chunk is done, and all layers' caches take gigabytes.
     kept = earlier.copy_(last) if call.owns_caches and earlier is not None else last.clone()
-    return ops.conv_over_clip(padded, causal.conv.weight, *added), kept
+    return padded, kept
 
 
 def _normalised(
@@ -79,12 +77,15 @@ def _resnet(
         raise NotUnderstoodError("was given latents that do not tile it")
     old, new = conv_cache or {}, {}
     x, latents = as_clip(inputs), None if zq is None else as_clip(zq)
+    first, second = block.conv1.conv, block.conv2.conv
     inlet = _normalised(block.norm1, x, call.recall("moments", inputs), latents)
-    hidden, new["conv1"] = _convolve(call, block.conv1, inlet, old.get("conv1"))
-    inlet = _normalised(block.norm2, *hidden, latents, block.conv1.conv.bias)
+    padded, new["conv1"] = _continued(call, inlet, old.get("conv1"))
+    inlet = _normalised(block.norm2, *ops.conv_over_clip(padded, first.weight), latents, first.bias)
+    del padded
+    padded, new["conv2"] = _continued(call, inlet, old.get("conv2"))
+    del inlet
     shortcut = clips.pointwise(block.conv_shortcut, x) if is_projected else x
-    out, new["conv2"] = _convolve(call, block.conv2, inlet, old.get("conv2"), block.conv2.conv.bias, shortcut)
-    return _hand_on(call, out), new
+    return _hand_on(call, ops.conv_over_clip(padded, second.weight, second.bias, shortcut)), new
 
 
 def _hand_on(call: Call, clip: ops.Clip) -> Tensor:
@@ -123,15 +124,15 @@ def _half(
     levels.insert(0 if decodes else len(levels), ("mid_block", model.mid_block))
 
     old, new, clip = conv_cache or {}, {}, as_clip(sample)
-    inlet = clips.unchanged(clip)
-    out, new["conv_in"] = _convolve(call, model.conv_in, inlet, old.get("conv_in"), model.conv_in.conv.bias)
-    x = _hand_on(call, out)
-    del out
+    first, last = model.conv_in.conv, model.conv_out.conv
+    padded, new["conv_in"] = _continued(call, clips.unchanged(clip), old.get("conv_in"))
+    x = _hand_on(call, ops.conv_over_clip(padded, first.weight, first.bias))
+    del padded
     for name, block in levels:
         x, new[name] = block(x, temb, from_clip(clip) if decodes else None, conv_cache=old.get(name))
     inlet = _normalised(model.norm_out, as_clip(x), call.recall("moments", x), clip if decodes else None)
-    out, new["conv_out"] = _convolve(call, model.conv_out, inlet, old.get("conv_out"))
-    return clips.as_output(out.values, model.conv_out.conv.bias), new
+    padded, new["conv_out"] = _continued(call, inlet, old.get("conv_out"))
+    return clips.as_output(ops.conv_over_clip(padded, last.weight).values, last.bias), new
 
 
 def _tiles(latents: Tensor, x: Tensor) -> bool:
