@@ -12,7 +12,7 @@ from surestep.bench.catalogue import MAIN, SWITCHING, TRAINING, WORKLOADS
 ROOT = Path(__file__).resolve().parents[1]
 COLOURS = {"eager": "#b8bec6", "compile": "#e8a33d", "surestep": "#2166ac"}
 LABELS = {"eager": "eager", "compile": "torch.compile", "surestep": "surestep", "no-graphs": "`graphs=False`"}
-LOSSY = {"step-cache": "step_cache=3", "fp8": "fp8=True"}
+LOSSY = {"step-cache": "`step_cache=3`", "fp8": "`fp8=True`", "torchao": "torchao, compiled"}
 Results = dict[str, dict[str, Any]]
 
 
@@ -83,7 +83,7 @@ def lossy_table(results: Results) -> str:
                 exact = methods["surestep"]
                 times = f"{exact['ms']:.1f}", f"{own['ms']:.1f}", f"{exact['ms'] / own['ms']:.2f}×"
                 peaks = f"{exact['peak_mib']:.0f}", f"{own['peak_mib']:.0f}"
-                rows.append([f"`{name}`", f"`{option}`", *times, *peaks, f"{own['distance']:.1e}"])
+                rows.append([f"`{name}`", option, *times, *peaks, f"{own['distance']:.1e}"])
     return as_markdown(rows)
 
 
