@@ -17,6 +17,8 @@ class LiveTensors(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **kwargs or {})
+        if function.is_view or function is torch.ops.prim.device.default:  # Most calls, and none allocates.
+            return result
         given = {id(storage) for storage in _storages((args, kwargs))}
         for storage in _storages(result):
             if id(storage) not in self._sizes and id(storage) not in given:
