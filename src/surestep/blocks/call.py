@@ -91,12 +91,14 @@ class Call:
 
     def takes_fp8(self, *layers: Any) -> bool:
         """Whether all are plain linear layers that `ops.linear` multiplies in FP8."""
-        return self.narrows and all(
-            type(layer) is nn.Linear
-            and layer not in self.foreign
+        return self.narrows and all(type(layer) is nn.Linear and self.fits_fp8(layer) for layer in layers)
+
+    def fits_fp8(self, layer: Any) -> bool:
+        """Whether it is plain and held in FP8, with channels that FP8 products take."""
+        return (
+            layer not in self.foreign
             and type(weight := layer._parameters["weight"]) is HeldWeight
-            and not any(side % fp8.ALIGNMENT for side in weight.shape)
-            for layer in layers
+            and not any(side % fp8.ALIGNMENT for side in weight.shape[:2])
         )
 
     def require_plain(self, *layers: nn.Module) -> None:

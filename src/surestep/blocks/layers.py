@@ -7,8 +7,7 @@ from torch import Tensor, nn
 from surestep import ops
 from surestep.blocks import lora
 from surestep.blocks.call import Call, Rewrite, Weights
-from surestep.ops import Picture, fp8
-from surestep.ops.held_weights import HeldWeight
+from surestep.ops import Picture
 
 # The size, padding, stride and dilation of each kind of convolution in a resnet.
 _RESNET_FILTERS: dict[type, Any] = {
@@ -67,13 +66,14 @@ def conv_apart(call: Call, layer: Any, x: Any) -> tuple[Picture, Tensor | None]:
     return conv(call, layer, x), None
 
 
-def conv_over_frames(layer: Any, x: Any, bias: Tensor | None, frames: int, *added: Tensor) -> Picture:
+def conv_over_frames(
+    call: Call, layer: Any, x: Any, bias: Tensor | None, frames: int, *added: Tensor
+) -> Picture:
     """As `ops.conv_over_frames`, for a plain layer with a resnet's filter."""
     if type(x) is ops.Narrow:
         return ops.narrow_conv(x, layer.weight.stored.narrow, bias, *added, frames=frames)
-    weight = layer.weight
-    weight = weight.stored.rounded() if type(weight) is HeldWeight else weight
-    return ops.conv_over_frames(x, weight, bias, frames, *added)
+    weights: Any = call.weights(layer, nn.Conv3d)
+    return ops.conv_over_frames(x, weights[0], bias, frames, *added)
 
 
 def has_resnet_filter(layer: Any) -> bool:
@@ -86,11 +86,9 @@ def convolves_in_fp8(call: Call, layer: Any) -> bool:
     """Whether `conv` or `conv_over_frames` may be handed its `x` in FP8."""
     return (
         call.narrows
-        and layer not in call.foreign
         and has_resnet_filter(layer)
-        and type(weight := layer.weight) is HeldWeight
-        and not any(side % fp8.ALIGNMENT for side in weight.shape[:2])
-        and ops.has_fp8_convolutions(weight.device, weight.dtype)
+        and call.fits_fp8(layer)
+        and ops.has_fp8_convolutions(layer.weight.device, layer.weight.dtype)
     )
 
 

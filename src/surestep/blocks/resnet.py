@@ -110,7 +110,7 @@ def start_frames(call: Call, block: Any, x: Picture, frames: int) -> Picture:
     """The first convolution over frames, without its bias."""
     temporal = block.temporal_res_block
     hidden = _normalise(call, temporal.norm1, temporal.conv1, x, frames)
-    return layers.conv_over_frames(temporal.conv1, hidden, None, frames)
+    return layers.conv_over_frames(call, temporal.conv1, hidden, None, frames)
 
 
 def over_frames(
@@ -132,7 +132,7 @@ def over_frames(
     del inner
     # Blending x with x + h is x + share × h.
     share = temporal_share(block.time_mixer, image_only_indicator)
-    return layers.conv_over_frames(last, hidden, last.bias, frames, x.values, share)
+    return layers.conv_over_frames(call, last, hidden, last.bias, frames, x.values, share)
 
 
 def _normalise(call: Call, norm: Any, reader: nn.Module, x: Picture, frames: int, **options: Any) -> Any:
