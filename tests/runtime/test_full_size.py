@@ -7,6 +7,7 @@ import torch
 from tiny_models import noise
 
 import surestep
+from surestep.bench.measuring import cap_memory
 from surestep.bench.pipelines import build_pipeline
 from surestep.bench.workloads import build_call
 from surestep.ops.distance import distance
@@ -19,13 +20,12 @@ GIB, ROOMY = 2**30, 60
 def cap(monkeypatch):
     """Sets a limit on the card's memory, in GiB. Prints the peak, which `pytest -s` shows."""
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
-    total = torch.cuda.get_device_properties(0).total_memory
 
     def cap(gib):
         gc.collect()
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-        torch.cuda.set_per_process_memory_fraction(min(1.0, gib * GIB / total))
+        cap_memory(torch.device("cuda", 0), gib)
 
     cap(ROOMY)
     yield cap

@@ -22,13 +22,18 @@ from surestep.ops.distance import distance
 
 _FEWEST_REPEATS, _LEAST_SECONDS = 5, 1.0
 _PROFILE_ROWS = 25
-_MOST_REFERENCE_BYTES = 48 * 2**30
+_MOST_REFERENCE_GIB = 48
 
 
 def build_job(workload: str, device: torch.device, dtype: torch.dtype) -> Job:
     if workload in TEXT:
         return build_encoder(workload, device, dtype)
     return (build_pipeline if workload in PIPELINES else build_call)(workload, device, dtype)
+
+
+def cap_memory(device: torch.device, gib: int) -> None:
+    total = torch.cuda.get_device_properties(device).total_memory
+    torch.cuda.set_per_process_memory_fraction(min(1.0, gib * 2**30 / total))
 
 
 def seconds_of(work: Callable[[], Any], device: torch.device) -> float:
@@ -63,8 +68,7 @@ class Subject:
         """Plain diffusers in fp32, with TF32 off."""
         if self.device.type == "cuda" and self.workload not in BULKY:
             # torch.compile is at work on the same card, and the allocator's cache would leave it no room.
-            total = torch.cuda.get_device_properties(self.device).total_memory
-            torch.cuda.set_per_process_memory_fraction(min(1.0, _MOST_REFERENCE_BYTES / total))
+            cap_memory(self.device, _MOST_REFERENCE_GIB)
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             torch.save(build_job(self.workload, self.device, torch.float32).result().cpu(), path)
         self._release()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from surestep.bench.catalogue import TRAINING
-from surestep.bench.measuring import steady_figures
+from surestep.bench.measuring import cap_memory, steady_figures
 from surestep.bench.models import build_model, noise
 from surestep.errors import SurestepError
 from surestep.train.config.settings import LossSettings, TrainerSettings
@@ -31,8 +31,7 @@ class TrainingSubject:
     def measure(self, method: str) -> dict[str, Any]:
         workload, device = self._workload, self._device
         if workload.cap_gib is not None:
-            total = torch.cuda.get_device_properties(device).total_memory
-            torch.cuda.set_per_process_memory_fraction(min(1.0, workload.cap_gib * 2**30 / total))
+            cap_memory(device, workload.cap_gib)
         vae = build_model("cogvideox-vae", device, torch.float32, self._is_small).requires_grad_()
         clip = noise((1, 3, workload.frames, workload.side, workload.side), device, torch.float32).tanh()
         loss = _WHOLE_LOSS if workload.has_whole_loss else _L1_AND_KL
