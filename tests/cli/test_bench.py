@@ -117,8 +117,15 @@ def test_a_workload_has_its_stated_size(name, shape):
     assert build_job(name, torch.device("meta"), torch.float32).run().shape == shape
 
 
+@pytest.fixture
+def own_recompile_limit():
+    """The compile peer raises it for its whole process."""
+    with torch._dynamo.config.patch(recompile_limit=torch._dynamo.config.recompile_limit):
+        yield
+
+
 @pytest.mark.parametrize("name", ["cogvideox-vae", "wan-vae", "flux-transformer", "wan-transformer"])
-def test_the_compile_peer_runs_in_bf16(name, uncompiled, monkeypatch):
+def test_the_compile_peer_runs_in_bf16(name, uncompiled, own_recompile_limit, monkeypatch):
     if name.endswith("vae"):  # Few CPUs have fast convolutions in bf16.
         shape = workloads._SHAPES[f"small-{name}"]
         monkeypatch.setitem(
