@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import tiny_pipelines
 import torch
+from child_processes import quick_context
 
 import surestep
 from surestep.bench import extras, workloads
@@ -21,11 +22,7 @@ from surestep.ops.distance import distance
 
 @pytest.fixture
 def forked_workers(monkeypatch):
-    """From a process that has done their imports, which take most of their time."""
-    if "forkserver" in multiprocessing.get_all_start_methods():
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["surestep.bench.training"])
-        monkeypatch.setattr(multiprocessing, "get_context", lambda method: context)
+    monkeypatch.setattr(multiprocessing, "get_context", lambda method: quick_context())
 
 
 @pytest.mark.parametrize("is_bulky", [False, True])

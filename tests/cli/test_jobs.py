@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +9,7 @@ from pathlib import Path
 import pytest
 import tiny_pipelines
 import torch
+from child_processes import run_as_ranks
 from PIL import Image
 
 from surestep.cli import jobs, loading, sampling, writing
@@ -206,14 +206,5 @@ def test_the_death_of_a_process_ends_the_other_with_an_error(command, model):
     """Without torchrun, which would stop it: that cannot reach a process on another machine."""
     Path("mortal.py").write_text(MORTAL)
     Path("list.txt").write_text("a cat\nfatal\na dog")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "WORLD_SIZE": "2"}
-    line = [sys.executable, "mortal.py", "generate", model, "--prompts", "list.txt", *SMALL]
-    settings = os.environ | place | {"CUDA_VISIBLE_DEVICES": ""}
-    ranks = [subprocess.Popen(line, env=settings | {"RANK": rank}, stderr=subprocess.PIPE) for rank in "01"]
-    try:
-        errors = b"".join(rank.communicate(timeout=180)[1] for rank in ranks)
-    finally:
-        for rank in ranks:
-            rank.kill()
-    assert sorted(rank.returncode for rank in ranks) == [1, 9] and b"another process has died" in errors
+    statuses, errors = run_as_ranks(["mortal.py", "generate", model, "--prompts", "list.txt", *SMALL], {}, {})
+    assert sorted(statuses) == [1, 9] and "another process has died" in errors

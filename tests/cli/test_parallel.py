@@ -1,16 +1,13 @@
 """`surestep generate --parallel`, in gloo processes on a CPU."""
 
 import json
-import os
-import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import tiny_pipelines
 import torch
+from child_processes import free_port, run_as_ranks
 from PIL import Image
 
 from surestep import SurestepError
@@ -70,29 +67,15 @@ def run_ranks(tmp_path, monkeypatch):
     Image.radial_gradient("L").resize((16, 16)).save("start.png")
 
     def run_ranks(names, *ranks):
-        """Each of `ranks` holds one process's variables. Without torchrun, which would end them itself."""
         commands = []
         for name in names:
             if not Path(name).exists():
                 getattr(tiny_pipelines, name)().save_pretrained(name)
             suffix = ".mp4" if "--frames" in JOBS[name] else ".png"
             words = ["generate", name, *JOBS[name].split(), "--out", f"{name}-{len(ranks)}{suffix}"]
-            with socket.create_server(("127.0.0.1", 0)) as free:
-                commands.append((name, free.getsockname()[1], words + ["--parallel"] * (len(ranks) > 1)))
+            commands.append((name, free_port(), words + ["--parallel"] * (len(ranks) > 1)))
         Path("commands.json").write_text(json.dumps(commands))
-        common = {"MASTER_ADDR": "127.0.0.1", "WORLD_SIZE": str(len(ranks)), "CUDA_VISIBLE_DEVICES": ""}
-        common = os.environ | common | {"OMP_NUM_THREADS": "1"}
-        processes = [
-            subprocess.Popen([sys.executable, "spy.py"], env=common | {"RANK": str(rank)} | own, stderr=log)
-            for rank, own in enumerate(ranks)
-            for log in [Path(f"errors-{rank}").open("w")]  # noqa: SIM115
-        ]
-        try:
-            statuses = [process.wait(timeout=240) for process in processes]
-        finally:
-            for process in processes:
-                process.kill()
-        return statuses, "".join(Path(f"errors-{rank}").read_text() for rank in range(len(ranks)))
+        return run_as_ranks(["spy.py"], *ranks)
 
     return run_ranks
 
