@@ -64,12 +64,11 @@ def _by_cell(clips: list[Tensor], grids: list[Tensor]) -> Iterator[list[Tensor]]
     """Views of a few frames at a time, in which the grids broadcast over their cells."""
     _, frames, high, wide, _ = grids[0].shape
     step = max(1, WIDENED_AT_ONCE // clips[0][:, 0].numel())
+    clips = [clip.unflatten(3, (wide, -1)).unflatten(2, (high, -1)) for clip in clips]
+    grids = [grid[:, :, :, None, :, None] for grid in grids]
     for start in range(0, clips[0].shape[1], step):
         run = slice(start, start + step)
-        yield [
-            *(clip[:, run].unflatten(3, (wide, -1)).unflatten(2, (high, -1)) for clip in clips),
-            *((grid if frames == 1 else grid[:, run])[:, :, :, None, :, None] for grid in grids),
-        ]
+        yield [*(clip[:, run] for clip in clips), *(grid if frames == 1 else grid[:, run] for grid in grids)]
 
 
 def _kernels_for(x: Tensor, gain: Tensor, shift: Tensor, other: Tensor) -> Any:
