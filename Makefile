@@ -8,8 +8,9 @@ BIN := $(VENV)/bin
 HAS_TORCH := import importlib.util, sys; sys.exit(importlib.util.find_spec("torch") is None)
 TORCH_FOLDER := import importlib.util as u, pathlib; print(pathlib.Path(u.find_spec("torch").origin).parents[1])
 SITE_FOLDER := import sysconfig; print(sysconfig.get_path("purelib"))
+OLD_STACK_TESTS := test-diffusers-0.24 test-diffusers-0.30
 
-.PHONY: demo test test-large test-sanitizer test-old-stacks test-image lint
+.PHONY: demo test test-large test-sanitizer test-old-stacks $(OLD_STACK_TESTS) test-image lint
 
 demo: $(VENV)/.installed
 	$(BIN)/surestep generate
@@ -26,12 +27,12 @@ test-sanitizer: $(VENV)/.installed-dev
 		--kernel-name 'regex=^[a-z_]+_kernel$$' \
 		$(BIN)/python -m pytest -m 'gpu and not large' tests/kernels
 
+test-old-stacks: $(OLD_STACK_TESTS)
+
 # Each stack lies in a folder that comes first on the path. The installed plugins may need what it hides.
-test-old-stacks: $(VENV)/stacks/diffusers-0.24 $(VENV)/stacks/diffusers-0.30
-	for stack in $^; do \
-		PYTHONPATH=$$stack PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 OMP_NUM_THREADS=1 \
-			$(BIN)/python -m pytest --quiet --disable-warnings tests/compat || exit 1; \
-	done
+$(OLD_STACK_TESTS): test-%: $(VENV)/stacks/%
+	PYTHONPATH=$< PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 OMP_NUM_THREADS=1 \
+		$(BIN)/python -m pytest --quiet --disable-warnings tests/compat
 
 $(VENV)/stacks/%: tests/compat/stacks/%.txt $(VENV)/.installed-dev
 	rm -rf $@
