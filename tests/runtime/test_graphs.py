@@ -1,4 +1,5 @@
 import copy
+import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -107,6 +108,28 @@ def test_graphs_are_dropped_to_make_room(monkeypatch):
     twins.agree((1, 4, 4))
     twins.agree(calls=2)
     assert (failures, twins.report.graphs_captured, twins.report.plain_calls) == ([], 2, 0)
+
+
+def test_garbage_that_holds_an_old_graph_does_not_break_a_capture(monkeypatch):
+    earlier = Twins("sd15", "cuda")
+    earlier.agree(calls=2)
+    old_graphs = engine_of(earlier.fast)._fast_path._graphs.held()
+    surestep.restore(earlier.fast)
+    assert old_graphs
+    upsample = ops.upsample_conv
+
+    def litter(*args):
+        if old_graphs and torch.cuda.is_current_stream_capturing():
+            cycle = [old_graphs.pop()]
+            cycle.append(cycle)
+            del cycle
+            _enough_to_start_a_collection = [[] for _ in range(10 * gc.get_threshold()[0])]
+        return upsample(*args)
+
+    monkeypatch.setattr(ops, "upsample_conv", litter)
+    twins = Twins("sd15", "cuda")
+    twins.agree(calls=3)
+    assert (old_graphs, twins.report.graphs_captured, gc.isenabled()) == ([], 1, True)
 
 
 def test_models_accelerated_together_share_a_pool_even_from_two_threads():

@@ -1,10 +1,11 @@
 """CUDA graphs of a model's calls, and the memory that those of a pipeline share."""
 
+import gc
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -38,7 +39,7 @@ class Graph:
             self._inputs = arguments.tensors_in(own)
             self.graph = torch.cuda.CUDAGraph()
             torch.cuda.synchronize()
-            with torch.cuda.stream(_stream(device, "main")):
+            with torch.cuda.stream(_stream(device, "main")), _collector_paused():
                 self.graph.capture_begin(pool, capture_error_mode="thread_local")
                 try:
                     self._output = run(own)
@@ -147,6 +148,18 @@ class Graphs:
             ]
             graphs[key] = graph
         return graph
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Garbage may hold an old graph, and destroying one breaks the capture that is under way."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _read_settings() -> tuple[Any, ...]:
