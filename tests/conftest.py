@@ -1,3 +1,4 @@
+import atexit
 import gc
 import os
 import sys
@@ -29,6 +30,7 @@ def pytest_collection_finish():
     """Or every full collection walks through all that the libraries made when they were imported."""
     gc.collect()
     gc.freeze()
+    atexit.register(gc.unfreeze)  # Or Triton's bindings report leaks.
 
 
 @pytest.fixture(autouse=True)

@@ -10,12 +10,12 @@ from child_processes import quick_context
 import surestep
 from surestep.bench import extras, workloads
 from surestep.bench.catalogue import peers_of
-from surestep.bench.measuring import build_job
+from surestep.bench.measuring import build_job, steady_figures
 from surestep.bench.methods import apply_method
 from surestep.bench.models import build_model, noise, usual_dtype
 from surestep.bench.switching import SwitchingSubject
 from surestep.bench.tables import describe_workload
-from surestep.bench.worker import Worker
+from surestep.bench.worker import Worker, _subject_for
 from surestep.bench.workloads import build_call
 from surestep.ops.distance import distance
 
@@ -46,7 +46,24 @@ def test_the_step_cache_is_a_peer_of_whole_pipelines():
     assert "calls from the step cache: 1" in str(surestep.report(pipe))
 
 
-def test_training_is_measured_beside_diffusers_where_that_has_the_loss(command, forked_workers):
+class WorkerInThisProcess:
+    def __init__(self, workload, device, caches):
+        self._subject = _subject_for(workload)(workload, device)
+
+    @torch.enable_grad()
+    def ask(self, request, *args):
+        return getattr(self._subject, request)(*args)
+
+    def close(self):
+        pass
+
+
+def test_training_is_measured_beside_diffusers_where_that_has_the_loss(command, monkeypatch):
+    def with_one_repeat(work, device, repeats):
+        return steady_figures(work, device, repeats=1)
+
+    monkeypatch.setattr("surestep.bench.runner.Worker", WorkerInThisProcess)
+    monkeypatch.setattr("surestep.bench.training.steady_figures", with_one_repeat)
     status, output, _ = command("bench", "small-train-l1-kl", "small-train", "--json", "out.json")
     results = json.loads(Path("out.json").read_text())["workloads"]
     assert status == 0 and [list(methods) for methods in results.values()] == [
