@@ -1,7 +1,6 @@
 """Compile the kernels of the real models for a card that is not here: `python compile_ahead.py 86`.
 
 Prints each variant's name and shared memory as JSON. A process of its own, since the tests interpret kernels.
-With `--few`, it compiles only the norms.
 """
 
 import json
@@ -32,11 +31,7 @@ class AbsentCard:
         return 0
 
 
-def blank(*shape):
-    return torch.zeros(shape, dtype=torch.float16)
-
-
-def main(capability, few):
+def main(capability):
     is_hopper = capability == 90
     variants = {}
 
@@ -51,23 +46,15 @@ def main(capability, few):
     backend._unfit_device = lambda device: None
     clips.own_products = convolve.own_products = gating.own_products = lambda *tensors: is_hopper
 
-    call_norms()
-    if not few:
-        call_the_rest(capability)
-    print(json.dumps(list(variants.values())))
+    def blank(*shape):
+        return torch.zeros(shape, dtype=torch.float16)
 
-
-def call_norms():
-    ops.layer_norm(blank(1, 4, 1280), blank(1280), blank(1280), 1e-5, blank(1, 4, 1280))
-    ops.group_norm(ops.Picture(blank(1, 2, 2, 640)), blank(640), blank(640), 32, 1e-5)
-
-
-def call_the_rest(capability):
     errors = [check.error for check in check_kernels(torch.device("cpu"), (torch.float16,)) if check.error]
     assert not errors, errors
     # The widest of each, which the self-check's small shapes do not reach.
     ops.attention(*[blank(1, 4, 320)] * 3, 2, few_keys=True)
     ops.attention(*[blank(1, 4, 256)] * 3, 2, lanes=2)
+    ops.layer_norm(blank(1, 4, 1280), blank(1280), blank(1280), 1e-5, blank(1, 4, 1280))
     ops.geglu(blank(4, 640), blank(256, 640), blank(256))
     ops.conv_over_frames(blank(2, 2, 2, 320), blank(320, 320, 3, 1, 1), None, 2)
     ops.upsample_conv(blank(1, 2, 2, 64), blank(320, 64, 3, 3), blank(320))
@@ -76,11 +63,12 @@ def call_the_rest(capability):
         ops.narrow(blank(1, 3072), blank(1, 12288))
         ops.adaptive_norm(x, ops.Norm(None, None, 1e-6), out=ops.Narrow.empty(x.shape, x))
         ops.geglu(ops.layer_norm(x, norm, norm, 1e-5, x, narrows=True)[1][0], weight, blank(256))
-    if capability == 90:
+    if is_hopper:
         x = ops.Picture(blank(1, 2, 2, 640))
         hidden = ops.group_norm(x, norm, norm, 32, 1e-5, narrows=True)
         ops.narrow_conv(hidden, ops.narrow(blank(320, 9 * 640)), None)
+    print(json.dumps(list(variants.values())))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), few="--few" in sys.argv)
+    main(int(sys.argv[1]))

@@ -54,7 +54,7 @@ def test_kernels_are_not_compiled_again(cache, tmp_path, monkeypatch):
     def compile_ahead():
         environment = os.environ | {"TRITON_INTERPRET": "0"}
         return subprocess.run(
-            [sys.executable, COMPILE_AHEAD, "86", "--few"], env=environment, capture_output=True, check=True
+            [sys.executable, COMPILE_AHEAD, "86"], env=environment, capture_output=True, check=True
         ).stdout
 
     variants = compile_ahead()
