@@ -1,21 +1,21 @@
 """Python processes for tests, without the ten seconds that each would spend on its imports."""
 
-import multiprocessing
 import os
 import runpy
 import socket
 import sys
+from multiprocessing import get_all_start_methods, get_context
 from pathlib import Path
 
 import torch
 
-_PRELOADED = ["surestep.bench.training", "surestep.cli.sampling"]
-_MOST_SECONDS = 240
+_PRELOADED = ["surestep.bench.measuring", "surestep.cli.sampling"]
+_MOST_SECONDS = 180
 
 
-def quick_context(get_context=multiprocessing.get_context):
+def quick_context():
     """Forks from a process that has done the imports. CUDA does not survive a fork."""
-    if torch.cuda.is_available() or "forkserver" not in multiprocessing.get_all_start_methods():
+    if torch.cuda.is_available() or "forkserver" not in get_all_start_methods():
         return get_context("spawn")
     context = get_context("forkserver")
     context.set_forkserver_preload(_PRELOADED)
