@@ -225,21 +225,26 @@ def test_the_model_stays_itself(name, tmp_path):
 
 @pytest.mark.parametrize("speed_up", [surestep.accelerate, compile_pipe])
 def test_wan_with_two_transformers_two_loras_group_offload_and_an_fp32_vae(speed_up, device):
-    def build(has_loras=True):
+    def build(has_loras=True, dtype=torch.bfloat16):
         pipe = tiny_pipelines.wan()
-        pipe.text_encoder.to(device, torch.bfloat16)
+        pipe.text_encoder.to(device, torch.bfloat16).to(dtype)
         pipe.vae.to(device)
         for seed, model in enumerate((pipe.transformer, pipe.transformer_2)):
             if has_loras:
                 add_loras(model, seed)
-            model.to(torch.bfloat16).enable_group_offload(device, num_blocks_per_group=1)
+            model.to(torch.bfloat16).to(dtype).enable_group_offload(device, num_blocks_per_group=1)
         return pipe
 
     def video(pipe):
-        return latents_of(pipe, 3, output_type="pt")
+        # On a single clip, the distances depend on how the CPU at hand rounds bf16.
+        return latents_of(pipe, 3, output_type="pt", num_videos_per_prompt=8 if device.type == "cpu" else 1)
 
     expected, fast = video(build()), speed_up(build())
-    assert distance(video(fast), expected) < 0.2 * distance(video(build(has_loras=False)), expected)
+    actual = video(fast)
+    assert distance(actual, expected) < 0.2 * distance(video(build(has_loras=False)), expected)
+    if device.type == "cpu":
+        exact = video(build(dtype=torch.float32))
+        assert distance(actual, exact) <= 1.25 * distance(expected, exact)
     report = surestep.report(fast)
     assert [report.parts[name].fast_calls for name in ("transformer", "transformer_2", "vae")] == [2, 4, 1]
     assert report.blocks_fast == report.blocks_total and not fallbacks_of(report)
