@@ -36,7 +36,7 @@ def compile_both_unets(pipe):
 
 
 @pytest.mark.parametrize(
-    ("name", "prepare", "arguments", "is_whole", "depth"),
+    ("name", "prepare", "arguments", "is_full", "depth"),
     [
         ("sd", compile_both_unets, {"cache_layer_id": 0, "cache_block_id": 0}, every(3), 1),
         ("sd", id, {"cache_layer_id": 0, "cache_block_id": 1}, every(3), 2),
@@ -46,11 +46,11 @@ def compile_both_unets(pipe):
         ("svd", id, {"cache_branch": 2}, every(3), 3),
     ],
 )
-def test_the_arguments_choose_the_steps_and_the_cut(name, prepare, arguments, is_whole, depth, tmp_path):
+def test_the_arguments_choose_the_steps_and_the_cut(name, prepare, arguments, is_full, depth, tmp_path):
     plain = getattr(tiny_pipelines, name)()
     prepare(pipe := cached_form_of(plain, tmp_path))
     exact = draw(plain)
-    cache_by_hooks(plain.unet, is_whole, depth)
+    cache_by_hooks(plain.unet, is_full, depth)
     expected = draw(plain)
     assert distance(expected, exact) > 1e-4
     # An old stack is left as it is.

@@ -47,7 +47,7 @@ def test_a_name_can_be_imported(name):
         "onediff.quantization:setup_onediff_quant",
     ],
 )
-def test_quantising_names_the_option_to_use(name):
+def test_the_paid_edition_names_the_option_to_use(name):
     with pytest.raises(surestep.SurestepError, match="fp8=True"):
         pkgutil.resolve_name(name)(None)
 

@@ -38,7 +38,7 @@ def compiled_parts(pipe):
         {"backend": "nexfort", "options": {"mode": "O3", "options": {"overrides.conv_benchmark": True}}},
     ],
 )
-def test_a_compiled_pipeline_keeps_its_pictures(settings, pipe, assert_fast):
+def test_a_compiled_pipeline_keeps_its_images(settings, pipe, assert_fast):
     expected = draw(pipe)
     assert compile_pipe(pipe, **settings) is pipe and compiled_parts(pipe) == EVERY_PART
     assert distance(draw(pipe), expected) < 1e-5
@@ -46,7 +46,7 @@ def test_a_compiled_pipeline_keeps_its_pictures(settings, pipe, assert_fast):
 
 
 @pytest.mark.parametrize("ignores", [(), ("unet",)])
-def test_quantising_outlasts_compiling(ignores, pipe, assert_fast):
+def test_quantization_outlasts_compiling(ignores, pipe, assert_fast):
     exact = draw(pipe)
     assert quantize_pipe(pipe, "ranks.json", ignores=ignores, quant_type="int8_dynamic") is pipe
     result = draw(compile_pipe(pipe, backend="nexfort"))

@@ -3,7 +3,7 @@
 from onediff import __version__, version_tuple
 from surestep_onediff.options import CompileOptions, OneflowCompileOptions, compile_options, compiler_config
 from surestep_onediff.pipelines import compile_pipe, load_pipe, save_pipe
-from surestep_onediff.quantising import quantize_pipe
+from surestep_onediff.quantization import quantize_pipe
 
 __all__ = [
     "CompileOptions",

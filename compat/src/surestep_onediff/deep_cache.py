@@ -12,7 +12,7 @@ _POWER_STEP = 0.02
 
 
 def caching(unet: Any, is_whole: Callable[[int], bool], depth: int) -> AbstractContextManager[None]:
-    """The cache is part of `accelerate`, so a UNet that was not compiled is now."""
+    """`is_whole` picks the full steps. The cache needs `accelerate`, so this calls it if need be."""
     if why_unsupported():
         surestep.accelerate(unet)  # For its warning.
         return nullcontext()
@@ -31,7 +31,7 @@ def uniform_steps(interval: int) -> Callable[[int], bool]:
 
 
 def dense_steps(steps: int, interval: int, center: int | None, power: float | None) -> set[int]:
-    """As many whole steps as `uniform_steps` has, evenly spaced in a root of their distance from `center`.
+    """As many full steps as `uniform_steps` has, evenly spaced in a root of their distance from `center`.
 
     The power is lowered until no two of them fall on the same step.
     """
@@ -46,7 +46,7 @@ def dense_steps(steps: int, interval: int, center: int | None, power: float | No
             return chosen
         power -= _POWER_STEP
     raise ValueError(
-        f"no pow above 1 places {count} whole steps around step {center}: raise pow or cache_interval"
+        f"no pow above 1 places {count} full steps around step {center}: raise pow or cache_interval"
     )
 
 

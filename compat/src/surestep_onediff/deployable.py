@@ -14,9 +14,9 @@ from torch import nn
 import surestep
 from surestep_onediff.environment import parse_boolean_from_env
 from surestep_onediff.handles import Handle, handle_for
-from surestep_onediff.missing import quantising
+from surestep_onediff.missing import paid_edition_function
 from surestep_onediff.options import read_options
-from surestep_onediff.quantising import accelerate
+from surestep_onediff.quantization import accelerate
 
 logger = logging.getLogger("onediff")
 _is_eager = False
@@ -29,7 +29,7 @@ class _Deployment:
 
 
 class DeployableModule(Handle):
-    apply_online_quant = quantising("online quantisation")
+    apply_online_quant = paid_edition_function("apply_online_quant")
 
     def save_graph(self, file_path: str | os.PathLike[str], *, process_state_dict: Any = None) -> None:
         surestep.save_warmup(self, file_path)

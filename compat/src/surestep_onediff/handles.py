@@ -54,25 +54,25 @@ class Handle(nn.Module):
 def handle_for(module: Any, mixin: Any) -> Any:
     if isinstance(module, Handle):
         return module
-    kind: Any = type(module)
+    cls: Any = type(module)
     if "forward" in vars(module):  # Whatever wraps it, such as offloading, is bound to this very object.
-        module.__class__ = _subclass(mixin, kind)
+        module.__class__ = _subclass(mixin, cls)
         return module
-    handle = blank_handle(mixin, kind)
+    handle = blank_handle(mixin, cls)
     children = [handle_for(child, mixin) for child in module.children() if _holds_a_model(child)]
     vars(handle)["_link"] = _Link(module, children)
     return handle
 
 
-def blank_handle(mixin: type, kind: type, pickle_format: int = PICKLE_FORMAT) -> Any:
-    return object.__new__(_subclass(mixin, kind))
+def blank_handle(mixin: type, cls: type, pickle_format: int = PICKLE_FORMAT) -> Any:
+    return object.__new__(_subclass(mixin, cls))
 
 
 @cache
-def _subclass(mixin: type, kind: type) -> Any:
+def _subclass(mixin: type, cls: type) -> Any:
     """Under the same name, which diffusers writes into saved pipelines."""
-    names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
-    return type(kind)(kind.__name__, (mixin, kind), names)  # type: ignore[misc]
+    names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
+    return type(cls)(cls.__name__, (mixin, cls), names)  # type: ignore[misc]
 
 
 def _holds_a_model(module: nn.Module) -> bool:

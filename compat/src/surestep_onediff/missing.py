@@ -6,8 +6,15 @@ from typing import Any, NoReturn
 from surestep import SurestepError
 
 
-def quantising(name: str) -> Callable[..., NoReturn]:
+def needs_paid_edition(name: str) -> str:
+    return (
+        f"{name} needs OneDiff's paid edition, which surestep-onediff does not provide. To quantize, load "
+        "the unquantized model and call surestep.accelerate(pipe, fp8=True)"
+    )
+
+
+def paid_edition_function(name: str) -> Callable[..., NoReturn]:
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-        raise SurestepError(f"surestep has no {name}. Its counterpart is surestep.accelerate(pipe, fp8=True)")
+        raise SurestepError(needs_paid_edition(name))
 
     return refuse

@@ -12,7 +12,7 @@ from torch import nn
 import surestep
 from surestep_onediff.deployable import DeployableModule, compile, has_run
 from surestep_onediff.options import read_options
-from surestep_onediff.quantising import DENOISERS, is_quantised
+from surestep_onediff.quantization import DENOISERS, is_quantized
 
 _PARTS = (
     "text_encoder",
@@ -39,7 +39,7 @@ def compile_pipe(
     ignores: Iterable[str] = (),
     fuse_qkv_projections: bool = False,
 ) -> Any:
-    """In place. `fuse_qkv_projections` is not needed: surestep always takes the three as one product."""
+    """In place. `fuse_qkv_projections` is not needed: surestep always fuses the three projections."""
     ignores = tuple(ignores)
     for name, part in _parts(pipe, ignores).items():
         owner, _, last = name.rpartition(".")
@@ -47,7 +47,7 @@ def compile_pipe(
     if callable(backend) or (choices := read_options(backend, options)).is_disabled:
         return pipe
     eager = [name for name, part in _parts(pipe).items() if not isinstance(part, DeployableModule)]
-    if "image_processor" not in ignores:  # This turns pictures into bytes on the device.
+    if "image_processor" not in ignores:  # This converts images to uint8 on the device.
         _accelerate_parts(pipe, eager, choices.graphs)
     if "vae.decoder" in eager and surestep.report(pipe.vae).blocks_total:
         _recommend_the_vae()
@@ -74,13 +74,13 @@ def load_pipe(pipe: Any, dir: str | os.PathLike[str] = "cached_pipe", *, ignores
 
 
 def _accelerate_parts(pipe: Any, eager: list[str], graphs: Any) -> None:
-    """Quantised parts stay so throughout, since the card may have no room for their 16 bits."""
+    """Quantized parts stay quantized throughout: the GPU may have no room for their 16-bit weights."""
     parts = {name: part for name, part in vars(pipe).items() if isinstance(part, nn.Module)}
-    quantised = [name for name, part in parts.items() if is_quantised(part)]
-    ignored = [name for name in eager if name not in quantised]
-    surestep.accelerate(pipe, ignore=ignored, graphs=graphs, fp8=bool(quantised))
+    quantized = [name for name, part in parts.items() if is_quantized(part)]
+    ignored = [name for name in eager if name not in quantized]
+    surestep.accelerate(pipe, ignore=ignored, graphs=graphs, fp8=bool(quantized))
     for name in DENOISERS:
-        if quantised and name in parts and name not in (*quantised, *ignored):
+        if quantized and name in parts and name not in (*quantized, *ignored):
             surestep.accelerate(parts[name], graphs=graphs)
 
 

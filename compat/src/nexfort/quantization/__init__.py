@@ -1,3 +1,3 @@
-from surestep_onediff.quantising import quantize
+from surestep_onediff.quantization import quantize
 
 __all__ = ["quantize"]

@@ -2,5 +2,5 @@ from typing import Any
 
 
 def rewrite_self_attention(model: Any) -> Any:
-    """Has no effect: surestep always takes q, k and v as one product."""
+    """Has no effect: surestep always fuses the q, k and v projections."""
     return model

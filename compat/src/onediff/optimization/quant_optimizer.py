@@ -1,3 +1,4 @@
-from surestep_onediff.missing import quantising
+from surestep_onediff.missing import paid_edition_function
 
-quantize_model = quantising("quantize_model")
+quantize_model = paid_edition_function("quantize_model")
+quantising = paid_edition_function  # A released name.

@@ -21,7 +21,7 @@ class _WithFastUNet:
         pass
 
 
-class _ForPictures(_WithFastUNet):
+class _ForImages(_WithFastUNet):
     def __call__(
         self,
         *args: Any,
@@ -36,22 +36,22 @@ class _ForPictures(_WithFastUNet):
         run = super().__call__  # type: ignore[misc]
         if cache_interval == 1:
             return run(*args, **kwargs)
-        is_whole = uniform_steps(cache_interval)
+        is_full = uniform_steps(cache_interval)
         if not uniform:
             given = inspect.signature(run).bind(*args, **kwargs)
             given.apply_defaults()
             own = given.arguments.get("timesteps") or given.arguments.get("sigmas")
             steps = len(own) if own else given.arguments["num_inference_steps"]
-            is_whole = dense_steps(steps, cache_interval, center, pow).__contains__
-        with caching(self.unet, is_whole, depth_of(self.unet, cache_layer_id or 0, cache_block_id or 0)):
+            is_full = dense_steps(steps, cache_interval, center, pow).__contains__
+        with caching(self.unet, is_full, depth_of(self.unet, cache_layer_id or 0, cache_block_id or 0)):
             return run(*args, **kwargs)
 
 
-class StableDiffusionPipeline(_ForPictures, diffusers.StableDiffusionPipeline):
+class StableDiffusionPipeline(_ForImages, diffusers.StableDiffusionPipeline):
     pass
 
 
-class StableDiffusionXLPipeline(_ForPictures, diffusers.StableDiffusionXLPipeline):
+class StableDiffusionXLPipeline(_ForImages, diffusers.StableDiffusionXLPipeline):
     pass
 
 

@@ -1,4 +1,4 @@
-"""nexfort's quantising, as surestep's FP8."""
+"""nexfort's quantization, as surestep's FP8."""
 
 from collections.abc import Iterable
 from typing import Any, Literal
@@ -8,7 +8,7 @@ from torch import nn
 import surestep
 
 DENOISERS = ("unet", "controlnet", "fast_unet", "prior", "decoder", "transformer", "transformer_2")
-# On the module, since scripts compile it afterwards, with no word of quantising.
+# On the module, since scripts compile it afterwards, without asking for quantization again.
 _MARK = "_onediff_fp8"
 
 
@@ -33,9 +33,9 @@ def quantize(model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
     return accelerate(model)
 
 
-def is_quantised(module: Any) -> bool:
+def is_quantized(module: Any) -> bool:
     return getattr(module, _MARK, False)
 
 
 def accelerate(module: Any, graphs: Literal["auto", False] = "auto") -> Any:
-    return surestep.accelerate(module, graphs=graphs, fp8=is_quantised(module))
+    return surestep.accelerate(module, graphs=graphs, fp8=is_quantized(module))
