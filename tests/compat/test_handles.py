@@ -15,6 +15,7 @@ from seeding import noise
 import surestep
 from onediff.infer_compiler import DeployableModule, oneflow_compile
 from surestep.ops.distance import distance
+from surestep_onediff import handles
 
 
 def denoise(unet):
@@ -95,6 +96,15 @@ def test_what_pickles_of_format_1_name_still_builds_a_handle():
         b"deployable\n_Deployment",
     ):
         assert name in pickle.dumps(handle, 2)
+
+
+def test_a_pickle_of_a_newer_format_is_refused(monkeypatch):
+    newer = handles.PICKLE_FORMAT + 1
+    with monkeypatch.context() as patch:
+        patch.setattr(handles, "PICKLE_FORMAT", newer)
+        pickled = pickle.dumps(oneflow_compile(torch.nn.Tanh()))
+    with pytest.raises(surestep.SurestepError, match=f"in format {newer},.* needs a newer surestep-onediff"):
+        pickle.loads(pickled)
 
 
 def test_a_module_that_is_wrapped_already_keeps_its_wrapper(unet):

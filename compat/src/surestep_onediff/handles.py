@@ -9,6 +9,8 @@ from typing import Any
 
 from torch import nn
 
+from surestep import SurestepError
+
 PICKLE_FORMAT = 1
 # What wraps a module's calls belongs to one of the two alone.
 _OWN = frozenset(
@@ -65,6 +67,11 @@ def handle_for(module: Any, mixin: Any) -> Any:
 
 
 def blank_handle(mixin: type, cls: type, pickle_format: int = PICKLE_FORMAT) -> Any:
+    if pickle_format > PICKLE_FORMAT:
+        raise SurestepError(
+            f"this compiled {cls.__name__} was pickled in format {pickle_format}, and this surestep-onediff "
+            f"reads formats up to {PICKLE_FORMAT}. It needs a newer surestep-onediff: upgrade to load it"
+        )
     return object.__new__(_subclass(mixin, cls))
 
 
