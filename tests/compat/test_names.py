@@ -1,8 +1,10 @@
 """The small helpers, the names that refuse, and the check of the install."""
 
+import importlib
 import json
 import os
 import pkgutil
+import re
 import subprocess
 import sys
 from importlib import metadata
@@ -13,6 +15,8 @@ from packaging.requirements import Requirement
 
 import surestep
 from onediff import utils
+from onediff.infer_compiler.backends.oneflow.utils.cost_util import cost_cnt
+from onediff.optimization.quant_optimizer import quantize_model
 from onediff.torch_utils import TensorInplaceAssign
 from onediff.torch_utils.module_operations import get_sub_module, modify_sub_module
 
@@ -42,14 +46,49 @@ def test_a_name_can_be_imported(name):
     "name",
     [
         "onediff.infer_compiler:DeployableModule.apply_online_quant",
-        "onediff.optimization.quant_optimizer:quantize_model",
         "onediff.quantization:QuantPipeline.from_quantized",
         "onediff.quantization:setup_onediff_quant",
     ],
 )
-def test_the_paid_edition_names_the_option_to_use(name):
+def test_a_function_of_the_paid_edition_names_the_option_to_use(name):
     with pytest.raises(surestep.SurestepError, match="fp8=True"):
         pkgutil.resolve_name(name)(None)
+
+
+def test_the_paid_editions_package_cannot_be_imported():
+    with pytest.raises(ModuleNotFoundError, match=r"onediff_quant needs OneDiff's paid edition.*fp8=True"):
+        importlib.import_module("onediff_quant.utils")
+
+
+def test_quantize_model_warns_and_returns_the_model():
+    model = torch.nn.Linear(2, 2)
+    with pytest.warns(UserWarning, match=r"stays as it is.*fp8=True"):
+        assert quantize_model(model, inplace=True) is model and quantize_model(model=model) is model
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["oneflow.float16", "oneflow.cuda.Event", "oneflow.nn.Module", "oneflow.nn.functional.interpolate"],
+)
+def test_oneflow_says_that_it_is_no_tensor_library(name):
+    module, _, attribute = name.rpartition(".")
+    with pytest.raises(AttributeError, match=f"{name} is missing.* not the OneFlow tensor library"):
+        getattr(importlib.import_module(module), attribute)
+
+
+def test_a_pipeline_that_onediff_removed_names_its_replacement():
+    with pytest.raises(ImportError, match=r"diffusers' StableDiffusionImg2ImgPipeline .*compile_pipe"):
+        from onediff import OneFlowStableDiffusionImg2ImgPipeline  # noqa: F401
+    assert not hasattr(importlib.import_module("onediff"), "anything_else")
+
+
+def test_cost_cnt_logs_only_if_asked(caplog):
+    assert cost_cnt()(abs)(-1) == 1 and not caplog.messages
+    assert cost_cnt(debug=True, message="first")(abs)(-2) == 2 and cost_cnt(abs)(-3) == 3
+    with cost_cnt(True, "last"):
+        pass
+    pattern = r"(\w+) took [\d.]+ s, [+-]\d+ MiB of GPU memory and [+-]\d+ MiB of host memory"
+    assert [re.fullmatch(pattern, message)[1] for message in caplog.messages] == ["first", "abs", "last"]
 
 
 def test_variables_are_written_and_read(monkeypatch):

@@ -154,7 +154,7 @@ def test_use_graph_is_translated_in_every_spelling(pipe, monkeypatch):
     assert chosen == ["auto", False, False, False]
 
 
-def test_compile_as_a_decorator_and_with_other_back_ends(pipe):
+def test_compile_as_a_decorator_and_with_other_backends(pipe):
     assert isinstance(compile(backend="nexfort", options=NEXFORT)(pipe.unet), DeployableModule)
     assert compile(backend="nexfort")(draw) is draw
     assert compile(pipe.unet, backend=lambda module, options: (module, options), options=1) == (pipe.unet, 1)

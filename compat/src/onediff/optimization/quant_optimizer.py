@@ -1,4 +1,14 @@
-from surestep_onediff.missing import paid_edition_function
+import warnings
+from typing import Any
 
-quantize_model = paid_edition_function("quantize_model")
+from surestep_onediff.missing import needs_paid_edition, paid_edition_function
+
 quantising = paid_edition_function  # A released name.
+
+
+def quantize_model(*args: Any, **kwargs: Any) -> Any:
+    """Warns and returns the model unchanged, as OneDiff's free edition does."""
+    if not args and "model" not in kwargs:
+        raise TypeError("quantize_model needs the model as its first argument")
+    warnings.warn(f"surestep: the model stays as it is. {needs_paid_edition('quantize_model')}", stacklevel=2)
+    return args[0] if args else kwargs["model"]

@@ -1,4 +1,4 @@
-"""Scripts ask before they compile. Both back ends' names work here."""
+"""Scripts ask before they compile. Both backends' names work here."""
 
 
 def is_oneflow_available() -> bool:

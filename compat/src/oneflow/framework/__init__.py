@@ -1,0 +1,3 @@
+from oneflow.framework import session_context
+
+__all__ = ["session_context"]
