@@ -1,3 +1,4 @@
+import inspect
 import json
 from itertools import pairwise
 
@@ -73,6 +74,14 @@ def test_the_arguments_choose_the_steps_and_the_cut(name, prepare, arguments, is
 def test_arguments_that_fit_nothing_are_refused(arguments, saying):
     with pytest.raises(ValueError, match=saying):
         draw(deep_cache.StableDiffusionPipeline(**tiny_pipelines.sd().components), **arguments)
+
+
+@pytest.mark.parametrize("name", ["StableDiffusion", "StableDiffusionXL", "StableVideoDiffusion"])
+def test_the_signature_shows_diffusers_arguments_too(name):
+    ours, theirs = (
+        inspect.signature(getattr(home, f"{name}Pipeline").__call__) for home in (deep_cache, diffusers)
+    )
+    assert {"callback_on_step_end", "cache_interval", *theirs.parameters} <= ours.parameters.keys()
 
 
 @settings(derandomize=True, database=None, deadline=None)

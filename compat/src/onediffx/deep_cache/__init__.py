@@ -1,11 +1,26 @@
 """diffusers' pipelines with DeepCache's arguments, on surestep's step cache."""
 
 import inspect
+from operator import attrgetter
 from typing import Any
 
 import diffusers
 
 from surestep_onediff.deep_cache import caching, dense_steps, depth_of, uniform_steps
+
+
+def _with_full_signature(cls: type) -> Any:
+    """Scripts look in a pipeline's signature for arguments such as `callback_on_step_end`."""
+    own, inherited = cls.__call__, cls.__bases__[-1].__call__
+
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return own(self, *args, **kwargs)
+
+    added = [each for each in inspect.signature(own).parameters.values() if each.kind is each.KEYWORD_ONLY]
+    parameters = sorted([*inspect.signature(inherited).parameters.values(), *added], key=attrgetter("kind"))
+    call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    cls.__call__ = call  # type: ignore[method-assign]
+    return cls
 
 
 class _WithFastUNet:
@@ -47,14 +62,17 @@ class _ForImages(_WithFastUNet):
             return run(*args, **kwargs)
 
 
+@_with_full_signature
 class StableDiffusionPipeline(_ForImages, diffusers.StableDiffusionPipeline):
     pass
 
 
+@_with_full_signature
 class StableDiffusionXLPipeline(_ForImages, diffusers.StableDiffusionXLPipeline):
     pass
 
 
+@_with_full_signature
 class StableVideoDiffusionPipeline(_WithFastUNet, diffusers.StableVideoDiffusionPipeline):
     def __call__(
         self, *args: Any, cache_interval: int = 1, cache_branch: int | None = None, **kwargs: Any
