@@ -13,7 +13,12 @@ from surestep.ops.distance import distance
 
 @pytest.mark.parametrize(
     ("script", "build"),
-    [("svd_pipe", tiny_pipelines.svd), ("svd_unet", tiny_pipelines.svd), ("sdxl_parts", tiny_pipelines.sdxl)],
+    [
+        ("svd_pipe", tiny_pipelines.svd),
+        ("svd_unet", tiny_pipelines.svd),
+        ("sdxl_parts", tiny_pipelines.sdxl),
+        ("unet_timing", tiny_pipelines.sd),
+    ],
 )
 def test_a_script_gives_eagers_result(script, build, device, assert_fast, tmp_path, monkeypatch):
     build().save_pretrained(tmp_path / "model")

@@ -9,12 +9,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 import surestep
+from surestep.runtime.arguments import tensors_in
 from surestep_onediff.environment import parse_boolean_from_env
 from surestep_onediff.handles import Handle, handle_for
 from surestep_onediff.missing import paid_edition_function
+from surestep_onediff.non_finite import call_allowing_non_finite_input
 from surestep_onediff.options import read_options
 from surestep_onediff.quantization import accelerate
 
@@ -61,14 +64,14 @@ class DeployableModule(Handle):
             return self._torch_module(*args, **kwargs)
         deployment = vars(self)["_deployment"]
         if deployment.has_run:
-            return super()._call_impl(*args, **kwargs)
+            return self._call_compiled(args, kwargs)
         file = None
         if deployment.graph_file:  # A pipeline's parts are all given the same one.
             file = Path(
                 f"{os.fspath(deployment.graph_file).removesuffix('.graph')}_{type(self).__name__}.graph"
             )
         is_loaded = file is not None and file.exists() and surestep.load_warmup(self, file, run=False)
-        output = super()._call_impl(*args, **kwargs)
+        output = self._call_compiled(args, kwargs)
         deployment.has_run = True
         if file is not None and not is_loaded:
             try:
@@ -78,6 +81,17 @@ class DeployableModule(Handle):
         if parse_boolean_from_env("ONEDIFF_DEBUG"):
             logger.warning("surestep's report:\n%s", surestep.report(self))
         return output
+
+    def _call_compiled(self, args: Any, kwargs: Any) -> Any:
+        keeps_grad = torch.is_grad_enabled() and not self._is_inference(args, kwargs)
+        with torch.set_grad_enabled(keeps_grad):
+            return call_allowing_non_finite_input(self, super()._call_impl, args, kwargs)
+
+    def _is_inference(self, args: Any, kwargs: Any) -> bool:
+        """OneFlow's graphs never had gradients, so scripts leave out `no_grad`, and would run eagerly."""
+        if not vars(self).get("_onediff_no_grad") or self.training:
+            return False
+        return not any(tensor.requires_grad for tensor in tensors_in((args, kwargs)))
 
 
 def has_run(module: Any) -> bool:
@@ -99,6 +113,9 @@ def compile(
         return torch_module
     handle = handle_for(torch_module, DeployableModule)
     handle.set_graph_file(choices.graph_file)
+    for module in handle.modules():
+        if isinstance(module, DeployableModule):
+            vars(module)["_onediff_no_grad"] = backend == "oneflow"
     return accelerate(handle, choices.graphs)
 
 
