@@ -1,5 +1,7 @@
 """Random LoRAs for the tiny pipelines, in the layouts that people have."""
 
+import inspect
+
 import torch
 from torch import nn
 
@@ -44,6 +46,30 @@ def kohya_layout(pipe, **settings):
         tensors |= {f"{stem}.lora_down.weight": down, f"{stem}.lora_up.weight": up}
         tensors[f"{stem}.alpha"] = torch.tensor(3.0 if part == "unet" else 1.0)
     return tensors
+
+
+def noise(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def factors_for(shapes, down="lora_A", up="lora_B", alpha=None, seed=0):
+    """`shapes` has the outputs and inputs of each layer, by its name in the file."""
+    tensors = {}
+    for number, (name, (rows, columns)) in enumerate(shapes.items(), 100 * seed):
+        tensors[f"{name}.{down}.weight"] = 0.3 * noise(2, columns, seed=2 * number)
+        tensors[f"{name}.{up}.weight"] = 0.3 * noise(rows, 2, seed=2 * number + 1)
+        tensors |= {} if alpha is None else {f"{name}.alpha": torch.tensor(alpha)}
+    return tensors
+
+
+def kohya_factors_for(shapes, alpha=3.0):
+    return factors_for(shapes, "lora_down", "lora_up", alpha)
+
+
+def pipeline_of(kind, **parts):
+    """With None for every other part."""
+    needed = [name for name, it in inspect.signature(kind).parameters.items() if it.default is it.empty]
+    return kind(**dict.fromkeys(needed) | parts)
 
 
 def weights_of(pipe):

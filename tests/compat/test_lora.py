@@ -1,6 +1,7 @@
 """`onediffx.lora`, against the sum that a LoRA stands for."""
 
 import pytest
+import safetensors.torch
 import tiny_pipelines
 from tiny_loras import diffusers_layout, has_weights, kohya_layout, peft_layout, random_factors, weights_of
 from tiny_pipelines import draw
@@ -44,6 +45,16 @@ def test_a_lora_is_fused_and_unfused(layout, gains, pipe, assert_fast):
     lora.unfuse_lora(pipe)
     assert has_weights(pipe, base) and lora.get_active_adapters(pipe) == []
     assert_fast(pipe)
+
+
+def test_a_file_is_read_with_onediffs_options(pipe, tmp_path):
+    bare = draw(pipe)
+    safetensors.torch.save_file(kohya_layout(pipe), tmp_path / "a.safetensors")
+    with pytest.raises(ValueError, match="no option weights_name"):
+        lora.load_and_fuse_lora(pipe, tmp_path, weights_name="a.safetensors")
+    lora.load_and_fuse_lora(pipe, tmp_path, weight_name="a.safetensors", offload_weight="lora")
+    expected = drawn_with({0: 1}, 0.5, 1.5)
+    assert distance(draw(pipe), expected) < 1e-5 < 1e-2 < distance(expected, bare)
 
 
 def test_adapters_are_set_and_deleted_with_their_own_weights(pipe):

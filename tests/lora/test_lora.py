@@ -1,4 +1,4 @@
-"""Merged adapters give diffusers' pictures, and come off without a trace."""
+"""Merged adapters give diffusers' images, and come off without a trace."""
 
 import json
 import random
@@ -9,7 +9,7 @@ import pytest
 import safetensors.torch
 import tiny_pipelines
 import torch
-from tiny_loras import diffusers_layout, has_weights, kohya_layout, peft_layout, weights_of
+from tiny_loras import diffusers_layout, factors_for, has_weights, kohya_layout, peft_layout, weights_of
 from tiny_pipelines import draw
 
 import surestep
@@ -24,7 +24,7 @@ def pipe():
 
 @pytest.mark.parametrize("layout", [kohya_layout, peft_layout, diffusers_layout])
 @pytest.mark.parametrize("build", [tiny_pipelines.sd, tiny_pipelines.sdxl])
-def test_each_layout_gives_diffusers_pictures(layout, build, device, tmp_path):
+def test_each_layout_gives_diffusers_images(layout, build, device, tmp_path):
     ours, plain = surestep.accelerate(build().to(device), strict=True), build().to(device)
     safetensors.torch.save_file(layout(plain), path := tmp_path / "风格 a.safetensors")
     bare = draw(ours)
@@ -50,13 +50,13 @@ def test_adapters_stack_switch_and_go(pipe):
         plain.load_lora_weights(peft_layout(pipe, **settings), adapter_name=name)
         lora.load(pipe, peft_layout(pipe, **settings), name, keep_on="cpu")
     assert lora.loaded(pipe) == list(lora.active(pipe)) == ["b", "a"]
-    pictures = []
+    images = []
     for scales in ({"a": 1.0, "b": 1.0}, {"a": -0.5, "b": 2.0}, {"b": 1.0}, {"a": 0.3, "b": 1.5}):
         lora.activate(pipe, scales)
         plain.set_adapters(list(scales), list(scales.values()))
-        pictures.append(draw(plain))
-        assert distance(draw(pipe), pictures[-1]) < 1e-5 and lora.active(pipe) == scales
-    assert min(map(distance, pictures, pictures[1:])) > 1e-2
+        images.append(draw(plain))
+        assert distance(draw(pipe), images[-1]) < 1e-5 and lora.active(pipe) == scales
+    assert min(map(distance, images, images[1:])) > 1e-2
     lora.delete(pipe, "a")
     plain.set_adapters("b", 1.5)
     assert distance(draw(pipe), draw(plain)) < 1e-5 and lora.loaded(pipe) == ["b"]
@@ -75,6 +75,20 @@ def test_200_switches_in_fp16_leave_the_same_bits_in_the_same_places(pipe, devic
     lora.delete(pipe)
     assert has_weights(pipe, base) and lora.loaded(pipe) == []
     assert places == [weight.data_ptr() for weight in pipe.unet.parameters()]
+
+
+def test_an_accelerated_models_weights_keep_their_addresses_and_layouts(pipe):
+    def places():
+        views = (weight.as_subclass(torch.Tensor) for weight in pipe.unet.parameters())
+        return [(view.data_ptr(), view.stride()) for view in views]
+
+    tensors = peft_layout(pipe)
+    bare, before = draw(surestep.accelerate(pipe, strict=True)), places()
+    assert not pipe.unet.conv_in.weight.as_subclass(torch.Tensor).is_contiguous()
+    lora.load(pipe, tensors)
+    assert places() == before and distance(draw(pipe), bare) > 1e-2
+    lora.delete(pipe)
+    assert places() == before and torch.equal(draw(pipe), bare)
 
 
 @pytest.mark.parametrize("saver", ["diffusers", "peft"])
@@ -108,6 +122,13 @@ def test_a_text_encoder_does_not_take_the_unets_strength(pipe, tmp_path):
     assert has_weights(pipe, weights_of(twin)) and not has_weights(pipe, weights_of(tiny_pipelines.sd()))
 
 
+@pytest.fixture(scope="module")
+def adapted_pipe():
+    pipe = tiny_pipelines.sd()
+    lora.load(pipe, kohya_layout(pipe), "good")
+    return pipe
+
+
 LAST = "unet.up_blocks.0.attentions.0.transformer_blocks.0.attn2.to_k"
 
 
@@ -116,22 +137,29 @@ LAST = "unet.up_blocks.0.attentions.0.transformer_blocks.0.attn2.to_k"
     [
         ({f"{LAST}.lora_A.weight": torch.ones(2, 768)}, "is it for another model"),
         ({f"{LAST}.lora_A.weight": torch.full((2, 32), torch.nan)}, "NaN"),
-        ({f"{LAST}.lora_magnitude_vector": torch.ones(64)}, "DoRA"),
-        ({f"{LAST}.hada_w1_a": torch.ones(64)}, "hada_w1_a is no LoRA factor"),
+        ({f"{LAST}.lora_A.weight": torch.ones(2, 16)}, "is it for another model"),
+        ({f"{LAST}.lora_A.weight": torch.ones(3, 32)}, "the ranks 2 and 3"),
+        ({f"{LAST}.lora_magnitude_vector": torch.ones(63)}, r"lora_magnitude_vector \[63\]"),
+        ({f"{LAST}.dora_scale": torch.ones(1, 31)}, "is it for another model"),
+        ({f"{LAST}.hada_w1_a": torch.ones(64)}, "hada_w1_a has no use"),
+        ({f"{LAST}.oft_blocks": torch.ones(64)}, "oft_blocks is no LoRA factor"),
+        ({"unet.conv_out.weight": torch.ones(4, 32, 3, 3)}, "conv_out.weight is no LoRA factor"),
+        ({f"{LAST}.lora_B.bias": torch.ones(64)}, "adds a bias to .*to_k, which has none"),
+        ({f"{LAST}.lora_A.other.weight": torch.ones(2, 32)}, "two adapters"),
+        (factors_for({LAST.replace(".", "_").replace("unet", "lora_unet"): (64, 32)}), "the same weight"),
+        (factors_for({"unet.conv_norm_out": (32, 1)}), "is a GroupNorm"),
         ({"unet.conv_out.lora_A.weight": torch.ones(2, 32, 3, 3)}, "one factor"),
-        ({"unet.nowhere.lora_A.weight": torch.ones(2, 2)}, "no linear or convolutional layer unet.nowhere"),
         ({"unet.elsewhere.alpha": torch.tensor(1.0)}, "belongs to none"),
         (b"<html>Sign in</html>", "SafetensorError"),
         (None, "no such file"),
     ],
 )
-def test_a_bad_file_changes_nothing_and_names_the_cause(damage, saying, pipe, tmp_path):
-    path = tmp_path / "a.safetensors"
+def test_a_bad_file_changes_nothing_and_names_the_cause(damage, saying, adapted_pipe, tmp_path):
+    pipe, path = adapted_pipe, tmp_path / "a.safetensors"
     if isinstance(damage, dict):
         safetensors.torch.save_file(peft_layout(pipe) | damage, path)
     elif damage:
         path.write_bytes(damage)
-    lora.load(pipe, kohya_layout(pipe), "good")
     before = weights_of(pipe)
     with pytest.raises(surestep.SurestepError, match=rf"a\.safetensors.*{saying}"):
         lora.load(pipe, path)
@@ -165,12 +193,50 @@ def test_mistaken_requests_are_refused(pipe):
         (lambda: lora.activate(pipe, {"a": float("nan")}), "finite"),
         (lambda: lora.delete(pipe, "b"), "no adapter named b"),
         (lambda: lora.load(pipe, {}), "no factors"),
+        (lambda: lora.load(pipe, factors_for({"unet.nowhere": (2, 2)})), "no factors.*unet.nowhere"),
+        (lambda: lora.load(pipe, factors_for({"base_model.model.conv_in": (32, 36)})), "adapter_config.json"),
+        (lambda: lora.load(pipe, peft_layout(pipe), lora_scale=0.5), "no option lora_scale"),
+        (lambda: lora.load(pipe, peft_layout(pipe), load_into_transformer_2=True), "needs a transformer_2"),
+        (lambda: lora.load(pipe, peft_layout(pipe), hotswap=True), "name of the adapter to replace: a"),
+        (lambda: lora.load(pipe, peft_layout(pipe), scale=float("inf")), "finite"),
         (lambda: lora.load(tiny_pipelines.ddpm(), {}), "no LoRAs for a DDPMPipeline"),
         (lambda: lora.active(pipe.unet), "expected a diffusers pipeline"),
     ):
         with pytest.raises(surestep.SurestepError, match=saying):
             request()
     assert lora.active(pipe) == {"a": 1.0}
+
+
+def test_the_options_of_load_lora_weights_are_taken(pipe, tmp_path):
+    plain, (first, second) = tiny_pipelines.sd(), (peft_layout(pipe, seed=seed) for seed in range(2))
+    (tmp_path / "styles").mkdir()
+    torch.save(first, tmp_path / "styles" / "a.bin")
+    options = {"subfolder": "styles", "weight_name": "a.bin", "local_files_only": True, "token": None}
+    assert lora.load(pipe, tmp_path, adapter_name="a", low_cpu_mem_usage=True, **options) == "a"
+    lora.load(plain, first, "a")
+    assert has_weights(pipe, weights_of(plain))
+    lora.load(pipe, second, adapter_name="a", hotswap=True)
+    assert not has_weights(pipe, weights_of(plain)) and lora.loaded(pipe) == ["a"]
+    lora.delete(plain)
+    lora.load(plain, second)
+    assert has_weights(pipe, weights_of(plain))
+
+
+@pytest.mark.parametrize("setting", [{"init_lora_weights": "pissa_niter_4"}, {"use_qalora": True}])
+def test_settings_that_change_what_the_factors_mean_are_refused(setting, pipe, tmp_path):
+    metadata = {"lora_adapter_metadata": json.dumps({f"unet.{key}": setting[key] for key in setting})}
+    safetensors.torch.save_file(peft_layout(pipe), tmp_path / "a.safetensors", metadata)
+    with pytest.raises(surestep.SurestepError, match=f"trained with {min(setting)}"):
+        lora.load(pipe, tmp_path)
+
+
+def test_a_part_that_is_none_is_named(pipe):
+    tensors, base = kohya_layout(pipe), weights_of(pipe)
+    pipe.text_encoder, encoder = None, pipe.text_encoder
+    with pytest.warns(UserWarning, match="also for text_encoder, which is None"):
+        lora.load(pipe, tensors)
+    pipe.text_encoder = encoder
+    assert not has_weights(pipe, base)
 
 
 @pytest.mark.parametrize("assign", [False, True])

@@ -1,119 +1,140 @@
-"""Write adapters into weights. A weight is always made anew from its original, so nothing drifts."""
+"""Write adapters into weights, all or nothing. A weight is made anew from its original, so nothing drifts."""
 
 import warnings
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from surestep.errors import SurestepError
-from surestep.lora.reading import Factors
+from surestep.interrupts import uninterrupted
+from surestep.lora.state import Adapted, Slot, store
 from surestep.ops.held_weights import HeldWeight
 
 _BITS = {torch.float16: torch.int16, torch.bfloat16: torch.int16, torch.float32: torch.int32}
+# While a switch is under way, the states to go back to. Emptying it is what completes the switch.
+_undo: dict[Slot, Adapted] = {}
 
 
-@dataclass
-class Adapted:
-    """One layer's adapters. It has its weight's `original` and `checksum` only while some are merged."""
-
-    factors: dict[str, Factors] = field(default_factory=dict)
-    scales: dict[str, float] = field(default_factory=dict)
-    original: Any = None
-    checksum: Any = None
-    keeps_on_cpu: bool = False
-
-    def add(self, name: str, factors: Factors, layer: Any, on_cpu: bool) -> None:
-        self.keeps_on_cpu = on_cpu
-        down, up = (factor.detach().to(self.home(layer.weight), copy=True) for factor in factors[:2])
-        self.factors[name] = factors._replace(down=down, up=up)
-
-    def home(self, weight: Tensor) -> torch.device:
-        is_away = self.keeps_on_cpu or weight.is_meta or type(weight) is HeldWeight
-        return torch.device("cpu") if is_away else weight.device
-
-    def merged(self, scales: Mapping[str, float], device: torch.device) -> Tensor:
-        """In fp32, so that any number of adapters is rounded once."""
-        total = self.original.to(device, torch.float32, copy=True, memory_format=torch.contiguous_format)
-        for name, (down, up, gain, _) in self.factors.items():
-            if scales.get(name):
-                left, right = up.to(device, torch.float32), down.to(device, torch.float32)
-                total.view(len(total), -1).addmm_(left, right, alpha=gain * scales[name])
-        return total
-
-
-def require_mergeable(layers: Mapping[Any, Adapted], modules: Iterable[Any]) -> None:
+def require_mergeable(slots: Iterable[Slot], modules: Iterable[Any]) -> None:
     """Where a model reads a copy of a weight, merging would change nothing."""
-    for layer in layers:
-        if layer.weight.is_meta:
+    layers = set()
+    for slot in slots:
+        layers.add(slot.layer)
+        if (tensor := slot.tensor).is_meta:
             raise SurestepError("LoRAs cannot be merged under sequential offloading; model offloading works")
-        if type(layer.weight) not in (Tensor, nn.Parameter, HeldWeight) or layer.weight.dtype not in _BITS:
-            raise SurestepError("LoRAs can be merged only into plain fp16, bf16 or fp32 weights")
+        if type(tensor) not in (Tensor, nn.Parameter, HeldWeight) or tensor.dtype not in _BITS:
+            raise SurestepError(
+                "LoRAs can be merged only into plain fp16, bf16 or fp32 weights, not into a "
+                f"{type(tensor).__name__} of {tensor.dtype}; use load_lora_weights"
+            )
     for module in modules:
         attributes = vars(module)
-        if type(attributes.get("processor")).__name__.startswith("Fused") and _holds_any(module, layers):
+        # The older `Attention` keeps its flag after unfusing, so only its processor tells.
+        is_fused = "processor" in attributes and (
+            type(attributes["processor"]).__name__.startswith("Fused")
+            or (attributes.get("fused_projections") and hasattr(module, "unfuse_projections"))
+        )
+        if is_fused and not layers.isdisjoint(module.modules()):
             raise SurestepError(
                 "LoRAs cannot be merged into fused projections: call unfuse_qkv_projections()"
             )
-        if "group_offloading" in getattr(attributes.get("_diffusers_hook"), "hooks", ()) and _holds_any(
-            module, layers
-        ):
+        hooks = getattr(attributes.get("_diffusers_hook"), "hooks", ())
+        if "group_offloading" in hooks and not layers.isdisjoint(module.modules()):
             raise SurestepError("LoRAs cannot be merged under group offloading; model offloading works")
 
 
-@torch.inference_mode()
-def merge(layers: Mapping[Any, Adapted], scales: Mapping[str, float]) -> None:
-    """In place, so that graphs and views of the weights stay valid."""
-    _follow_changes({layer: own for layer, own in layers.items() if own.scales})
-    # All copies first: running out of memory then leaves every weight as it was.
-    originals = {
-        layer: layer.weight.detach().to(own.home(layer.weight), copy=True)
-        for layer, own in layers.items()
-        if not own.scales
-    }
-    for layer, own in layers.items():
-        weight, own.original = layer.weight, originals.pop(layer, own.original)
-        wanted = {name: scales[name] for name in own.factors if name in scales}
-        weight.copy_(own.merged(wanted, weight.device) if wanted else own.original)
-        own.scales = wanted
-        own.original, own.checksum = (own.original, _checksum(weight)) if wanted else (None, None)
+def switch(before: Mapping[Slot, Adapted], after: Mapping[Slot, Adapted], rewrite: list[Slot]) -> None:
+    """Store the states `after`, and make the weights in `rewrite` anew. If that fails, go back."""
+    with torch.inference_mode():
+        # All copies first: an OOM then finds every weight as it was.
+        originals = _originals({slot: before[slot] for slot in rewrite})
+    old, new = dict(before), dict(after)
+    for slot, original in originals.items():
+        old[slot], new[slot] = old[slot].with_weight(original, None), new[slot].with_weight(original, None)
+    with uninterrupted():
+        try:
+            _undo.update(old)
+            _write(new)
+            _undo.clear()
+        except BaseException:
+            roll_back()
+            raise
 
 
-def _follow_changes(layers: Mapping[Any, Adapted]) -> None:
-    """Otherwise a switch would bring back the checkpoint that a user has since replaced."""
-    if not layers:
+def roll_back() -> None:
+    """Undo a switch that did not complete. If this fails too, the next call takes it up again."""
+    if not _undo:
         return
-    device = next(iter(layers)).weight.device
-    pairs = [(own.checksum.to(device), _checksum(layer.weight).to(device)) for layer, own in layers.items()]
-    then, now = (torch.stack(sums) for sums in zip(*pairs, strict=True))
-    replaced = 0
-    for (layer, own), is_same in zip(layers.items(), (then == now).tolist(), strict=True):
-        weight = layer.weight
-        if is_same and weight.dtype == own.original.dtype:
+    with uninterrupted():
+        try:
+            _write(_undo)
+        except BaseException:
+            # Merging needs memory, and copying the originals back does not.
+            _undo.update({slot: it._replace(scales={}) for slot, it in _undo.items() if _is_stale(it)})
+            _write(_undo)
+            _undo.clear()
+            raise
+        _undo.clear()
+
+
+def _is_stale(state: Adapted) -> bool:
+    """Whether the weight has yet to be made from this state."""
+    return state.original is not None and state.checksum is None
+
+
+def _write(states: Mapping[Slot, Adapted]) -> None:
+    """In place, so that graphs and views of the weights stay valid."""
+    with torch.inference_mode():
+        for slot, state in states.items():
+            if _is_stale(state):
+                weight = slot.tensor
+                if state.scales:
+                    weight.copy_(state.merged(weight.device))
+                    state = state.with_weight(state.original, _checksum(weight))
+                else:
+                    weight.copy_(state.original)
+                    state = state.with_weight(None, None)
+            store(slot, state)
+
+
+def _originals(states: Mapping[Slot, Adapted]) -> dict[Slot, Tensor]:
+    kept = _kept_originals({slot: state for slot, state in states.items() if state.scales})
+    return {
+        slot: kept[slot] if slot in kept else slot.tensor.detach().to(state.home(slot.tensor), copy=True)
+        for slot, state in states.items()
+    }
+
+
+def _kept_originals(states: Mapping[Slot, Adapted]) -> dict[Slot, Tensor]:
+    """Those that still hold. Otherwise a switch would bring back a checkpoint that has been replaced."""
+    if not states:
+        return {}
+    weights = [slot.tensor for slot in states]
+    sums = [state.checksum for state in states.values()] + [_checksum(weight) for weight in weights]
+    # Gathered on one device, so that the host waits for the GPU only once.
+    device = weights[0].device
+    then, now = torch.stack([it if it.device == device else it.to(device) for it in sums]).chunk(2)
+    kept = {}
+    for (slot, state), weight, is_same in zip(states.items(), weights, (then == now).tolist(), strict=True):
+        if is_same and weight.dtype == state.original.dtype:
+            kept[slot] = state.original
             continue
-        ours = own.merged(own.scales, own.checksum.device).to(own.original.dtype).to(weight.device)
-        via = next(
-            (dtype for dtype in (weight.dtype, *_BITS) if weight.equal(ours.to(dtype).to(weight.dtype))), None
-        )
-        if via is None:
-            own.scales, own.original, own.checksum = {}, None, None
-            replaced += 1
-        else:  # It was only cast.
-            own.original = own.original.to(via).to(weight.dtype)
-    if replaced:
+        ours = state.merged(state.checksum.device).to(state.original.dtype).to(weight.device)
+        for dtype in (weight.dtype, *_BITS):
+            if weight.equal(ours.to(dtype).to(weight.dtype)):  # It was only cast.
+                kept[slot] = state.original.to(dtype).to(weight.dtype)
+                break
+    if replaced := len(states) - len(kept):
         warnings.warn(
             f"surestep: {replaced} weights changed while LoRAs were merged into them. They count as the new "
             "originals, so deactivate the LoRAs before a change that builds on the old values",
-            stacklevel=5,
+            stacklevel=6,
         )
+    return kept
 
 
 def _checksum(weight: Tensor) -> Tensor:
     """Of the bits, whatever their layout. A write through `.data` leaves no other trace."""
     return weight.detach().view(_BITS[weight.dtype]).sum(dtype=torch.int32)
-
-
-def _holds_any(module: nn.Module, layers: Mapping[Any, Adapted]) -> bool:
-    return any(inner in layers for inner in module.modules())

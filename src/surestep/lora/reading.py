@@ -1,163 +1,126 @@
-"""From a LoRA file to the factors for each layer. diffusers fetches the file and converts its layout."""
+"""From a LoRA file to a change for each weight and bias. Nothing here alters the pipeline."""
 
-import json
 import math
-import re
 import warnings
-from collections.abc import Mapping
-from itertools import count, product
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
 
-from torch import Tensor, nn
+import torch.nn.functional as F
+from torch import nn
 
 from surestep.errors import SurestepError, one_line
+from surestep.lora.changes import Change, LowRank
+from surestep.lora.entries import Entry, read_entries
+from surestep.lora.fetching import fetch
+from surestep.lora.gains import gain_of, require_mergeable_settings
+from surestep.lora.layers import Layers, Target
+from surestep.lora.options import Options
+from surestep.lora.placing import place
+from surestep.lora.state import Slot
 from surestep.runtime.names import join_names
 
-_FACTOR = re.compile(r"(.+?)[._]lora(?:_linear_layer)?[._](?:(A|down)|B|up)(?:\.\w+)?\.weight")
-_PEFT_PREFIX = "base_model.model."
-# What diffusers' older layouts call a layer, and what the models do.
-_OTHER_NAMES = {
-    "to_q": ["q_proj"],
-    "to_k": ["k_proj"],
-    "to_v": ["v_proj"],
-    "to_out": ["to_out.0", "out_proj"],
-}
-_serials = count()
+_MATMULS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_NAMES_SHOWN = 5
 
 
-class Factors(NamedTuple):
-    """A layer's weight, as a matrix, changes by `gain * up @ down`."""
-
-    down: Tensor
-    up: Tensor
-    gain: float
-    # Of the adapter: later ones have higher numbers.
-    serial: int
-
-
-def read_adapter(pipe: Any, source: Any, options: dict[str, Any]) -> dict[nn.Module, Factors]:
+def read_adapter(pipe: Any, source: Any, options: Options) -> dict[Slot, Change]:
     if not hasattr(pipe, "lora_state_dict"):
         raise SurestepError(f"diffusers loads no LoRAs for a {type(pipe).__name__}")
     try:
-        return _by_layer(pipe, *_parse(pipe, source, options))
+        adapter, left_out = _read(pipe, source, options)
     except Exception as error:  # Parsers raise all sorts at a bad file.
         cause = error if isinstance(error, SurestepError) else one_line(error)
         what = "these tensors" if isinstance(source, Mapping) else source
         raise SurestepError(f"cannot load a LoRA from {what}: {cause}") from error
-
-
-def _parse(pipe: Any, source: Any, options: dict[str, Any]) -> tuple[Any, dict[str, float], dict[str, Any]]:
-    """The tensors, the layers' alphas, and PEFT's settings."""
-    if isinstance(source, Mapping):
-        source, folder = dict(source), None  # diffusers empties what it is given.
-    else:
-        source = folder = Path(source)
-        if source.is_file():
-            options, folder = options | {"weight_name": source.name}, source.parent
-        elif source.is_absolute() and not source.exists():
-            raise SurestepError("there is no such file")
-        source = folder.as_posix()
-    if str(options.get("weight_name")).endswith(".safetensors"):
-        options = {"use_safetensors": True} | options  # Or a damaged file is tried as a pickle.
-    if getattr(pipe, "unet", None) is not None:
-        options = {"unet_config": pipe.unet.config} | options
-    result = pipe.lora_state_dict(source, **options, return_lora_metadata=True, return_alphas=True)
-    # What follows the tensors depends on the pipeline and on diffusers' release.
-    tensors, *others = result if isinstance(result, tuple) else (result,)
-    extras = {key: value for other in others for key, value in (other or {}).items()}
-    alphas = {key: value for key, value in extras.items() if key.endswith(".alpha")}
-    alphas |= {key: tensors.pop(key).item() for key in list(tensors) if key.endswith(".alpha")}
-    if any(key.startswith(_PEFT_PREFIX) for key in tensors):
-        config = None if folder is None else folder / options.get("subfolder", "") / "adapter_config.json"
-        if config is None or not config.is_file():
-            raise SurestepError(
-                "its strength is in an adapter_config.json, so it must be a local folder with one"
-            )
-        extras = json.loads(config.read_bytes())
-    return tensors, alphas, extras
-
-
-def _by_layer(
-    pipe: Any, tensors: Mapping[str, Tensor], alphas: dict[str, float], settings: dict[str, Any]
-) -> dict[nn.Module, Factors]:
-    pairs: dict[str, dict[bool, Tensor]] = {}
-    for key, tensor in tensors.items():
-        if (match := _FACTOR.fullmatch(key)) is None:
-            kind = "a DoRA's" if "magnitude" in key or "dora" in key else "no LoRA factor"
-            raise SurestepError(f"{key} is {kind}, and cannot be merged")
-        pairs.setdefault(match[1], {})[bool(match[2])] = tensor
-    alphas = {_path_of_alpha(key): alpha for key, alpha in alphas.items()}
-    if pairs.keys() - alphas.keys() and (strays := alphas.keys() - pairs.keys()):
-        raise SurestepError(f"the alpha of {min(strays)} belongs to none of its factors")
-    adapter, absent, serial = {}, set(), next(_serials)
-    for path, pair in pairs.items():
-        part, inner = _split(pipe, path)
-        if getattr(pipe, part) is None:
-            absent.add(part)
-            continue
-        layer = _find_layer(getattr(pipe, part), inner, path)
-        if len(pair) < 2 or layer in adapter:
-            raise SurestepError(f"{path} has {'one factor' if len(pair) < 2 else 'two pairs of factors'}")
-        down, up = _fitted(pair[True], pair[False], layer, path)
-        own = {key.removeprefix(f"{part}."): value for key, value in settings.items()}
-        gain = alphas[path] / len(down) if path in alphas else _gain_in_peft(own, inner, len(down))
-        if not (math.isfinite(gain) and down.isfinite().all() and up.isfinite().all()):
-            raise SurestepError(f"{path} holds NaN or infinity")
-        adapter[layer] = Factors(down, up, gain, serial)
-    if not adapter:
-        raise SurestepError("it has no factors for this pipeline")
-    if absent:
-        warnings.warn(
-            f"surestep: the LoRA is also for {', '.join(sorted(absent))}, which is None", stacklevel=4
-        )
+    for note in left_out:
+        warnings.warn(f"surestep: the LoRA is merged only in part, since {note}", stacklevel=3)
     return adapter
 
 
-def _path_of_alpha(key: str) -> str:
-    """diffusers names some after their layer, and others after its first factor."""
-    match = _FACTOR.fullmatch(key.removesuffix(".alpha"))
-    return match[1] if match else key.removesuffix(".alpha")
+def _read(pipe: Any, source: Any, options: Options) -> tuple[dict[Slot, Change], list[str]]:
+    tensors, settings = fetch(pipe, source, options)
+    require_mergeable_settings(settings)
+    entries, layers = read_entries(tensors), Layers(pipe, options.transformer)
+    placed = place(pipe, layers, entries, options.unet_config, bool(settings))
+    # diffusers does this for FLUX alone, whose Fill and Control models have more input channels.
+    may_pad = hasattr(pipe, "_maybe_expand_lora_state_dict")
+    adapter, unplaced = {}, []
+    sources: dict[int, str] = {}
+    for entry, targets in zip(entries, placed, strict=True):
+        if sum(len(target.rows) for target in targets) < (entry.rows or 1):
+            unplaced.append(entry.name)
+        for target in targets:
+            for slot, change in _changes(entry, target, gain_of(entry, target, settings), may_pad):
+                if (first := sources.setdefault(id(getattr(*slot)), entry.name)) != entry.name:
+                    raise SurestepError(f"{first} and {entry.name} are for the same weight; remove one")
+                adapter[slot] = change
+    left_out = _explain(unplaced, layers)
+    if not adapter:
+        raise SurestepError("; ".join(["it has no factors for this pipeline", *left_out]))
+    return adapter, left_out
 
 
-def _split(pipe: Any, path: str) -> tuple[str, str]:
-    """The pipeline's part and the name within it. With no part named, it is the denoiser."""
-    first, _, rest = path.partition(".")
-    if first in vars(pipe):
-        return first, rest
-    return "unet" if "unet" in vars(pipe) else "transformer", path.removeprefix(_PEFT_PREFIX)
+def _changes(entry: Entry, target: Target, gain: float, may_pad: bool) -> Iterator[tuple[Slot, Change]]:
+    layer, where = target.layer, join_names(target.prefix, target.name)
+    if entry.has_factors and not isinstance(layer, _MATMULS):
+        raise SurestepError(f"{where} is a {type(layer).__name__}, not a linear or convolutional layer")
+    changes = {}
+    if entry.weight:
+        if entry.weight.has_input_magnitudes and len(target.rows) < entry.rows:
+            raise SurestepError(
+                f"{entry.name} has a DoRA magnitude for each input, and diffusers splits this layer into "
+                "several, so it cannot be merged"
+            )
+        change = replace(entry.weight.select(target.rows), gain=gain)
+        changes["weight"] = _padded(change, layer, where) if may_pad else change
+    if entry.bias:
+        # PEFT scales `lora_B.bias` with the factors. `diff_b` is the difference itself.
+        change = replace(entry.bias.select(target.rows), gain=gain if "bias" in entry.keys else 1.0)
+        if getattr(layer, "bias", None) is not None:
+            changes["bias"] = change
+        elif change.tensors[0].any():
+            raise SurestepError(f"it adds a bias to {where}, which has none; use load_lora_weights for it")
+    for attribute, change in changes.items():
+        slot = Slot(layer, attribute)
+        if not _fits(change, tuple(slot.tensor.shape)):
+            raise SurestepError(
+                f"{entry.name} is for a {attribute} of {list(change.shape)}, and {where} has one of "
+                f"{list(slot.tensor.shape)}: is it for another model?"
+            )
+        if not change.is_finite():
+            raise SurestepError(f"{entry.name} holds NaN or infinity")
+        yield slot, change
 
 
-def _find_layer(part: nn.Module, inner: str, path: str) -> nn.Module:
-    # transformers 5 has no `text_model` within most text encoders.
-    inner = inner.replace(".processor.", ".").removeprefix("text_model.")
-    stem, _, last = inner.rpartition(".")
-    for top, end in product(("", "text_model"), (last, *_OTHER_NAMES.get(last, ()))):
-        try:
-            layer = part.get_submodule(join_names(top, stem, end))
-        except AttributeError:
-            continue
-        if isinstance(layer := getattr(layer, "base_layer", layer), nn.Linear | nn.Conv2d):
-            return layer
-    raise SurestepError(f"this pipeline has no linear or convolutional layer {path}")
+def _padded(change: Change, layer: Any, where: str) -> Change:
+    """The inputs that the LoRA does not know get zeros."""
+    if not (isinstance(change, LowRank) and isinstance(layer, nn.Linear)):
+        return change
+    up, down = change.tensors
+    if len(up) > layer.out_features or down.shape[1] > layer.in_features:
+        raise SurestepError(
+            f"it would enlarge {where} from {[layer.out_features, layer.in_features]} to "
+            f"{list(change.shape)}, which cannot be done in place. For a Control LoRA, use "
+            "load_lora_weights; any other is for another model"
+        )
+    down = F.pad(down, (0, layer.in_features - down.shape[1]))
+    return replace(change, tensors=(up, down), shape=(len(up), layer.in_features))
 
 
-def _fitted(down: Tensor, up: Tensor, layer: Any, path: str) -> tuple[Tensor, Tensor]:
-    """As matrices: files disagree with models on which projections are 1×1 convolutions."""
-    shape = layer.weight.shape
-    if min(down.dim(), up.dim()) >= 2 and len(down):
-        flat_down, flat_up = down.flatten(1), up.flatten(1)
-        is_same_kind = down.dim() != len(shape) or down.shape[1:] == shape[1:]
-        if is_same_kind and (*flat_up.shape, flat_down.shape[1]) == (shape[0], len(down), shape[1:].numel()):
-            return flat_down, flat_up
-    raise SurestepError(
-        f"{path} has factors of {list(up.shape)} and {list(down.shape)}, for a weight of {list(shape)}: "
-        "is it for another model?"
-    )
+def _fits(change: Change, shape: tuple[int, ...]) -> bool:
+    if change.magnitude is not None and change.magnitude.shape[1] not in (1, *shape[1:2]):
+        return False
+    if len(change.shape) == len(shape):
+        return change.shape == shape
+    return (change.shape[0], math.prod(change.shape)) == (shape[0], math.prod(shape))
 
 
-def _gain_in_peft(settings: dict[str, Any], inner: str, rank: int) -> float:
-    patterns = settings.get("alpha_pattern") or {}
-    matching = (alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", inner))
-    alpha = next(matching, settings.get("lora_alpha", rank))
-    return alpha / (math.sqrt(rank) if settings.get("use_rslora") else rank)
+def _explain(unplaced: list[str], layers: Layers) -> list[str]:
+    notes = []
+    if absent := sorted({part for name in unplaced if (part := layers.absent_part(name))}):
+        notes.append(f"it is also for {', '.join(absent)}, which is None")
+    if names := [name for name in unplaced if not layers.absent_part(name)]:
+        rest = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+        notes.append(f"diffusers finds no layer in this pipeline for {', '.join(names[:_NAMES_SHOWN])}{rest}")
+    return notes

@@ -1,0 +1,79 @@
+"""What is loaded and merged, for each weight and bias. It lies with the layers, which pipelines may share."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from surestep.lora.changes import Change
+from surestep.ops.held_weights import HeldWeight
+
+
+class Slot(NamedTuple):
+    """A layer's weight or bias. It goes by name, since a cast or a checkpoint may replace the tensor."""
+
+    layer: nn.Module
+    attribute: str
+
+    @property
+    def tensor(self) -> Tensor:
+        return getattr(self.layer, self.attribute)
+
+
+class Loaded(NamedTuple):
+    change: Change
+    # Of the adapter: later ones have higher numbers.
+    serial: int
+
+
+class Adapted(NamedTuple):
+    """A slot's adapters. It is replaced and never modified, so that a failed switch can go back to it.
+
+    It has the tensor's `original` and `checksum` only while some adapters are merged.
+    """
+
+    adapters: Mapping[str, Loaded] = {}
+    scales: Mapping[str, float] = {}
+    original: Any = None
+    checksum: Any = None
+    keeps_on_cpu: bool = False
+
+    def with_weight(self, original: Tensor | None, checksum: Tensor | None) -> "Adapted":
+        return Adapted(self.adapters, self.scales, original, checksum, self.keeps_on_cpu)
+
+    def home(self, weight: Tensor) -> torch.device:
+        is_away = self.keeps_on_cpu or weight.is_meta or type(weight) is HeldWeight
+        return torch.device("cpu") if is_away else weight.device
+
+    def merged(self, device: torch.device) -> Tensor:
+        """In fp32, so that any number of adapters is rounded once."""
+        total = self.original.to(device, torch.float32, copy=True, memory_format=torch.contiguous_format)
+        matrix = total if total.dim() == 2 else total.view(len(total), -1)
+        for name, (change, _) in self.adapters.items():
+            if name in self.scales:
+                change.merge_into(matrix, self.original, self.scales[name])
+        return total
+
+
+_states: dict[str, WeakKeyDictionary[nn.Module, Adapted]] = {
+    attribute: WeakKeyDictionary() for attribute in ("weight", "bias")
+}
+
+
+def states_of(modules: Iterable[nn.Module]) -> dict[Slot, Adapted]:
+    known = [(attribute, dict(states.items())) for attribute, states in _states.items() if states]
+    return {
+        Slot(module, attribute): states[module]
+        for module in modules
+        for attribute, states in known
+        if module in states
+    }
+
+
+def store(slot: Slot, state: Adapted) -> None:
+    if state.adapters:
+        _states[slot.attribute][slot.layer] = state
+    else:
+        _states[slot.attribute].pop(slot.layer, None)
