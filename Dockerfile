@@ -1,5 +1,5 @@
-# torch 2.11 and Triton 3.6 are the releases that the published figures were measured on.
-FROM pytorch/pytorch:2.11.0-cuda12.8-cudnn9-runtime
+# torch 2.11, CUDA 13.0 and Triton 3.6 are the releases that the published figures were measured on.
+FROM pytorch/pytorch:2.11.0-cuda13.0-cudnn9-runtime
 
 # Triton builds a C module for launching its kernels. Ubuntu drops superseded versions, so none is pinned.
 # hadolint ignore=DL3008

@@ -61,6 +61,36 @@ def kernel_device(device, monkeypatch):
     return device
 
 
+@pytest.fixture
+def unchecked(monkeypatch):
+    """As in a new process, no block has been probed and no op checked."""
+    from surestep.ops import backend, op
+    from surestep.runtime import probe
+
+    monkeypatch.setattr(probe, "_verdicts", {})
+    monkeypatch.setattr(op, "_sound", set())
+    yield
+    op.failures.clear()
+    backend.kernel_failures.clear()
+    backend._why_no_kernels.cache_clear()
+
+
+@pytest.fixture
+def new_machine(device, unchecked, monkeypatch):
+    """A device that passes for a GPU, so that its kernels are checked. On a CPU they are interpreted."""
+    from surestep.ops import backend
+
+    pytest.importorskip("triton")
+    if device.type == "cpu" and torch.cuda.is_available():
+        pytest.skip("a process runs either compiled or interpreted kernels")
+    if device.type == "cpu":
+        keep_masks_boolean(monkeypatch)
+        skip_unread_checks(monkeypatch)
+    monkeypatch.setattr(backend, "_unfit_device", lambda device: None)
+    backend._why_no_kernels.cache_clear()
+    return device
+
+
 def skip_unread_checks(monkeypatch):
     """The interpreter spends most of its time on overflow checks, whose results it reads only to debug."""
     from triton.runtime.interpreter import interpreter_builder as builder

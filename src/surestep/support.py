@@ -17,6 +17,8 @@ def why_unsupported() -> str | None:
         version = import_module(package).__version__
         if release_of(version) < oldest:
             return f"{package} {version} is older than {'.'.join(map(str, oldest))}"
+    if missing := import_module("surestep.torch_private").missing():
+        return f"this release of torch lacks something that it needs ({', '.join(missing)})"
     try:
         import_module("surestep.runtime.attachment")
     except ImportError as error:

@@ -8,10 +8,10 @@ import surestep
 
 @pytest.fixture
 def assert_fast():
-    def assert_fast(target):
+    def assert_fast(target, plain_calls=0):
         report = surestep.report(target)
         if int(diffusers.__version__.split(".")[1]) >= 43:
-            assert report.fast_calls and (report.plain_calls, report.fallbacks) == (0, [])
+            assert report.fast_calls and report.plain_calls == len(report.fallbacks) == plain_calls
         else:
             assert not report.fast_calls and "is older than" in str(report)
 

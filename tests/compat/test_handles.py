@@ -13,7 +13,7 @@ import torch
 from seeding import noise
 
 import surestep
-from onediff.infer_compiler import DeployableModule, compile, oneflow_compile
+from onediff.infer_compiler import DeployableModule, oneflow_compile
 from surestep.ops.distance import distance
 from surestep_onediff import handles
 
@@ -63,22 +63,6 @@ def test_a_change_to_either_holds_for_both(change, through_the_handle, unet, ass
     assert distance(expected := denoise(plain), before) > 1e-3
     assert distance(denoise(handle), expected) < 1e-5 and distance(denoise(unet), expected) < 1e-5
     assert_fast(handle)
-
-
-@pytest.mark.parametrize(
-    ("backend", "is_training", "input_needs_grad", "has_grad"),
-    [
-        ("oneflow", False, False, False),
-        ("oneflow", True, False, True),
-        ("oneflow", False, True, True),
-        ("nexfort", False, False, True),
-    ],
-)
-def test_the_oneflow_backend_needs_no_no_grad(backend, is_training, input_needs_grad, has_grad):
-    handle = compile(torch.nn.Linear(2, 2), backend=backend).train(is_training)
-    with torch.enable_grad():
-        assert handle(noise(1, 2).requires_grad_(input_needs_grad)).requires_grad == has_grad
-        assert torch.is_grad_enabled()
 
 
 def test_a_whole_vae_decodes_fast_and_its_original_does_not(assert_fast):

@@ -31,7 +31,7 @@ def assert_same(result, expected):
 
 
 @pytest.mark.parametrize("name", ["sample", "timestep", "encoder_hidden_states"])
-def test_a_bad_argument_warns_and_the_next_call_is_fast(name, unet, assert_fast):
+def test_a_bad_argument_warns_and_the_next_call_is_fast(name, unet):
     handle, (sample, text) = oneflow_compile(unet), inputs_for(unet)
     good = {"sample": sample, "timestep": 5.0, "encoder_hidden_states": text}
     bad = copy.deepcopy(good)
@@ -42,7 +42,7 @@ def test_a_bad_argument_warns_and_the_next_call_is_fast(name, unet, assert_fast)
     with pytest.warns(UserWarning, match=f"NaN or infinity in its argument {name}"):
         assert_same(handle(*bad.values()).sample, unet(**bad).sample)
     assert distance(handle(**good).sample, unet(**good).sample) < 1e-5
-    assert_fast(handle)
+    assert (surestep.report(handle).fast_calls, surestep.report(handle).plain_calls) == (1, 1)
 
 
 def test_a_wrapper_and_a_quantized_original_do_not_get_in_the_way(unet):

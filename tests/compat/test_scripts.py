@@ -28,4 +28,4 @@ def test_a_script_gives_eagers_result(script, build, device, assert_fast, tmp_pa
     for _ in range(2):  # The second run finds what the first has saved.
         found = runpy.run_path(str(Path(__file__).parent / "scripts" / f"{script}.py"))
         assert distance(found["compiled"], found["eager"]) < 1e-5
-        assert_fast(found["denoiser"])
+        assert_fast(found["denoiser"], plain_calls=script == "unet_timing")  # Its warm-up on NaN.

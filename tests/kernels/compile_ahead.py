@@ -12,7 +12,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from surestep import ops
-from surestep.kernels.launch import Kernel
+from surestep.kernels.launch import Kernel, compile_options
 from surestep.ops import backend, clips, convolve, gating
 from surestep.ops.selfcheck import check_kernels
 
@@ -36,11 +36,13 @@ def main(capability):
     variants = {}
 
     def compile_only(kernel, device, programs, buffers, sizes, constants, warps=4, stages=1):
-        options = {"num_warps": warps, "num_stages": stages, "launch_pdl": is_hopper}
+        options = compile_options(warps, stages, is_hopper)
         variant = kernel.jitted.warmup(*buffers, *sizes, *constants, is_hopper, grid=(1,), **options)
+        assert variant.metadata.enable_fp_fusion
         variants[variant.hash] = variant.name, variant.metadata.shared
 
     os.environ["SURESTEP_KERNELS"] = "triton"
+    os.environ["TRITON_DEFAULT_FP_FUSION"] = "0"  # The default of Triton 3.10.
     triton.runtime.driver.set_active(AbsentCard(capability))
     Kernel.__call__ = compile_only
     backend._unfit_device = lambda device: None

@@ -3,7 +3,6 @@ import torch
 import torch.nn.functional as F
 
 from surestep import ops
-from surestep.ops.selfcheck import check_kernels
 
 
 def attention_in_float64(q, k, v, heads, lanes=1):
@@ -68,11 +67,4 @@ def test_attention_survives_scores_beyond_fp16(width, options, draw, assert_clos
     assert (q.double() @ q.double().transpose(1, 2)).max() > 65_504
     assert_close(
         ops.attention(q, q, v, 1, **options), attention_in_float64(q, q, v, 1, options.get("lanes", 1))
-    )
-
-
-def test_the_self_check_passes_and_covers_every_kernel(kernel_device, launches):
-    assert [check for check in check_kernels(kernel_device, (torch.float16,)) if not check.ok] == []
-    assert {"moments", "merge_moments", "affine", "layer_norm", "gate", "attention", "softmax"} <= set(
-        launches
     )

@@ -105,11 +105,16 @@ def compat_modules():
             yield ".".join(file.relative_to(root.parent).with_suffix("").parts).removesuffix(".__init__")
 
 
+def _is_public(name):
+    """The two are helpers that a module imports for its own use."""
+    return not name.startswith("_") and name not in ("quantising", "caching")
+
+
 def public_names():
     """As `module:name`, with the members that our classes define."""
     for name in ("surestep", "surestep.lora", *compat_modules()):
         module = importlib.import_module(name)
-        for key in getattr(module, "__all__", None) or [key for key in vars(module) if key[0] != "_"]:
+        for key in getattr(module, "__all__", None) or [key for key in vars(module) if _is_public(key)]:
             value = getattr(module, key)
             home = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", name)
             if hasattr(module, "__all__") or home == name or home.startswith("surestep_onediff"):

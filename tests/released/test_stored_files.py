@@ -91,3 +91,10 @@ def test_a_rerun_of_a_list_of_jobs_finds_the_files_that_it_wrote(release, comman
     with release_files.prepared_jobs():
         status, output, _ = command(*release_files.JOBS_COMMAND)
     assert (status, output) == (0, f"surestep-out: {len(release_files.JOBS)} already there\n")
+
+
+def test_a_pickles_channels_last_weights_are_contiguous_before_training_sees_them(release):
+    unet = opened(release, "pipeline").unet
+    with torch.enable_grad():
+        release_files.run_unet(unet).sum().backward()
+    assert all(weight.is_contiguous() and weight.grad.is_contiguous() for weight in unet.parameters())

@@ -16,20 +16,6 @@ import surestep
 from surestep import support
 from surestep.ops import backend
 from surestep.ops.distance import distance
-from surestep.runtime import probe
-from surestep.sliced import vetting
-
-
-@pytest.fixture
-def new_machine(device, monkeypatch):
-    """A device that passes for a card on which nothing has been probed yet."""
-    pytest.importorskip("triton")
-    monkeypatch.setattr(backend, "_unfit_device", lambda device: None)
-    monkeypatch.setattr(probe, "_verdicts", {})
-    backend._why_no_kernels.cache_clear()
-    yield device
-    backend.kernel_failures.clear()
-    backend._why_no_kernels.cache_clear()
 
 
 @pytest.mark.parametrize(
@@ -56,7 +42,7 @@ def test_kernels_that_cannot_be_built_cost_one_warning(error, new_machine, monke
     assert str(error) in warning and str(error) in str(surestep.report(pipe))
     report = surestep.report(pipe)
     assert (report.plain_calls, report.blocks_fast) == (0, report.blocks_total)
-    with pytest.raises(surestep.SurestepError, match="a kernel failed"):
+    with pytest.raises(surestep.SurestepError, match="goes without the kernel"):
         draw(surestep.accelerate(pipe, strict=True))
 
 
@@ -107,10 +93,9 @@ def test_training_without_sound_kernels_costs_one_warning(fault, new_machine, mo
             return torch.autograd.grad(vae(clip).sample.square().sum(), clip)[0]
 
     monkeypatch.setattr("surestep.kernels.launch.Kernel.__call__", launch)
-    monkeypatch.setattr(vetting, "_vet", vetting._vet.__wrapped__)
     vae = build_vae("cogvideox").to(new_machine)
     expected = gradient(vae)
-    with pytest.warns(UserWarning, match=f"runs on PyTorch's operations: .*{fault}") as caught:
+    with pytest.warns(UserWarning, match=f"uses PyTorch's operations in place of .*{fault}") as caught:
         assert distance(gradient(surestep.low_memory(vae)), expected) < 1e-3
     assert len(caught) == 1
 

@@ -19,7 +19,7 @@ BLOCK = f"{TRANSFORMER}.transformer_blocks.0"
 
 def assert_only_fell_back(twins, name, reason):
     report = twins.report
-    noted = [fallback for fallback in report.fallbacks if "CUDA graph" not in fallback.reason]
+    noted = [each for each in report.fallbacks if not each.reason.startswith(("has no CUDA", "has no fast"))]
     assert [(fallback.block, reason in fallback.reason) for fallback in noted] == [(name, True)]
     assert report.plain_calls == 0 and report.blocks_fast >= report.blocks_total - 1
     assert name in str(report)

@@ -75,6 +75,7 @@ def test_a_forecast_that_overflows_is_not_used():
         def __call__(self):
             return [model(torch.ones(1, 1, 1).half(), timestep).item() for timestep in (9, 8, 7, 6)]
 
-    model = surestep.accelerate(Steep(), step_cache=2, strict=True)
+    with pytest.warns(UserWarning, match="gets no speed-up"):
+        model = surestep.accelerate(Steep(), step_cache=2, strict=True)
     assert Loop()() == [-6e4, -6e4, 6e4, 6e4]
-    assert surestep.report(model).fast_calls == 3
+    assert surestep.report(model).plain_calls == 3

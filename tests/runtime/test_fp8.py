@@ -99,7 +99,7 @@ def test_products_in_fp8_stay_near_the_exact_result(name, gain, device, product_
 
 
 def test_a_video_unets_resnets_convolve_in_fp8_and_follow_changes(device, product_dtype, monkeypatch):
-    if not ops.has_fp8_convolutions(device, product_dtype):
+    if not ops.has_fp8_convolutions(device):
         pytest.skip("this card has no FP8 convolutions")
     pair, calls, convolve = Rounded("svd", device, product_dtype), [], ops.narrow_conv
     surestep.accelerate(pair.fast, fp8=True, graphs=False)

@@ -17,6 +17,7 @@ from tiny_models import CASES, Twins, noise
 
 import surestep
 from surestep.blocks.packing import packed
+from surestep.ops.channels_last import ChannelsLastWeight
 from surestep.ops.distance import distance
 
 
@@ -27,7 +28,7 @@ def twins(device):
     twins.agree(calls=3)
     attn = twins.fast.mid_block.attentions[0].transformer_blocks[0].attn1
     assert packed([attn.to_q.weight, attn.to_k.weight, attn.to_v.weight]) is not None
-    assert not twins.fast.conv_in.weight.is_contiguous()
+    assert type(twins.fast.conv_in.weight) is ChannelsLastWeight
     return twins
 
 

@@ -34,4 +34,7 @@ def test_an_offloaded_model_keeps_its_output(kind, offloaded_first, device):
         if kind == "model":
             handle.offload()
     report = surestep.report(model)
-    assert report.fast_calls >= 6 and report.plain_calls == 0
+    if kind in ("sequential", "leaves"):
+        assert (report.blocks_fast, report.plain_calls) == (0, 6) and "has no fast layer" in str(report)
+    else:
+        assert report.fast_calls >= 6 and report.plain_calls == 0

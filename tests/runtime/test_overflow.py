@@ -9,7 +9,9 @@ import torch
 from tiny_models import Twins, noise
 
 import surestep
+from surestep.ops.channels_last import as_stored
 from surestep.ops.distance import distance
+from surestep.runtime.attachment import engine_of
 
 # A layer that feeds the residual stream, which then leaves fp16's range.
 FEEDERS = {
@@ -18,6 +20,8 @@ FEEDERS = {
     "svd": "mid_block.resnets.0.spatial_res_block.conv2",
     "vae-decode": "decoder.mid_block.resnets.0.conv2",
     "video-vae-decode": "decoder.mid_block.resnets.0.spatial_res_block.conv2",
+    "cogvideox-vae-decode": "decoder.mid_block.resnets.0.conv2.conv",
+    "wan-vae-decode": "decoder.mid_block.resnets.0.conv2",
 }
 
 
@@ -25,23 +29,25 @@ def overflowing(name, device, **options):
     twins = Twins(name, device, torch.float16, **options)
     twins.agree(calls=3)
     for model in (twins.plain, twins.fast):
-        model.get_submodule(FEEDERS[name]).weight.mul_(1000).mul_(500)
+        as_stored(model.get_submodule(FEEDERS[name]).weight).mul_(1000).mul_(500)
     assert not twins.case.run(twins.plain).isfinite().all()
     return twins
 
 
 @pytest.mark.parametrize("name", FEEDERS)
-def test_an_overflow_is_redone_in_fp32_and_remembered(name, device):
+def test_after_an_overflow_the_fast_path_runs_in_fp32(name, device):
     twins = overflowing(name, device, strict=False)
     expected = twins.case.run(copy.deepcopy(twins.plain).float())
-    addresses = [weight.data_ptr() for weight in twins.fast.parameters()]
+    addresses = [as_stored(weight).data_ptr() for weight in twins.fast.parameters()]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        outputs = [twins.case.run(twins.fast) for _ in range(2)]
+        outputs = [twins.case.run(twins.fast) for _ in range(4)]
     assert all(output.dtype == torch.float16 and distance(output, expected) < 2e-3 for output in outputs)
     assert sum("runs in fp32" in str(warning.message) for warning in caught) == 1
-    assert [weight.data_ptr() for weight in twins.fast.parameters()] == addresses
-    assert twins.report.plain_calls == 2 and "runs in fp32" in str(twins.report)
+    assert [as_stored(weight).data_ptr() for weight in twins.fast.parameters()] == addresses
+    assert (twins.report.fast_calls, twins.report.plain_calls) == (7, 0) and "runs in fp32" in str(
+        twins.report
+    )
 
 
 def test_other_weights_run_fast_again(device):
@@ -51,7 +57,7 @@ def test_other_weights_run_fast_again(device):
     twins.plain = twins.case.build(device, torch.float16)
     twins.fast.load_state_dict(copy.deepcopy(twins.plain.state_dict()), assign=True)
     twins.agree()
-    assert twins.report.fast_calls == 4
+    assert twins.report.fast_calls == 5 and not engine_of(twins.fast).ledger.overflows
 
 
 def test_strict_raises_instead_and_names_the_layer(device):

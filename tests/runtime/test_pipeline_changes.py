@@ -111,7 +111,9 @@ def tile(pipe):
 def test_a_switch_that_moves_the_picture(switch, device):
     twins = PipelineTwins(tiny_pipelines.sd, device)
     twins.follow(switch)
-    assert surestep.report(twins.fast).plain_calls == 0
+    # Under layerwise casting every layer is hooked, so no block is fast.
+    report = surestep.report(twins.fast)
+    assert "rerun" not in str(report) and (report.plain_calls > 0) == ("has no fast layer" in str(report))
 
 
 def test_perturbed_attention_comes_and_goes(device):

@@ -21,10 +21,10 @@ def room(monkeypatch):
     """Calls run out of memory unless their slices have at most `room.elements`."""
     run = FastPath.run
 
-    def run_within(path, model, args, kwargs, sample, elements=0):
+    def run_within(path, model, args, kwargs, sample, upcasts, elements=0):
         if not 0 < elements <= run_within.elements:
             raise torch.OutOfMemoryError("no room")
-        return run(path, model, args, kwargs, sample, elements)
+        return run(path, model, args, kwargs, sample, upcasts, elements)
 
     run_within.elements = 2**40
     monkeypatch.setattr(FastPath, "run", run_within)

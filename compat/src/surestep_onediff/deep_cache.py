@@ -11,8 +11,8 @@ from surestep.support import why_unsupported
 _POWER_STEP = 0.02
 
 
-def caching(unet: Any, is_whole: Callable[[int], bool], depth: int) -> AbstractContextManager[None]:
-    """`is_whole` picks the full steps. The cache needs `accelerate`, so this calls it if need be."""
+def caching(unet: Any, is_full: Callable[[int], bool], depth: int) -> AbstractContextManager[None]:
+    """`is_full` picks the full steps. The cache needs `accelerate`, so this calls it if need be."""
     if why_unsupported():
         surestep.accelerate(unet)  # For its warning.
         return nullcontext()
@@ -21,7 +21,7 @@ def caching(unet: Any, is_whole: Callable[[int], bool], depth: int) -> AbstractC
 
     if engine_of(unet) is None:
         surestep.accelerate(unet)
-    return planned(Plan(is_whole, depth))
+    return planned(Plan(is_full, depth))
 
 
 def uniform_steps(interval: int) -> Callable[[int], bool]:

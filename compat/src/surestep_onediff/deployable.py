@@ -9,15 +9,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
 import surestep
-from surestep.runtime.arguments import tensors_in
+from surestep.runtime.arguments import allowing_non_finite_input
 from surestep_onediff.environment import parse_boolean_from_env
 from surestep_onediff.handles import Handle, handle_for
 from surestep_onediff.missing import paid_edition_function
-from surestep_onediff.non_finite import call_allowing_non_finite_input
 from surestep_onediff.options import read_options
 from surestep_onediff.quantization import accelerate
 
@@ -83,15 +81,8 @@ class DeployableModule(Handle):
         return output
 
     def _call_compiled(self, args: Any, kwargs: Any) -> Any:
-        keeps_grad = torch.is_grad_enabled() and not self._is_inference(args, kwargs)
-        with torch.set_grad_enabled(keeps_grad):
-            return call_allowing_non_finite_input(self, super()._call_impl, args, kwargs)
-
-    def _is_inference(self, args: Any, kwargs: Any) -> bool:
-        """OneFlow's graphs never had gradients, so scripts leave out `no_grad`, and would run eagerly."""
-        if not vars(self).get("_onediff_no_grad") or self.training:
-            return False
-        return not any(tensor.requires_grad for tensor in tensors_in((args, kwargs)))
+        with allowing_non_finite_input():  # Scripts warm up on `torch.empty` tensors.
+            return super()._call_impl(*args, **kwargs)
 
 
 def has_run(module: Any) -> bool:
@@ -113,9 +104,6 @@ def compile(
         return torch_module
     handle = handle_for(torch_module, DeployableModule)
     handle.set_graph_file(choices.graph_file)
-    for module in handle.modules():
-        if isinstance(module, DeployableModule):
-            vars(module)["_onediff_no_grad"] = backend == "oneflow"
     return accelerate(handle, choices.graphs)
 
 

@@ -12,6 +12,7 @@ import surestep
 from surestep.runtime.arguments import map_tensors, tensors_in
 from surestep.runtime.conventions import is_transformer
 from surestep.runtime.regions import repeated_blocks
+from surestep.torch_private import set_recompile_limit
 
 _MOST_RECOMPILATIONS = 256
 
@@ -63,7 +64,7 @@ def _compile(model: Any) -> None:
         elif isinstance(layer, nn.Conv3d) and is_causal:
             layer.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
     # Wan's decoder is a new graph for each state of its cache, and would run eagerly past the default of 8.
-    torch._dynamo.config.recompile_limit = _MOST_RECOMPILATIONS
+    set_recompile_limit(_MOST_RECOMPILATIONS)
     own = part.forward
     compiled = torch.compile(own, dynamic=False, options={"conv_1x1_as_mm": True})
     if not is_vae and model.device.type == "cuda":

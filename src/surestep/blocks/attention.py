@@ -136,7 +136,9 @@ def _over_picture(
     **kwargs: Any,
 ) -> Tensor:
     if attn in call.vouched:
-        return type(attn).forward(attn, hidden_states, encoder_hidden_states, attention_mask, **kwargs)
+        return type(attn).forward(
+            attn, hidden_states.contiguous(), encoder_hidden_states, attention_mask, **kwargs
+        )
     if hidden_states.dim() != 4 or encoder_hidden_states is not None or attention_mask is not None:
         raise NotUnderstoodError("is not unmasked self-attention over a picture")
     if kwargs.keys() - {"temb"}:  # Only a spatial norm reads that.

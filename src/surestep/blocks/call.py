@@ -1,7 +1,8 @@
 """What a rewrite is, and what it may know of the model call that it runs in."""
 
 import weakref
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,6 +10,8 @@ from torch import Tensor, nn
 
 from surestep.blocks.side_stream import Result, SideStream
 from surestep.ops import Picture, fp8
+from surestep.ops.backend import HALVES
+from surestep.ops.channels_last import as_stored
 from surestep.ops.held_weights import HeldWeight
 
 ScaleKey = tuple[nn.Module, Any]
@@ -44,6 +47,8 @@ class Rewrite(NamedTuple):
     forward: Callable[..., Any]
     specimen: Callable[[Any], Specimen] | None = None
     applies: Callable[[Any], bool] = lambda block: True
+    # Whether it hands images straight to the modules within it, and not through `layers`.
+    calls_blocks: bool = False
 
 
 @dataclass
@@ -67,8 +72,13 @@ class Call:
     narrows: bool = False
     # Whether a cache of frames is never read again by the code that handed it to a block.
     owns_caches: bool = False
+    # Whether half-precision weights are read in fp32, after an overflow.
+    upcasts: bool = False
+    # Whether other code may look at the images between blocks, which are then contiguous as it expects.
+    is_watched: bool = False
     # Set by a rewrite that ran code which may wait for the card.
     why_no_graph: str | None = None
+    _latest_input: Any = None
     _derived: dict[tuple[str, int], tuple[weakref.ref[Tensor], int, Any]] = field(default_factory=dict)
 
     def owns(self, layer: nn.Module, kind: type) -> bool:
@@ -82,12 +92,26 @@ class Call:
         """The weight and bias of `layer`, if it is a plain `kind` that has them."""
         if not self.owns(layer, kind):
             return None
-        # Not as attributes: without a graph the host is the bottleneck, and `Module.__getattr__` is slow.
-        parameters = layer._parameters
-        weight: Any = parameters.get("weight")
-        if type(weight) is HeldWeight:
-            weight = weight.stored.narrow if self.takes_fp8(layer) else weight.stored.rounded()
-        return (weight, parameters["bias"]) if weight is not None and "bias" in parameters else None
+        weight = self.parameter(layer, "weight")
+        has_both = weight is not None and "bias" in layer._parameters
+        return (weight, self.parameter(layer, "bias")) if has_both else None
+
+    def parameter(self, layer: nn.Module, name: str) -> Any:
+        """In the form that ops take, or `None`. Rewrites read weights in no other way."""
+        # Not as an attribute: without a graph the host is the bottleneck, and `Module.__getattr__` is slow.
+        value: Any = layer._parameters.get(name)
+        if value is None:
+            return vars(layer).get(name, layer._buffers.get(name))
+        if type(value) is HeldWeight:
+            if self.takes_fp8(layer):
+                return value.stored.narrow
+            value = value.stored.rounded()
+        value = as_stored(value)
+        return value.float() if self.upcasts and value.dtype in HALVES else value
+
+    def weight_and_bias(self, layer: nn.Module) -> tuple[Any, Any]:
+        """Of a layer that is known to be plain."""
+        return self.parameter(layer, "weight"), self.parameter(layer, "bias")
 
     def takes_fp8(self, *layers: Any) -> bool:
         """Whether all are plain linear layers that `ops.linear` multiplies in FP8."""
@@ -116,7 +140,7 @@ class Call:
 
     def remember(self, name: str, source: Tensor, derived: Any) -> None:
         """Keep something derived from `source` for later blocks that are handed the same tensor."""
-        if self.trusted and not source.is_inference():
+        if self.trusted and derived is not None and not source.is_inference():
             if len(self._derived) >= _TIDIED_AT:
                 self._derived = {key: kept for key, kept in self._derived.items() if kept[0]() is not None}
             self._derived[name, id(source)] = (weakref.ref(source), source._version, derived)
@@ -125,13 +149,33 @@ class Call:
         kept = self._derived.get((name, id(source)))
         return kept[2] if kept and kept[0]() is source and kept[1] == source._version else None
 
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        """Around a call of other code from within a block."""
+        was_watched, self.is_watched = self.is_watched, True
+        try:
+            yield
+        finally:
+            self.is_watched = was_watched
+
     def picture(self, x: Tensor) -> Picture:
         """From diffusers' [samples, channels, height, width] to channels last."""
-        return Picture(x.permute(0, 2, 3, 1).contiguous(), self.recall("moments", x))
+        values = x.permute(0, 2, 3, 1).contiguous()
+        if self.is_watched:
+            self._latest_input = weakref.ref(values), weakref.ref(x)
+        return Picture(values, self.recall("moments", x))
+
+    def write_back(self, values: Tensor, changed: Tensor) -> None:
+        """A hook may have written into a copy of `values`, which residuals and skips must show."""
+        values.permute(0, 3, 1, 2).copy_(changed)
+        if self._latest_input and self._latest_input[0]() is values:
+            self._latest_input[1]().copy_(changed)
 
     def hand_on(self, picture: Picture) -> Tensor:
-        """Back to diffusers' order of axes, without a copy."""
-        x = picture.values.permute(0, 3, 1, 2)
+        """An image or a clip, back in diffusers' order of axes. That takes no copy unless it is watched."""
+        x = picture.values.movedim(-1, 1)
+        if self.is_watched:
+            return x.contiguous()
         self.remember("moments", x, picture.moments)
         return x
 

@@ -48,7 +48,7 @@ def _up_and_out(call: Call, decoder: Any, middle: Tensor, image_only_indicator: 
             if type(inner) is SpatioTemporalResBlock:
                 x = bands.apply(_over_frames(call, inner, x, image_only_indicator), x, elements)
         for upsampler in block.upsamplers or ():
-            x = bands.apply(_upsampling(upsampler.conv), x, elements)
+            x = bands.apply(_upsampling(call, upsampler.conv), x, elements)
 
     def to_colours(band: Picture) -> Picture:
         hidden = layers.group_norm(call, decoder.conv_norm_out, band, decoder.conv_act)
@@ -75,10 +75,9 @@ def _over_frames(call: Call, block: Any, x: Picture, image_only_indicator: Tenso
     )
 
 
-def _upsampling(conv: Any) -> Stage:
-    return Stage(
-        lambda band: ops.upsample_conv(band.values, conv.weight, conv.bias), conv.out_channels, 1, growth=2
-    )
+def _upsampling(call: Call, conv: Any) -> Stage:
+    weights = call.weight_and_bias(conv)
+    return Stage(lambda band: ops.upsample_conv(band.values, *weights), conv.out_channels, 1, growth=2)
 
 
 def _is_usual(call: Call, decoder: Any) -> bool:

@@ -39,7 +39,7 @@ def pointwise_apart(call: Call, layer: Any, x: Tensor) -> tuple[Tensor, Tensor |
         return ops.linear(x, weights[0]), weights[1]
     # Wrappers such as LoRA's are told apart by what they wrap.
     if any(isinstance(inner, nn.Conv2d) for inner in layer.modules()):
-        return _call_on_picture(layer, x), None
+        return _call_on_picture(call, layer, x), None
     return layer(x.flatten(1, 2)).unflatten(1, x.shape[1:3]).clone(), None
 
 
@@ -53,10 +53,10 @@ def pointwise_weights(call: Call, layer: Any) -> Weights | None:
 def conv(call: Call, layer: Any, x: Any, residual: Tensor | None = None) -> Picture:
     """`layer(x) + residual`."""
     if type(x) is ops.Narrow:
-        return ops.narrow_conv(x, layer.weight.stored.narrow, layer.bias, residual)
+        return ops.narrow_conv(x, layer.weight.stored.narrow, call.parameter(layer, "bias"), residual)
     if weights := conv_weights(call, layer):
         return ops.conv(x, *weights, layer.stride, layer.padding, residual)
-    return ops.finish(_call_on_picture(layer, x), None, residual)
+    return ops.finish(_call_on_picture(call, layer, x), None, residual)
 
 
 def conv_apart(call: Call, layer: Any, x: Any) -> tuple[Picture, Tensor | None]:
@@ -72,8 +72,7 @@ def conv_over_frames(
     """As `ops.conv_over_frames`, for a plain layer with a resnet's filter."""
     if type(x) is ops.Narrow:
         return ops.narrow_conv(x, layer.weight.stored.narrow, bias, *added, frames=frames)
-    weights: Any = call.weights(layer, nn.Conv3d)
-    return ops.conv_over_frames(x, weights[0], bias, frames, *added)
+    return ops.conv_over_frames(x, call.parameter(layer, "weight"), bias, frames, *added)
 
 
 def has_resnet_filter(layer: Any) -> bool:
@@ -88,7 +87,7 @@ def convolves_in_fp8(call: Call, layer: Any) -> bool:
         call.narrows
         and has_resnet_filter(layer)
         and call.fits_fp8(layer)
-        and ops.has_fp8_convolutions(layer.weight.device, layer.weight.dtype)
+        and ops.has_fp8_convolutions(layer.weight.device)
     )
 
 
@@ -144,8 +143,10 @@ def group_norm(
         )
     else:
         channels, bias = x.values.shape[3], ops.add_biases(bias, time)
-        out = _call_on_picture(norm, x.values if bias is None else x.values + bias.view(-1, 1, 1, channels))
-    return out if activation is None or fused else _call_on_picture(activation, out)
+        out = _call_on_picture(
+            call, norm, x.values if bias is None else x.values + bias.view(-1, 1, 1, channels)
+        )
+    return out if activation is None or fused else _call_on_picture(call, activation, out)
 
 
 def layer_norm(
@@ -165,8 +166,15 @@ def layer_norm(
     return ops.add_terms(total, None, next_bias), norm(total)
 
 
-def _call_on_picture(layer: Any, x: Tensor) -> Tensor:
-    out = layer(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+def _call_on_picture(call: Call, layer: Any, x: Tensor) -> Tensor:
+    given = x.permute(0, 3, 1, 2)
+    if call.trusted:
+        out = layer(given).permute(0, 2, 3, 1)
+    else:
+        with call.watched():
+            out = layer(seen := given.contiguous()).permute(0, 2, 3, 1)
+        if layer._forward_pre_hooks:
+            call.write_back(x, seen)
     # Always a copy: a hook may have kept the output, and we may overwrite ours.
     return out.new_empty(out.shape).copy_(out)
 

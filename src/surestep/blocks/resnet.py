@@ -99,7 +99,8 @@ def over_picture(
     del inner
     shortcut, projection = x.values, block.conv_shortcut
     if joined is not None:
-        shortcut = ops.joined_linear(x.values, joined.values, projection.weight.flatten(1), projection.bias)
+        weight, bias = call.weight_and_bias(projection)
+        shortcut = ops.joined_linear(x.values, joined.values, weight.flatten(1), bias)
     elif projection is not None:
         shortcut = layers.pointwise(call, projection, shortcut)
     out = layers.conv(call, block.conv2, hidden, shortcut)
@@ -127,16 +128,16 @@ def over_frames(
     if inner_moments is not None:
         inner = Picture(inner.values, inner_moments)
     time = _project_time(call, temporal, temb)
-    last, bias = temporal.conv2, temporal.conv1.bias
+    last, bias = temporal.conv2, call.parameter(temporal.conv1, "bias")
     hidden = _normalise(call, temporal.norm2, last, inner, frames, bias=bias, time=time, overwrite=True)
     del inner
     # Blending x with x + h is x + share × h.
-    share = temporal_share(block.time_mixer, image_only_indicator)
-    return layers.conv_over_frames(call, last, hidden, last.bias, frames, x.values, share)
+    share = temporal_share(call, block.time_mixer, image_only_indicator)
+    return layers.conv_over_frames(call, last, hidden, call.parameter(last, "bias"), frames, x.values, share)
 
 
 def _normalise(call: Call, norm: Any, reader: nn.Module, x: Picture, frames: int, **options: Any) -> Any:
-    settings = (norm.weight, norm.bias, norm.num_groups, norm.eps)
+    settings = (*call.weight_and_bias(norm), norm.num_groups, norm.eps)
     return ops.group_norm(
         x, *settings, frames=frames, silu=True, narrows=layers.convolves_in_fp8(call, reader), **options
     )
@@ -218,5 +219,5 @@ def _spatio_temporal_specimen(block: Any) -> Specimen:
 
 REWRITES = {
     ResnetBlock2D: Rewrite(_resnet, _resnet_specimen),
-    SpatioTemporalResBlock: Rewrite(_spatio_temporal_resnet, _spatio_temporal_specimen),
+    SpatioTemporalResBlock: Rewrite(_spatio_temporal_resnet, _spatio_temporal_specimen, calls_blocks=True),
 }

@@ -19,9 +19,9 @@ def require_usual_mixer(call: Call, mixer: Any) -> None:
         raise NotUnderstoodError("has an unusual time mixer")
 
 
-def temporal_share(mixer: Any, image_only_indicator: Tensor) -> Tensor:
+def temporal_share(call: Call, mixer: Any, image_only_indicator: Tensor) -> Tensor:
     """The weight that `mixer` gives its temporal input, in fp32, for each frame of each clip."""
-    alpha = mixer.mix_factor.float()
+    alpha = call.parameter(mixer, "mix_factor").float()
     if mixer.merge_strategy != "fixed":
         alpha = alpha.sigmoid()
     if mixer.merge_strategy == "learned_with_images":

@@ -61,4 +61,6 @@ def _specimen(block: Any) -> Specimen:
     return Specimen(settings, inputs)
 
 
-REWRITES = dict.fromkeys((UpBlock2D, CrossAttnUpBlock2D, *_VIDEO), Rewrite(_up_block, _specimen))
+REWRITES = dict.fromkeys(
+    (UpBlock2D, CrossAttnUpBlock2D, *_VIDEO), Rewrite(_up_block, _specimen, calls_blocks=True)
+)

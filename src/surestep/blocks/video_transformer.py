@@ -35,7 +35,9 @@ def _model(
         _require_usual(call, block, context)
     require_usual_mixer(call, model.time_mixer)
 
-    share = temporal_share(model.time_mixer, image_only_indicator).view(-1, 1, 1).to(hidden_states.dtype)
+    share = (
+        temporal_share(call, model.time_mixer, image_only_indicator).view(-1, 1, 1).to(hidden_states.dtype)
+    )
     x = call.picture(hidden_states)
     tokens = to_tokens(call, model, x)
     frame_numbers = torch.arange(frames, device=tokens.device).repeat(clips)

@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 
-import surestep
 from surestep.cli import crew, loading, sampling
 from surestep.cli.job_lists import Job
 from surestep.cli.paths import require_writable
 from surestep.cli.request import Request
 from surestep.errors import SurestepError, one_line
 from surestep.files import replacing
+from surestep.support import why_unsupported
 
 _WRITTEN, _SKIPPED, _FAILED = _OUTCOMES = ("written", "already there", "failed")
 _LONGEST_SLUG = 40
@@ -62,7 +62,6 @@ class _Worker:
         except (SurestepError, OSError, ValueError) as error:
             return _fail(job, error)
         pipe = self._load(kind, request, own)  # If that fails, so would every job.
-        plain_calls = surestep.report(pipe).plain_calls
         try:
             results = sampling.draw(pipe, request, arguments)
             with replacing(path, is_shared=True) as partial:
@@ -73,8 +72,10 @@ class _Worker:
             return _fail(job, error)
         finally:
             # A rescue in fp32 is remembered, but no job may depend on those that this process ran before.
-            if surestep.report(pipe).plain_calls > plain_calls:
-                surestep.accelerate(pipe, step_cache=request.step_cache)
+            if not why_unsupported():
+                from surestep.runtime.attachment import forget_overflows
+
+                forget_overflows(pipe)
         print(f"Line {job.line}: wrote {path}", flush=True)
         return _WRITTEN
 

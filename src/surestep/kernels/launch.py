@@ -14,6 +14,7 @@ from triton.runtime.jit import JITFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from surestep.kernels.compiling import skipped_launches
+from surestep.torch_private import current_gpu, current_stream
 
 _address_of, _dtype_of, _described_dtype_of = (
     torch.Tensor.data_ptr,
@@ -74,7 +75,7 @@ class Kernel:
             self.jitted[(programs,)](*buffers, *sizes, *constants, False)
             return
         index = device.index
-        if index != torch._C._cuda_getDevice():
+        if index != current_gpu():
             with torch.cuda.device(device):
                 self(device, programs, buffers, sizes, constants, warps, stages)
             return
@@ -90,7 +91,7 @@ class Kernel:
         if known is None:
             overlap = torch.cuda.get_device_capability(device)[0] == 9
             skipped = skipped_launches.get()
-            options = {"num_warps": warps, "num_stages": stages, "launch_pdl": overlap}
+            options = compile_options(warps, stages, overlap)
             variant = self.jitted.run(
                 *buffers, *sizes, *constants, overlap, grid=(programs,), warmup=skipped is not None, **options
             )
@@ -101,8 +102,13 @@ class Kernel:
                 skipped.append(self)
             return
         run, handles, overlap, _ = known
-        stream = torch._C._cuda_getCurrentRawStream(index)
+        stream = current_stream(index)
         run(programs, 1, 1, stream, *handles, *descriptors, *addresses, *sizes, *constants, overlap)
+
+
+def compile_options(warps: int, stages: int, overlap: bool) -> dict[str, Any]:
+    # Triton 3.10 no longer fuses multiplications and additions unless it is asked to.
+    return {"num_warps": warps, "num_stages": stages, "launch_pdl": overlap, "enable_fp_fusion": True}
 
 
 def given(*buffers: torch.Tensor | None) -> list[int]:

@@ -34,7 +34,7 @@ def _merge_row(
 def phase_filters_kernel(
     weight: tl.tensor,
     out: tl.tensor,
-    channels: int,
+    channels: tl.int32,
     depth: int,
     depth_stride: int,
     tap_stride: int,
@@ -59,8 +59,8 @@ def phase_filters(weight: Tensor) -> Tensor:
     """From [out, in, 3, 3], contiguous or channels-last, to [4, out, 2, 2, in]."""
     channels, depth = weight.shape[:2]
     out = weight.new_empty((4, channels, 2, 2, depth))
-    constants = (channels, depth, weight.stride(1), weight.stride(3), _BLOCK)
-    phase_filters_kernel(weight.device, ceil_div(channels * depth, _BLOCK), (weight, out), (), constants)
+    programs, constants = ceil_div(channels * depth, _BLOCK), (depth, *weight.stride()[1::2], _BLOCK)
+    phase_filters_kernel(weight.device, programs, (weight, out), (channels,), constants)
     return out
 
 

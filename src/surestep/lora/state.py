@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from surestep.lora.changes import Change
+from surestep.ops.channels_last import as_stored
 from surestep.ops.held_weights import HeldWeight
 
 
@@ -19,7 +20,8 @@ class Slot(NamedTuple):
 
     @property
     def tensor(self) -> Tensor:
-        return getattr(self.layer, self.attribute)
+        """Its memory as it is laid out. Using a channels-last parameter itself would move it."""
+        return as_stored(getattr(self.layer, self.attribute))
 
 
 class Loaded(NamedTuple):

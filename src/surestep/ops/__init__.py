@@ -5,19 +5,21 @@ The model and the card choose a kernel, never the input's size, so a new size co
 """
 
 from surestep.ops.attend import attention
-from surestep.ops.clips import Clip, conv_over_clip, pixel_norm
-from surestep.ops.convolve import bias_is_free, conv, conv_over_frames, upsample_conv
-from surestep.ops.fp8 import Narrow, narrow
+from surestep.ops.clips import conv_over_clip, pixel_norm
+from surestep.ops.convolve import bias_is_free, conv, conv_over_frames
+from surestep.ops.fp8 import narrow
 from surestep.ops.gating import gate, geglu
+from surestep.ops.groups import group_affine, group_norm
 from surestep.ops.modulation import modulate, modulation_gradients, unmodulate
 from surestep.ops.moments import group_statistics, take_moments
 from surestep.ops.narrow_pictures import has_fp8_convolutions, narrow_conv
-from surestep.ops.norms import Picture, add_biases, add_terms, finish, group_affine, group_norm, layer_norm
+from surestep.ops.norms import add_biases, add_terms, finish, layer_norm
 from surestep.ops.products import add_linear, joined_linear, linear, linear_gelu, linear_into
 from surestep.ops.tokens import Norm, Rotation, adaptive_norm, gated_sum, head_norm
+from surestep.ops.upsample import upsample_conv
+from surestep.ops.values import Narrow, Picture
 
 __all__ = [
-    "Clip",
     "Narrow",
     "Norm",
     "Picture",

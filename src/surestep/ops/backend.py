@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from surestep import torch_private
 from surestep.context import set_to
 from surestep.errors import SurestepError
 from surestep.versions import release_of
@@ -19,7 +20,6 @@ from surestep.versions import release_of
 HALVES = (torch.float16, torch.bfloat16)
 DTYPES = (*HALVES, torch.float32)
 _OLDEST_TRITON = (3, 6)
-_allows_fp16_sums = getattr(torch._C, "_get_cublas_allow_fp16_accumulation", lambda: False)  # from torch 2.7
 
 
 _pinned: ContextVar[str | None] = ContextVar("surestep_backend", default=None)
@@ -62,22 +62,22 @@ def give_up_kernels(device: torch.device, reason: str) -> None:
     warnings.warn(f"surestep runs on PyTorch's operations: {reason}", stacklevel=1)
 
 
-def kernels_for(x: Tensor, *others: Tensor | None) -> Any:
-    """The `surestep.kernels` package if it can serve these tensors, else `None`."""
+def has_kernels(x: Tensor, *others: Tensor | None) -> bool:
+    """Whether our kernels can serve these tensors."""
     dtype, index = x.dtype, x.get_device()
     if dtype not in DTYPES or _why_no_kernels(x.device, forced_backend()) or not x.numel():
-        return None
+        return False
     for other in others:
         if other is not None and (other.dtype is not dtype or other.get_device() != index):
-            return None
-    return _kernels()
+            return False
+    return True
 
 
 def rehearsal(device: torch.device) -> AbstractContextManager[list[Any]]:
     """See `kernels.compiling.rehearsal`. Where nothing is compiled, nothing is skipped."""
     if device.type != "cuda" or why_no_kernels(device):
         return nullcontext([])
-    return _kernels().compiling.rehearsal()
+    return kernels().compiling.rehearsal()
 
 
 def own_products(*tensors: Tensor) -> bool:
@@ -85,7 +85,7 @@ def own_products(*tensors: Tensor) -> bool:
     x = tensors[0]
     if x.dtype not in HALVES or (x.is_cuda and not is_hopper(x.device)):
         return False
-    if x.dtype == torch.float16 and _allows_fp16_sums():
+    if x.dtype == torch.float16 and torch_private.allows_fp16_accumulation():
         return False
     return not any(tensor.data_ptr() % 16 for tensor in tensors)
 
@@ -104,7 +104,8 @@ def require(holds: bool, message: str) -> None:
 
 
 @cache
-def _kernels() -> Any:
+def kernels() -> Any:
+    """The package `surestep.kernels`, which imports only beside Triton."""
     return importlib.import_module("surestep.kernels")
 
 

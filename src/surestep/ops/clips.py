@@ -1,13 +1,13 @@
 """Convolutions and norms over clips, which are [clips, frames, height, width, channels]."""
 
-from typing import Any, NamedTuple
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from surestep.ops.backend import kernels_for, own_products, require
-from surestep.ops.norms import check_finish, dense, finish
+from surestep.ops.backend import has_kernels, kernels, own_products, require
+from surestep.ops.norms import check_finish, finish
+from surestep.ops.op import op
+from surestep.ops.values import Picture, dense
 
 # cuDNN's fast kernels count in 32 bits.
 _MOST_ELEMENTS = 2**31 - 1
@@ -15,13 +15,7 @@ _WIDEST_PIXEL = 8192
 # cuDNN has no kernel for Hopper at Wan's 96 channels, and is faster than ours on wide layers.
 _OWN_CHANNELS = range(96, 129, 8)
 _TILING, _SHALLOW_TILING = (16, 16, 128, 64, 8, 4), (16, 16, 128, 32, 8, 6)
-
-
-class Clip(NamedTuple):
-    """Contiguous values, and perhaps the GroupNorm moments of their frames."""
-
-    values: Tensor
-    moments: Tensor | None = None
+_CLIP = (2, 2, 3, 5)
 
 
 def conv_over_clip(
@@ -31,31 +25,54 @@ def conv_over_clip(
     residual: Tensor | None = None,
     *,
     frame_stride: int = 1,
-) -> Clip:
+) -> Picture:
     """`conv3d(x) + residual`. Frames keep their size, and no frame is added before or after."""
-    channels, depth, taps, high, wide = weight.shape
+    channels, depth, taps = weight.shape[:3]
     require(x.shape[4] == depth and x.shape[1] >= taps, "the convolution does not fit the clip")
-    is_ours = (high, wide, frame_stride) == (3, 3, 1) and channels in _OWN_CHANNELS and depth % 32 == 0
-    clips = [clip for clip in (x, residual) if clip is not None]
-    is_ours = is_ours and all(map(Tensor.is_contiguous, clips)) and own_products(*clips, weight)
-    if is_ours and (kernels := kernels_for(x, weight, bias, residual)):
-        return _own_conv(kernels, x, weight, bias, residual)
+    shape = (len(x) * ((x.shape[1] - taps) // frame_stride + 1), *x.shape[2:4], channels)
+    check_finish(shape, bias, None if residual is None else residual.flatten(0, 1), None)
+    return _conv_over_clip(x, weight, bias, residual, frame_stride)
+
+
+def _clip_sizes(
+    x: Tensor, weight: Tensor, bias: object, residual: object, _: int
+) -> dict[str, tuple[int, ...]]:
+    """The input has more frames than the output."""
+    taps = weight.shape[2]
+    return {"x": (2, min(x.shape[1], taps + 1), 3, 5), "residual": _CLIP}
+
+
+@op(sizes_of=_clip_sizes)
+def _conv_over_clip(
+    x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, frame_stride: int
+) -> Picture:
     out = _library_conv(x, weight, frame_stride)
     values, moments = finish(out.flatten(0, 1), bias, None if residual is None else residual.flatten(0, 1))
-    return Clip(values.view(out.shape), moments)
+    return Picture(values.view(out.shape), moments)
 
 
-def _own_conv(kernels: Any, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None) -> Clip:
-    channels, depth, taps = weight.shape[:3]
+def _suits_kernel(
+    x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, stride: int
+) -> bool:
+    channels, depth, _, high, wide = weight.shape
+    if (high, wide, stride) != (3, 3, 1) or channels not in _OWN_CHANNELS or depth % 32:
+        return False
+    clips = [clip for clip in (x, residual) if clip is not None]
+    is_dense = all(map(Tensor.is_contiguous, clips))
+    return is_dense and own_products(*clips, weight) and has_kernels(x, weight, bias, residual)
+
+
+@_conv_over_clip.implementation("the kernel for a clip's convolution", _suits_kernel)
+def _triton_conv(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, _: int) -> Picture:
+    (channels, depth, taps), conv = weight.shape[:3], kernels().conv
     out = x.new_empty((len(x), x.shape[1] - taps + 1, *x.shape[2:4], channels))
-    check_finish(out.flatten(0, 1).shape, bias, None if residual is None else residual.flatten(0, 1), None)
-    tiling = kernels.conv.Tiling(*(_SHALLOW_TILING if depth % 64 else _TILING))
-    moments = kernels.conv.moments_for(out.flatten(0, 1), channels, tiling)
+    tiling = conv.Tiling(*(_SHALLOW_TILING if depth % 64 else _TILING))
+    moments = conv.moments_for(out.flatten(0, 1), channels, tiling)
     filters = weight.permute(0, 2, 3, 4, 1).contiguous()
     for clip, record in enumerate(moments.chunk(len(x))):
         added = None if residual is None else residual[clip]
-        kernels.conv.conv(x[clip], filters, dense(bias), (1, 1), out[clip], record, tiling, added)
-    return Clip(out, kernels.moments.coarsen(moments))
+        conv.conv(x[clip], filters, dense(bias), (1, 1), out[clip], record, tiling, added)
+    return Picture(out, kernels().moments.coarsen(moments))
 
 
 def _library_conv(x: Tensor, weight: Tensor, frame_stride: int) -> Tensor:
@@ -81,10 +98,26 @@ def pixel_norm(x: Tensor, bias: Tensor | None, gamma: Tensor, length: float, sil
     require(gamma.shape == (channels,), "the norm has other channels")
     require(bias is None or bias.shape == (channels,), "the bias does not fit the channels")
     require(out.shape == x.shape and out.is_contiguous(), "the output is amiss")
-    if channels <= _WIDEST_PIXEL and (kernels := kernels_for(x, bias, gamma, out)):
-        kernels.pixel_norm.pixel_norm(x.contiguous(), dense(bias), gamma.contiguous(), length, silu, out)
-        return
+    _pixel_norm(x, bias, gamma, length, silu, out)
+
+
+@op(x=_CLIP, out=_CLIP, writes="out")
+def _pixel_norm(
+    x: Tensor, bias: Tensor | None, gamma: Tensor, length: float, silu: bool, out: Tensor
+) -> None:
     wide = torch.promote_types(x.dtype, torch.float32)
     value = x.to(wide) if bias is None else x + bias.to(wide)
     value = F.normalize(value, dim=-1).mul_(gamma.to(wide) * length)
     out.copy_(F.silu(value, inplace=True) if silu else value)
+
+
+@_pixel_norm.implementation(
+    "the kernel for each pixel's norm",
+    lambda x, bias, gamma, length, silu, out: (
+        len(gamma) <= _WIDEST_PIXEL and has_kernels(x, bias, gamma, out)
+    ),
+)
+def _triton_pixel_norm(
+    x: Tensor, bias: Tensor | None, gamma: Tensor, length: float, silu: bool, out: Tensor
+) -> None:
+    kernels().pixel_norm.pixel_norm(x.contiguous(), dense(bias), gamma.contiguous(), length, silu, out)

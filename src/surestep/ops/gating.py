@@ -5,32 +5,55 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from surestep.ops.backend import kernels_for, own_products, require
-from surestep.ops.fp8 import Narrow, narrow
+from surestep.ops.backend import has_kernels, kernels, own_products, require
+from surestep.ops.fp8 import narrow
+from surestep.ops.op import op
 from surestep.ops.products import linear
+from surestep.ops.values import Narrow
 
 
 def geglu(x: Any, weight: Any, bias: Tensor | None) -> Tensor:
     """`gate(linear(x))`, for `x` of [rows, channels]."""
     outputs, depth = weight.shape
-    if bias is None or depth % 8 or outputs % 16:
-        return gate(linear(x, weight, bias))
-    require(x.shape[1:] == (depth,) and bias.shape == (outputs,), "the projection has other channels")
+    require(x.shape[1:] == (depth,), "the projection has other channels")
+    require(bias is None or bias.shape == (outputs,), "the bias does not fit the channels")
     if type(weight) is Narrow:
-        x = x if type(x) is Narrow else narrow(x)
-        if (kernels := kernels_for(bias)) and own_products(bias, x.values, weight.values):
-            return kernels.geglu.geglu(x.values, weight.values, bias.contiguous(), x.scales, weight.scales)
-    elif kernels := kernels_for(x, weight, bias):
-        x, weight = x.contiguous(), weight.contiguous()
-        if own_products(x, weight):
-            return kernels.geglu.geglu(x, weight, bias.contiguous())
+        return _geglu(x if type(x) is Narrow else narrow(x), weight, bias)
+    return _geglu(x.contiguous(), weight.contiguous(), bias)
+
+
+@op(x=(19,))
+def _geglu(x: Any, weight: Any, bias: Tensor | None) -> Tensor:
     return gate(linear(x, weight, bias))
+
+
+def _suits_kernel(x: Any, weight: Any, bias: Tensor | None) -> bool:
+    if bias is None or weight.shape[1] % 8 or weight.shape[0] % 16:
+        return False
+    if type(weight) is Narrow:
+        return has_kernels(bias) and own_products(bias, x.values, weight.values)
+    return has_kernels(x, weight, bias) and own_products(x, weight)
+
+
+@_geglu.implementation("the kernel for GEGLU's matmul", _suits_kernel)
+def _triton_geglu(x: Any, weight: Any, bias: Tensor) -> Tensor:
+    if type(weight) is Narrow:
+        return kernels().geglu.geglu(x.values, weight.values, bias.contiguous(), x.scales, weight.scales)
+    return kernels().geglu.geglu(x, weight, bias.contiguous())
 
 
 def gate(x: Tensor) -> Tensor:
     """The first half of the channels, times the GELU of the second."""
     require(x.shape[-1] % 2 == 0, "the channels do not split in two")
-    if kernels := kernels_for(x):
-        return kernels.geglu.gate(x.contiguous().view(-1, x.shape[-1])).view(*x.shape[:-1], -1)
+    return _gate(x.reshape(-1, x.shape[-1])).view(*x.shape[:-1], -1)
+
+
+@op(x=(19,))
+def _gate(x: Tensor) -> Tensor:
     value, opening = x.chunk(2, dim=-1)
     return F.gelu(opening).mul_(value)
+
+
+@_gate.implementation("the kernel for GEGLU's gate", has_kernels)
+def _triton_gate(x: Tensor) -> Tensor:
+    return kernels().geglu.gate(x.contiguous())

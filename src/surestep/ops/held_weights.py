@@ -11,9 +11,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map
 
+from surestep.interrupts import run_to_completion
 from surestep.ops import fp8
+from surestep.ops.values import FORMAT
+from surestep.torch_private import make_wrapper_subclass, no_torch_function, tree_leaves, tree_map
 
 aten = torch.ops.aten
 _PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.convolution.default)
@@ -30,9 +32,9 @@ class Stored:
 
     def assign(self, values: Tensor) -> None:
         """Into the same FP8 buffers, which a graph may be reading."""
+        self._seen = -1  # First, so that no interrupt leaves an old FP8 form in use.
         with torch.inference_mode(False), torch.no_grad():
             self.original = values.detach().to("cpu", copy=values.is_inference()).contiguous()
-        self._seen = -1
         if self.device.type != "cpu":  # A model that only waits on the host needs no FP8 form.
             self._round(values)
 
@@ -43,12 +45,12 @@ class Stored:
         return self._narrow
 
     @property
-    def identity(self) -> tuple[int, int]:
+    def identity(self) -> tuple[int, ...]:
         """Changes whenever a graph would go on reading the wrong numbers."""
-        return -1 if self._narrow is None else self._serial, self.original._version
+        return -1 if self._narrow is None else self._serial, self._seen, self.original._version
 
     def move_into(self, place: fp8.Narrow) -> None:
-        self._narrow, self._serial = place, next(_serials)
+        self._serial, self._narrow = next(_serials), place
 
     def exact(self) -> Tensor:
         return self.original.to(self.device, copy=True)
@@ -67,7 +69,7 @@ class Stored:
 
 
 class HeldWeight(Tensor):
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = no_torch_function
     stored: Stored
 
     @staticmethod
@@ -76,7 +78,7 @@ class HeldWeight(Tensor):
         like = stored.original if like is None else like
         with torch.inference_mode(False):
             layout = like.shape, like.stride(), like.storage_offset() * (like is not stored.original)
-            self = Tensor._make_wrapper_subclass(cls, *layout, dtype=like.dtype, device=stored.device)
+            self = make_wrapper_subclass(cls, *layout, dtype=like.dtype, device=stored.device)
         self.stored = stored
         return self
 
@@ -90,8 +92,12 @@ class HeldWeight(Tensor):
             values = HeldWeight(
                 Stored(values.clone() if isinstance(values, HeldWeight) else values, values.device)
             )
-        Tensor.data.__set__(self, values)  # type: ignore[attr-defined]
-        self.stored = values.stored
+
+        def rebind() -> None:
+            Tensor.data.__set__(self, values)  # type: ignore[attr-defined]
+            self.stored = values.stored
+
+        run_to_completion(rebind)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"held in FP8: {self.detach().clone()!r}"
@@ -170,9 +176,7 @@ def join(weights: Sequence[HeldWeight]) -> None:
     parts = [weight.stored.narrow for weight in weights]
     if joined(parts) is None:
         values = torch.cat([part.values.view(torch.uint8) for part in parts])
-        whole = fp8.Narrow(
-            values.view(fp8.FORMAT), torch.cat([part.scales for part in parts]), parts[0].dtype
-        )
+        whole = fp8.Narrow(values.view(FORMAT), torch.cat([part.scales for part in parts]), parts[0].dtype)
         for weight, place in zip(weights, whole.chunk(len(parts)), strict=True):
             weight.stored.move_into(place)
 

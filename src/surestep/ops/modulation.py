@@ -5,36 +5,67 @@ Clips are [clips, frames, height, width, channels]. `gain` and `shift` are in fp
 """
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from surestep.ops.backend import kernels_for, require
+from surestep.ops.backend import has_kernels, kernels, require
 from surestep.ops.moments import WIDENED_AT_ONCE
+from surestep.ops.op import op
+
+
+def _sizes(x: Tensor, gain: Tensor, *_: object) -> dict[str, tuple[int, ...]]:
+    """A grid of two cells by two, which keep their side up to 2."""
+    side = min(2, x.shape[2] // gain.shape[2])
+    is_grid = (gain.shape[1], x.shape[2] * gain.shape[3]) == (x.shape[1], x.shape[3] * gain.shape[2])
+    clip = (2, 2, *(side * min(2, cells) for cells in gain.shape[2:4])) if is_grid else (2, 2, 3, 5)
+    sizes = dict.fromkeys(("x", "out", "gradient"), clip) | dict.fromkeys(("gain", "shift"), (2, 2, 2, 2))
+    return sizes | {"slope": (2,), "intercept": (2,)}
+
+
+def _suits_kernels(x: Tensor, gain: Tensor, shift: Tensor, other: Tensor, *_: object) -> bool:
+    return has_kernels(x, other)
 
 
 def modulate(x: Tensor, gain: Tensor, shift: Tensor, out: Tensor | None = None) -> Tensor:
     """`silu(x × gain + shift)`."""
     out = x.new_empty(x.shape) if out is None else out
-    if kernels := _kernels_for(x, gain, shift, out):
-        return kernels.modulate(x.contiguous(), gain.contiguous(), shift.contiguous(), out)
+    _check(x, gain, shift, out)
+    return _modulate(x, gain, shift, out)
+
+
+@op(sizes_of=_sizes)
+def _modulate(x: Tensor, gain: Tensor, shift: Tensor, out: Tensor) -> Tensor:
     for piece, result, gains, shifts in _by_cell([x, out], [gain, shift]):
         result.copy_(F.silu(torch.addcmul(shifts, piece, gains), inplace=True))
     return out
 
 
+@_modulate.implementation("the kernel for a clip's modulation", _suits_kernels)
+def _triton_modulate(x: Tensor, gain: Tensor, shift: Tensor, out: Tensor) -> Tensor:
+    return kernels().modulation.modulate(x.contiguous(), gain.contiguous(), shift.contiguous(), out)
+
+
 def modulation_gradients(x: Tensor, gain: Tensor, shift: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
     """Those of `gain` and `shift`, from that of `modulate`'s result."""
-    if kernels := _kernels_for(x, gain, shift, gradient):
-        return kernels.modulation_sums(x.contiguous(), gain.contiguous(), shift.contiguous(), gradient)
+    _check(x, gain, shift, gradient)
+    return _gradients(x, gain, shift, gradient)
+
+
+@op(sizes_of=_sizes)
+def _gradients(x: Tensor, gain: Tensor, shift: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
     totals = gain.new_zeros(gain.shape), gain.new_zeros(gain.shape)
     for piece, given, gains, shifts, of_gain, of_shift in _by_cell([x, gradient], [gain, shift, *totals]):
         flowing = _through_silu(given, torch.addcmul(shifts, piece, gains))
         of_shift += flowing.sum_to_size(shifts.shape)
         of_gain += flowing.mul_(piece).sum_to_size(gains.shape)
     return totals
+
+
+@_gradients.implementation("the kernel for a modulation's gradients", _suits_kernels)
+def _triton_gradients(*tensors: Tensor) -> tuple[Tensor, Tensor]:
+    return kernels().modulation.modulation_sums(*map(Tensor.contiguous, tensors))
 
 
 def unmodulate(
@@ -47,13 +78,23 @@ def unmodulate(
     """
     line = (len(x), x.shape[4]), gain.dtype
     require((slope.shape, slope.dtype) == (intercept.shape, intercept.dtype) == line, "the line is amiss")
-    if kernels := _kernels_for(x, gain, shift, gradient):
-        kernels.unmodulate(*(t.contiguous() for t in (x, gain, shift, gradient, slope, intercept)))
-        return
+    _check(x, gain, shift, gradient)
+    _unmodulate(x, gain, shift, gradient, slope, intercept)
+
+
+@op(sizes_of=_sizes, writes="gradient")
+def _unmodulate(
+    x: Tensor, gain: Tensor, shift: Tensor, gradient: Tensor, slope: Tensor, intercept: Tensor
+) -> None:
     slope, intercept = (term.view(len(x), 1, 1, 1, 1, 1, -1) for term in (slope, intercept))
     for piece, given, gains, shifts in _by_cell([x, gradient], [gain, shift]):
         flowing = _through_silu(given, torch.addcmul(shifts, piece, gains))
         given.copy_(flowing.mul_(gains).addcmul_(piece, slope).add_(intercept))
+
+
+@_unmodulate.implementation("the kernel for a modulated clip's gradient", _suits_kernels)
+def _triton_unmodulate(*tensors: Tensor) -> None:
+    kernels().modulation.unmodulate(*map(Tensor.contiguous, tensors))
 
 
 def _through_silu(gradient: Tensor, before: Tensor) -> Tensor:
@@ -71,7 +112,7 @@ def _by_cell(clips: list[Tensor], grids: list[Tensor]) -> Iterator[list[Tensor]]
         yield [*(clip[:, run] for clip in clips), *(grid if frames == 1 else grid[:, run] for grid in grids)]
 
 
-def _kernels_for(x: Tensor, gain: Tensor, shift: Tensor, other: Tensor) -> Any:
+def _check(x: Tensor, gain: Tensor, shift: Tensor, other: Tensor) -> None:
     clips, channels = len(x), x.shape[4]
     side = max(1, x.shape[2] // gain.shape[2])
     is_grid = (*gain.shape[:2], gain.shape[2] * side, gain.shape[3] * side, gain.shape[4]) == x.shape
@@ -82,5 +123,3 @@ def _kernels_for(x: Tensor, gain: Tensor, shift: Tensor, other: Tensor) -> Any:
         "the gain or the shift is amiss",
     )
     require(other.shape == x.shape and other.is_contiguous(), "the gradient or the output is amiss")
-    kernels = kernels_for(x, other)
-    return kernels and kernels.modulation

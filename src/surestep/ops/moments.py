@@ -1,28 +1,48 @@
-"""GroupNorm's statistics, of pictures too large to widen at once. `kernels.moments` has their layout."""
+"""GroupNorm's statistics, of images too large to upcast at once. `kernels.moments` has their layout."""
 
 import torch
 from torch import Tensor
 
-from surestep.ops.backend import kernels_for
+from surestep.ops.backend import has_kernels, kernels
+from surestep.ops.forms import IMAGE
+from surestep.ops.op import op
+from surestep.ops.values import Picture
 
 # The most elements of which a PyTorch form holds an fp32 copy.
 WIDENED_AT_ONCE = 2**23
 
 
 def take_moments(x: Tensor) -> Tensor:
-    """Those of several bands of a picture, joined along the second axis, are the picture's."""
-    if kernels := kernels_for(x):
-        return kernels.moments.coarsen(kernels.moments.take_moments(x.contiguous()))
+    """Those of several bands of an image, joined along the second axis, are the image's."""
+    return _with_moments(x).moments
+
+
+@op(x=IMAGE)
+def _with_moments(x: Tensor) -> Picture:
     samples, _, width, channels = x.shape
     bands = x.split(max(1, WIDENED_AT_ONCE // (samples * width * channels)), 1)
     dtype = torch.promote_types(x.dtype, torch.float32)
-    moments = x.new_zeros((samples, len(bands), channels + 1, 2), dtype=dtype)
+    # As wide as the kernels' moments, since a kernel may read these.
+    moments = x.new_zeros((samples, len(bands), channels + 4, 2), dtype=dtype)
     for band, record in zip(bands, moments.unbind(1), strict=True):
         mean = band.mean((1, 2), keepdim=True, dtype=dtype)
         record[:, :channels, 0] = mean.flatten(1)
         record[:, :channels, 1] = (band - mean).square_().sum((1, 2))
         record[:, channels, 0] = band.shape[1] * width
-    return moments
+    return Picture(x, moments)
+
+
+@_with_moments.implementation("the kernel for GroupNorm's statistics", has_kernels)
+def _triton_moments(x: Tensor) -> Picture:
+    return Picture(x, kernels().moments.coarsen(kernels().moments.take_moments(x.contiguous())))
+
+
+def channel_statistics(x: Picture) -> Tensor:
+    """Each channel's mean and deviation, on the CPU. They come from the moments where there are any."""
+    values = x.values.cpu().float().flatten(0, -4)
+    moments = _with_moments.reference(values).moments if x.moments is None else x.moments.cpu()
+    mean, variance = group_statistics(moments, values.shape[3], values.shape[3])
+    return torch.stack([mean, variance.sqrt()])
 
 
 def group_statistics(

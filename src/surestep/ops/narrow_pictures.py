@@ -1,15 +1,17 @@
-"""Convolutions in FP8. A picture has one scale for each sample, since a filter sums over its pixels."""
-
-from functools import cache
+"""Convolutions in FP8. An image has one scale for each sample, since a filter sums over its pixels."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from surestep.ops import fp8
-from surestep.ops.backend import is_hopper, kernels_for, require
-from surestep.ops.fp8 import Narrow
-from surestep.ops.norms import Picture, check_finish, dense, finish, group_norm
+from surestep.ops.backend import has_kernels, is_hopper, kernels, require
+from surestep.ops.forms import FRAMES, IMAGE, SAMPLES
+from surestep.ops.norms import check_finish, finish
+from surestep.ops.op import failures, op
+from surestep.ops.values import Narrow, Picture, buffers_of, dense
+
+_KERNEL = "the kernel for a convolution in FP8"
 
 
 def narrow_conv(
@@ -30,34 +32,53 @@ def narrow_conv(
     require(weight.shape[1] == 3 * taps_wide * depth, "the convolution has other channels")
     require(not depth % fp8.ALIGNMENT and not channels % fp8.ALIGNMENT, "FP8 does not take these channels")
     require(not samples % frames if frames else share is None, "the batch is not a whole number of clips")
-    shape = (samples, height, width, channels)
-    check_finish(shape, bias, residual, share)
-    # Frames are the rows of a picture whose filter is one pixel wide.
-    grid = (samples // frames, frames, height * width, depth) if frames else x.shape
-    out = x.new_empty(shape)
-    if (kernels := kernels_for(out, bias, residual)) and (not out.is_cuda or is_hopper(out.device)):
-        if residual is not None and (residual.data_ptr() % 16 or not residual.is_contiguous()):
-            residual = residual.clone(memory_format=torch.contiguous_format)
-        operands = x.values.view(grid), x.scales.flatten()[:: frames or 1].contiguous()
-        kernels.narrow_conv.conv(*operands, *fp8.buffers_of(weight), dense(bias), out, residual, dense(share))
-        return Picture(out)
-    filters = weight.widen().view(channels, 3, taps_wide, depth).permute(0, 3, 1, 2)
-    result = F.conv2d(x.widen().view(grid).permute(0, 3, 1, 2), filters, padding=(1, taps_wide // 2))
-    return finish(out.copy_(result.permute(0, 2, 3, 1).reshape(shape)), bias, residual, share)
+    check_finish((samples, height, width, channels), bias, residual, share)
+    return _narrow_conv(x, weight, bias, residual, share, frames)
 
 
-@cache
-def has_fp8_convolutions(device: torch.device, dtype: torch.dtype) -> bool:
-    """For a device that has FP8 products."""
-    if device.type == "cuda" and not is_hopper(device):
-        return False
+@op(x=IMAGE, residual=IMAGE, share=(SAMPLES,), frames=FRAMES)
+def _narrow_conv(
+    x: Narrow,
+    weight: Narrow,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    share: Tensor | None,
+    frames: int | None,
+) -> Picture:
+    filters = weight.widen().view(len(weight), 3, -1, x.shape[3]).permute(0, 3, 1, 2)
+    grid = _as_grid(x.widen(), frames).permute(0, 3, 1, 2)
+    result = F.conv2d(grid, filters, padding=(1, 0 if frames else 1)).permute(0, 2, 3, 1)
+    return finish(result.contiguous().view(*x.shape[:3], -1), bias, residual, share)
 
-    def convolve(drawn: Tensor) -> tuple[Tensor, Tensor]:
-        x, weight, gamma = drawn[:1920].view(2, 5, 6, 32), drawn[:4608].view(16, 3, 3, 32), drawn[-32:]
-        normed = F.silu(F.group_norm(x.permute(0, 3, 1, 2), 32, gamma, gamma))
-        expected = F.conv2d(normed, weight.permute(0, 3, 1, 2), padding=1).permute(0, 2, 3, 1)
-        x, weight, gamma = (tensor.to(device, dtype) for tensor in (x, weight, gamma))
-        hidden = group_norm(Picture(x), gamma, gamma, 32, 1e-5, silu=True, narrows=True)
-        return narrow_conv(hidden, fp8.narrow(weight.flatten(1)), None).values, expected
 
-    return fp8.is_sound("convolutions", convolve)
+def _suits_kernel(
+    x: Narrow, weight: Narrow, bias: Tensor | None, residual: Tensor | None, *_: object
+) -> bool:
+    return has_fp8_convolutions(x.values.device) and has_kernels(x.new_empty((1,)), bias, residual)
+
+
+@_narrow_conv.implementation(_KERNEL, _suits_kernel)
+def _triton_conv(
+    x: Narrow,
+    weight: Narrow,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    share: Tensor | None,
+    frames: int | None,
+) -> Picture:
+    if residual is not None and (residual.data_ptr() % 16 or not residual.is_contiguous()):
+        residual = residual.clone(memory_format=torch.contiguous_format)
+    out = x.new_empty((*x.shape[:3], len(weight)))
+    operands = _as_grid(x.values, frames), x.scales.flatten()[:: frames or 1].contiguous()
+    kernels().narrow_conv.conv(*operands, *buffers_of(weight), dense(bias), out, residual, dense(share))
+    return Picture(out)
+
+
+def has_fp8_convolutions(device: torch.device) -> bool:
+    """For a device that has FP8 matmuls."""
+    return (device.type != "cuda" or is_hopper(device)) and (_KERNEL, device) not in failures
+
+
+def _as_grid(x: Tensor, frames: int | None) -> Tensor:
+    """Frames are the rows of an image whose filter is one pixel wide."""
+    return x.view(len(x) // frames, frames, -1, x.shape[3]) if frames else x

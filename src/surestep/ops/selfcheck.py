@@ -1,6 +1,6 @@
 """Check each kernel against its PyTorch form in float64, on this machine."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -12,9 +12,7 @@ from surestep.errors import one_line
 from surestep.ops.backend import small_pictures
 from surestep.ops.distance import distance
 from surestep.ops.fp8 import has_fp8_products, narrow_pictures
-
-# A few roundings of the type. fp32 leaves room for TF32, which cuDNN uses by default.
-TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float32: 2e-3}
+from surestep.ops.op import TOLERANCES, checking
 
 
 class KernelCheck(NamedTuple):
@@ -58,18 +56,24 @@ def _normed_by_pixel(x: Tensor, gamma: Tensor) -> Tensor:
     return out
 
 
-def _gated_in_fp8(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+def _multiplied(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    out = x.new_empty((len(x), len(weight)))
+    ops.linear_into(out, x, weight, bias)
+    return torch.cat([ops.add_linear(out, x, weight), ops.linear_gelu(x, weight, bias)])
+
+
+def _in_fp8(multiply: Callable[..., Tensor], x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """On numbers that FP8 holds exactly. A card without its products takes the usual way."""
     operands = [tensor.round().clamp(-2, 2) for tensor in (x, weight)]
     narrows = x.is_cuda and has_fp8_products(x.device, x.dtype)
     rows, matrix = map(ops.narrow, operands) if narrows else operands
-    return ops.geglu(rows, matrix, bias)
+    return multiply(rows, matrix, bias)
 
 
 def _convolved_in_fp8(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """As `_gated_in_fp8`."""
+    """As `_in_fp8`."""
     x, weight = (tensor.round().clamp(-2, 2) for tensor in (x, weight))
-    if x.is_cuda and has_fp8_products(x.device, x.dtype) and ops.has_fp8_convolutions(x.device, x.dtype):
+    if x.is_cuda and has_fp8_products(x.device, x.dtype) and ops.has_fp8_convolutions(x.device):
         rows, filters = narrow_pictures(x, 1), ops.narrow(weight.movedim(1, 3).flatten(1))
         return ops.narrow_conv(rows, filters, bias).values
     return ops.conv(x, weight, bias).values
@@ -99,6 +103,14 @@ _CASES: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
         [(1, 4, 3, 5, 32), (96, 32, 3, 3, 3), (96,)],
     ),
     "upsampling": (lambda x, w, g: _normed(ops.upsample_conv(x, w, g), g), [_PICTURE, _FILTER, (128,)]),
+    "upsampling by cuDNN": (
+        lambda x, w, g: ops.upsample_conv(x, w, g).values,
+        [_PICTURE, (24, 64, 3, 3), (24,)],
+    ),
+    "group norm of a clip": (
+        lambda x, g: torch.cat(ops.group_affine(ops.Picture(x), g, g, 8, 1e-5, g, 2)),
+        [_PICTURE, (64,)],
+    ),
     "statistics of a clip": (
         lambda x: torch.cat(ops.group_statistics(ops.take_moments(x), 64, 8)),
         [_PICTURE],
@@ -108,26 +120,25 @@ _CASES: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
     "adaptive norm": (_adapted, [_TOKENS, _TOKENS, (2, 1, 64), (64,)]),
     "norm and rotation of heads": (_rotated, [_TOKENS, (32,), (35, 32)]),
     "GEGLU": (ops.geglu, [(70, 64), (144, 64), (144,)]),
-    "GEGLU in FP8": (_gated_in_fp8, [(70, 64), (144, 64), (144,)]),
+    "GEGLU in FP8": (partial(_in_fp8, ops.geglu), [(70, 64), (144, 64), (144,)]),
     "gate": (ops.gate, [_TOKENS]),
     "attention to a prompt": (partial(ops.attention, heads=2, few_keys=True), [_TOKENS] * 3),
     "attention over frames": (partial(ops.attention, heads=1, lanes=5), [_TOKENS] * 3),
+    "self-attention": (partial(ops.attention, heads=2), [_TOKENS] * 3),
+    "matmuls": (_multiplied, [(19, 64), (48, 64), (48,)]),
+    "matmul in FP8": (partial(_in_fp8, ops.linear), [(19, 64), (48, 64), (48,)]),
     "wide attention": (partial(ops.attention, heads=1), [(1, 19, 512)] * 3),
 }
-FOR_TRAINING = ("statistics of a clip", "modulation of a clip")
 
 
-def check_kernels(
-    device: torch.device, dtypes: tuple[torch.dtype, ...], names: Iterable[str] = ()
-) -> Iterator[KernelCheck]:
-    """Those named, or all."""
+def check_kernels(device: torch.device, dtypes: tuple[torch.dtype, ...]) -> Iterator[KernelCheck]:
     generator = torch.Generator().manual_seed(0)
-    for name in names or _CASES:
-        function, shapes = _CASES[name]
+    for name, (function, shapes) in _CASES.items():
         for dtype in dtypes:
             inputs = [torch.randn(shape, generator=generator).to(dtype) for shape in shapes]
             try:
-                result = function(*(tensor.to(device, copy=True) for tensor in inputs))
+                with checking(False):  # Or the reference would stand in for a faulty implementation.
+                    result = function(*(tensor.to(device, copy=True) for tensor in inputs))
             except Exception as error:
                 yield KernelCheck(name, dtype, float("nan"), one_line(error))
             else:

@@ -6,9 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from surestep.ops.backend import kernels_for, require
-from surestep.ops.fp8 import Narrow, buffers_of, narrow_into
-from surestep.ops.norms import dense
+from surestep.ops.backend import has_kernels, kernels, require
+from surestep.ops.forms import TOKENS
+from surestep.ops.fp8 import narrow_into
+from surestep.ops.op import op
+from surestep.ops.values import Narrow, buffers_of, dense
 
 _WIDEST_ROW = 8192
 # Cosines and sines, each [positions, a head's width].
@@ -24,10 +26,18 @@ class Norm(NamedTuple):
 def gated_sum(x: Tensor, update: Tensor, gate: Tensor | None = None) -> Tensor:
     """`x + update × gate`, in a new tensor. A gate may serve all samples or all positions."""
     _check_terms(x, update, gate)
-    if kernels := _kernels_for(x, update, gate):
-        return kernels.adaptive_norm.adaptive_norm(*map(_in_rows, (x, update, gate)))
+    return _gated_sum(x, update, gate)
+
+
+@op(x=TOKENS, update=TOKENS, gate=TOKENS)
+def _gated_sum(x: Tensor, update: Tensor, gate: Tensor | None) -> Tensor:
     total = x.new_empty(x.shape)
     return torch.add(x, update, out=total) if gate is None else torch.addcmul(x, update, gate, out=total)
+
+
+@_gated_sum.implementation("the kernel for a gated sum", lambda *args: _suits_kernels(*args))
+def _triton_gated_sum(x: Tensor, update: Tensor, gate: Tensor | None) -> Tensor:
+    return kernels().adaptive_norm.adaptive_norm(*map(_in_rows, (x, update, gate)))
 
 
 def adaptive_norm(
@@ -45,7 +55,7 @@ def adaptive_norm(
     out = x.new_empty(x.shape) if out is None else out
     _check_terms(x, update, gate, scale, shift)
     require((scale is None) == (shift is None), "a scale needs a shift")
-    values, *scales = buffers_of(out)
+    values = buffers_of(out)[0]
     require(
         (out.shape, out.dtype) == (x.shape, x.dtype) and _in_rows(values) is values, "the output is amiss"
     )
@@ -54,15 +64,38 @@ def adaptive_norm(
         and (beta is None or gamma is not None),
         "the norm has other channels",
     )
-    if kernels := _kernels_for(x, update, gate, scale, shift, gamma, beta):
-        summed, terms = map(_in_rows, (x, update, gate)), map(_in_rows, (scale, shift))
-        affine = dense(gamma), dense(beta), eps
-        return kernels.adaptive_norm.adaptive_norm(*summed, *affine, *terms, values, *scales), out
+    return _adaptive_norm(x, update, gate, scale, shift, gamma, beta, eps, out), out
+
+
+@op(**dict.fromkeys(("x", "update", "gate", "scale", "shift", "out"), TOKENS), writes="out")  # type: ignore[arg-type]
+def _adaptive_norm(
+    x: Tensor,
+    update: Tensor | None,
+    gate: Tensor | None,
+    scale: Tensor | None,
+    shift: Tensor | None,
+    gamma: Tensor | None,
+    beta: Tensor | None,
+    eps: float,
+    out: Tensor | Narrow,
+) -> Tensor:
     total = x if update is None else gated_sum(x, update, gate)
     normed = F.layer_norm(_widened(total), x.shape[2:], _widened(gamma), _widened(beta), eps)
     if scale is not None and shift is not None:
         normed.addcmul_(normed, scale).add_(shift)
-    return total, narrow_into(out, normed) if isinstance(out, Narrow) else out.copy_(normed)
+    if isinstance(out, Narrow):
+        narrow_into(out, normed)
+    else:
+        out.copy_(normed)
+    return total
+
+
+@_adaptive_norm.implementation("the kernel for an adaptive norm", lambda *args: _suits_kernels(*args[:7]))
+def _triton_adaptive_norm(*args: Any) -> Tensor:
+    x, update, gate, scale, shift, gamma, beta, eps, out = args
+    summed, terms = map(_in_rows, (x, update, gate)), map(_in_rows, (scale, shift))
+    affine = dense(gamma), dense(beta), eps
+    return kernels().adaptive_norm.adaptive_norm(*summed, *affine, *terms, *buffers_of(out))
 
 
 def head_norm(x: Tensor, width: int, norm: Norm | None, rotation: Rotation | None) -> None:
@@ -84,10 +117,13 @@ def head_norm(x: Tensor, width: int, norm: Norm | None, rotation: Rotation | Non
         rotation is None or (width % 2 == 0 and all(table.shape == (rows, width) for table in rotation)),
         "the rotary embedding does not fit",
     )
-    if kernels := _kernels_for(x, None, gamma, beta, *rotation or ()):
-        tables = rotation and tuple(table.float().contiguous() for table in rotation)
-        kernels.head_norm.head_norm(x, width, dense(gamma), dense(beta), eps, tables)
-        return
+    _head_norm(x, gamma, beta, rotation, width, eps)
+
+
+@op(x=TOKENS, rotation=TOKENS[1:], writes="x")
+def _head_norm(
+    x: Tensor, gamma: Tensor | None, beta: Tensor | None, rotation: Rotation | None, width: int, eps: float
+) -> None:
     value = _widened(x)
     if gamma is not None:
         value = value.unflatten(2, (-1, len(gamma)))
@@ -96,16 +132,27 @@ def head_norm(x: Tensor, width: int, norm: Norm | None, rotation: Rotation | Non
         else:
             value = F.layer_norm(value, gamma.shape, _widened(gamma), _widened(beta), eps)
     if rotation is not None:
-        real, imaginary = value.reshape(len(x), rows, -1, width // 2, 2).unbind(4)
+        real, imaginary = value.reshape(*x.shape[:2], -1, width // 2, 2).unbind(4)
         turned = torch.stack([-imaginary, real], 4).flatten(3)
         value = (turned * rotation[1][:, None]).addcmul_(value.reshape(turned.shape), rotation[0][:, None])
     x.copy_(value.reshape(x.shape))
 
 
-def _kernels_for(x: Tensor, update: Tensor | None, *terms: Tensor | None) -> Any:
+@_head_norm.implementation(
+    "the kernel for the heads' norm and RoPE",
+    lambda x, gamma, beta, rotation, *_: _suits_kernels(x, None, gamma, beta, *rotation or ()),
+)
+def _triton_head_norm(
+    x: Tensor, gamma: Tensor | None, beta: Tensor | None, rotation: Rotation | None, width: int, eps: float
+) -> None:
+    tables = rotation and tuple(table.float().contiguous() for table in rotation)
+    kernels().head_norm.head_norm(x, width, dense(gamma), dense(beta), eps, tables)
+
+
+def _suits_kernels(x: Tensor, update: Tensor | None, *terms: Tensor | None) -> bool:
     """The terms may have types of their own, as Wan's have fp32."""
     require(all(term is None or term.device == x.device for term in terms), "a term is on another device")
-    return x.shape[2] <= _WIDEST_ROW and kernels_for(x, update)
+    return x.shape[2] <= _WIDEST_ROW and has_kernels(x, update)
 
 
 def _check_terms(x: Tensor, update: Tensor | None, *terms: Tensor | None) -> None:

@@ -51,10 +51,10 @@ def accelerate(
             raise SurestepError(f"strict mode: {reason}")
         warnings.warn(f"surestep leaves every model as it is, since {reason}", stacklevel=1)
         return target
-    from surestep.runtime import attachment, conventions, narrowing, pictures
+    from surestep.runtime import attachment, complaints, conventions, pictures
     from surestep.runtime.graphs import Pool
 
-    has_denoiser, held_layers, pool = False, 0, Pool()
+    attached, quantized_layers, pool = {}, 0, Pool()
     for part_name, part in parts.items():
         for path, model in attachment.models_in(part).items():
             name = join_names(part_name, path)
@@ -64,15 +64,9 @@ def accelerate(
             prefix = f"{name}." if name else ""
             inner = tuple(other.removeprefix(prefix) for other in ignored if other.startswith(prefix))
             own = replace(options, ignored=inner, fp8=options.fp8 and not conventions.is_compiled(model))
-            if attachment.attach(model, own, pool):
-                held_layers += narrowing.settle(model, own)  # At once: the card may have room only for this.
-            elif strict:
-                raise SurestepError(f"strict mode: {name or 'the model'} has a replaced forward")
-            has_denoiser |= conventions.is_denoiser(model)
-    if options.step_cache and not has_denoiser:
-        _complain("step_cache has no effect: no denoiser that surestep knows is being accelerated", strict)
-    if options.fp8 and not held_layers:
-        _complain("fp8 has no effect: no layer that surestep can hold in FP8 is being accelerated", strict)
+            quantized_layers += attachment.attach(model, own, pool)
+            attached[name] = model, own
+    complaints.complain(parts, attached, replace(options, ignored=ignored), quantized_layers)
     pictures.attach(target)
     return target
 
@@ -101,12 +95,6 @@ def report(target: object) -> Report:
     from surestep.runtime.reporting import report_on
 
     return report_on(parts)
-
-
-def _complain(problem: str, strict: bool) -> None:
-    if strict:
-        raise SurestepError(f"strict mode: {problem}")
-    warnings.warn(problem, stacklevel=3)
 
 
 def _warn_of_unknown(ignored: tuple[str, ...], parts: dict[str, nn.Module]) -> None:

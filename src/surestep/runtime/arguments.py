@@ -3,10 +3,21 @@
 import math
 from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from surestep.context import set_to
+
+non_finite_input_is_allowed = ContextVar("surestep_allows_non_finite_input", default=False)
+
+
+def allowing_non_finite_input() -> AbstractContextManager[None]:
+    """A call that is given NaN or infinity then warns and returns what diffusers returns."""
+    return set_to(non_finite_input_is_allowed, True)
 
 
 class Constant:

@@ -1,6 +1,9 @@
 """Find the models within a module, and attach an engine to each or take it off."""
 
+import weakref
 from collections.abc import Iterator
+from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import asdict
 from typing import Any
 
@@ -8,16 +11,18 @@ import torch
 from torch import nn
 
 from surestep.blocks import is_self_contained
+from surestep.context import set_to
 from surestep.runtime import layout, narrowing, patching
 from surestep.runtime.conventions import CAUSAL_VAES, MODELS, is_transformer
-from surestep.runtime.dispatch import STAND_IN
+from surestep.runtime.dispatch import STAND_IN, ReplacedForward
 from surestep.runtime.engine import Engine
 from surestep.runtime.graphs import Pool
 from surestep.runtime.ledger import Options
-from surestep.runtime.names import join_names
+from surestep.runtime.names import join_names, parts_of
 from surestep.runtime.text_encoders import TextEngine, is_text_encoder
 
 _HALVES = {"_encode": "encoder", "_decode": "decoder"}
+_wrapper: ContextVar[Any] = ContextVar("surestep_wrapper", default=None)
 
 
 class ModelForward(patching.Patch):
@@ -35,13 +40,28 @@ class ModelForward(patching.Patch):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model = self.module
-        if self.engine is None or torch.compiler.is_compiling():
+        if self.engine is None or torch.compiler.is_compiling() or _is_within_wrapper(model):
             return type(model).forward(model, *args, **kwargs)
+        note_entry_points(model)
         return self.engine(model, args, kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         options = None if self.engine is None else asdict(self.engine.options)
         return type(self), (self.module, patching.PICKLE_FORMAT, options)
+
+
+class AroundForward(patching.WrappingPatch):
+    """Guards a forward that other code, such as cache-dit, has put in place. The blocks are then fast."""
+
+    __slots__ = ()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        model, engine = self.module, engine_of(self.module)
+        if engine is None or not self.is_needed or torch.compiler.is_compiling() or _is_within_wrapper(model):
+            return self.inner(*args, **kwargs)
+        note_entry_points(model)
+        with set_to(_wrapper, self):
+            return engine(model, args, kwargs | {STAND_IN: ReplacedForward(self.inner)})
 
 
 class GuardedMethod(patching.MethodPatch):
@@ -53,6 +73,7 @@ class GuardedMethod(patching.MethodPatch):
         model, engine = self.module, engine_of(self.module)
         if engine is None or _HALVES[self._path] in engine.options.ignored or torch.compiler.is_compiling():
             return self._run_own(model, args, kwargs)
+        note_entry_points(model)
         return engine(model, args, kwargs | {STAND_IN: self._run_own})
 
     def _run_own(self, model: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -61,8 +82,10 @@ class GuardedMethod(patching.MethodPatch):
 
 def models_in(module: nn.Module) -> dict[str, nn.Module]:
     """By name. A block, or a user's own arrangement of blocks, is a model of its own."""
+    if is_compiled_wrapper(module):
+        return {}
     found = dict(_known_models(module, ""))
-    if not all(map(is_text_encoder, found.values())) or _is_compiled(module):
+    if not all(map(is_text_encoder, found.values())):
         return found
     is_users = not type(module).__module__.startswith("diffusers")
     has_blocks = any(map(is_self_contained, module.modules() if is_users else [module]))
@@ -74,46 +97,99 @@ def engine_of(model: nn.Module) -> Engine | TextEngine | None:
     return None if forward is None else forward.engine
 
 
-def attach(model: nn.Module, options: Options, pool: Pool) -> bool:
-    """False if unknown code has replaced the model's forward."""
-    if engine_of(model) is None:
-        forward = ModelForward(model, options=asdict(options))
-        if isinstance(model, CAUSAL_VAES):
-            if patching.installed(model.decoder) or _HALVES.keys() & vars(model).keys():
-                return True  # `low_memory` or other code has taken these places.
-            for name in _HALVES:
-                patching.install(model, GuardedMethod(model, patching.PICKLE_FORMAT, name), name)
-        elif not patching.install(model, forward):
-            return is_text_encoder(model)  # It only goes without a graph.
-        # Where we find it again, whatever wraps `forward` later.
-        vars(model)["_surestep"] = forward
-    vars(model)["_surestep"].engine.configure(options, pool)
-    return True
+def attach(model: nn.Module, options: Options, pool: Pool) -> int:
+    """Returns how many layers are quantized. After an interrupt, the old options or the new hold in full."""
+    if not options.fp8:
+        narrowing.settle(model, options)
+    forward: Any = vars(model).get("_surestep") or ModelForward(model, options=asdict(options))
+    if isinstance(model, CAUSAL_VAES):
+        methods = [vars(model)[name] for name in _HALVES if name in vars(model)]
+        is_taken = not all(isinstance(method, GuardedMethod) for method in methods)
+        if engine_of(model) is None and (is_taken or patching.installed(model.decoder)):
+            return 0  # `low_memory` or other code has taken these places.
+    # Where we find it again, whatever wraps `forward` later.
+    vars(model)["_surestep"] = forward
+    if isinstance(model, CAUSAL_VAES):
+        for name in _HALVES:
+            patching.install(model, GuardedMethod(model, patching.PICKLE_FORMAT, name), name)
+    elif is_text_encoder(model):
+        patching.install(model, forward)  # Or it only goes without a graph.
+    elif bypassed_entry_point(model) or patching.installed(model):
+        patching.install_or_wrap(model, forward, AroundForward)
+    forward.engine.configure(options, pool)
+    # At once: the GPU may have room only for the quantized weights.
+    return narrowing.settle(model, options) if options.fp8 else 0
 
 
 def detach(model: nn.Module) -> None:
-    forward = vars(model).pop("_surestep", None)
-    if forward is None:
+    """The engine goes last. Until then it takes back what an interrupt has left undone."""
+    if (forward := vars(model).get("_surestep")) is None:
         return
-    device, forward.engine = forward.engine.ledger.device, None
+    device = forward.engine.ledger.device
+    narrowing.settle(model, Options())
+    forward.engine.configure(Options(), Pool())
+    layout.migrate(model.modules())
+    layout.disarrange(model.modules())
+    for module in model.modules():
+        patching.uninstall(module)
     for name in _HALVES:
         if isinstance(vars(model).get(name), GuardedMethod):
             del vars(model)[name]
-    for module in model.modules():
-        patching.uninstall(module)
-    narrowing.settle(model, Options())
-    layout.disarrange(model.modules())
+    del vars(model)["_surestep"]
+    forward.engine = None
     if device is not None and device.type == "cuda":
         torch.cuda.empty_cache()  # A graph's pool serves nothing else until it is handed back.
 
 
+def note_entry_points(model: nn.Module) -> None:
+    """Whatever is now in the place of the model's methods has led to us."""
+    ledger = engine_of(model).ledger  # type: ignore[union-attr]
+    for name in _entry_points(model):
+        with suppress(TypeError):  # Our own patches take no weak reference, and need none.
+            ledger.entry_points[name] = weakref.ref(vars(model).get(name))
+
+
+def bypassed_entry_point(model: nn.Module) -> str | None:
+    """A method that other code has replaced since a call last reached us."""
+    for name in _entry_points(model):
+        method, known = vars(model).get(name), engine_of(model).ledger.entry_points.get(name)  # type: ignore[union-attr]
+        is_ours = isinstance(method, patching.Patch) or (
+            patching.is_library_wrapper(method) and patching.installed(model)
+        )
+        if not is_ours and (method is None or known is None or known() is not method):
+            return name
+    return None
+
+
+def forget_overflows(target: Any) -> None:
+    """Models that were upcast after an overflow try half precision again."""
+    for part in parts_of(target).values():
+        for engine in filter(None, map(engine_of, models_in(part).values())):
+            engine.ledger.overflows = False
+
+
+def _entry_points(model: nn.Module) -> tuple[str, ...]:
+    return tuple(_HALVES) if isinstance(model, CAUSAL_VAES) else ("forward",)
+
+
+def _is_within_wrapper(model: nn.Module) -> bool:
+    """If so, the outer patch has found that it is not needed, since this one is reached."""
+    wrapper = _wrapper.get()
+    if wrapper is None or wrapper.module is not model:
+        return False
+    wrapper.is_needed = False
+    return True
+
+
 def _known_models(module: nn.Module, name: str) -> Iterator[tuple[str, nn.Module]]:
+    if is_compiled_wrapper(module):
+        return
     if isinstance(module, MODELS) or is_transformer(module) or is_text_encoder(module):
         yield name, module
-    elif not _is_compiled(module):
+    else:
         for child_name, child in module.named_children():
             yield from _known_models(child, join_names(name, child_name))
 
 
-def _is_compiled(module: nn.Module) -> bool:
+def is_compiled_wrapper(module: nn.Module) -> bool:
     return "_orig_mod" in module._modules

@@ -2,21 +2,22 @@
 
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.fx.experimental import _config as shape_config
 
 from surestep.errors import one_line
-from surestep.runtime import arguments, probe
-from surestep.runtime.dispatch import detoured, running
+from surestep.runtime import arguments, probe, rescue
+from surestep.runtime.dispatch import detoured, run_own, running
 from surestep.runtime.fast_path import Outcome
+from surestep.runtime.foreign import IGNORED
 from surestep.runtime.ledger import Ledger, Options
 from surestep.runtime.regions import Regions
 from surestep.runtime.snapshot import Snapshot
-from surestep.runtime.survey import IGNORED
+from surestep.torch_private import compiler_errors, without_duck_shapes
 
 _FAILED = "failed to compile with"
 
@@ -33,21 +34,22 @@ class CompiledPath:
         old = self._regions
         if old is not None and old.snapshot.holds(model, every_weight=False):
             return old
-        self._regions = new = Regions(model, self._options)
+        new = Regions(model, self._options)
         if old is None or not old.snapshot.equals(new.snapshot):
             self._checked.clear()
             self._ledger.forget_model()
+        self._regions = new
         return new
 
-    def run(self, model: nn.Module, args: Any, kwargs: Any) -> Outcome:
+    def run(self, model: nn.Module, args: Any, kwargs: Any, upcasts: bool = False) -> Outcome:
         """The arguments are not copied: an unknown model may hand results back through them."""
         regions = self.survey(model)
         fallbacks = dict(regions.unreachable)
         detours = {block: partial(self._run_block, block, fallbacks) for block in regions.taken}
-        # Otherwise sizes that are equal by chance, such as 3072 tokens and FLUX's width, are tied together.
-        untied = shape_config.patch(use_duck_shape=False)  # type: ignore[attr-defined]
-        with torch.no_grad(), running(None), detoured(detours), untied:
-            output = type(model).forward(model, *args, **kwargs)
+        precision = rescue.Widening() if upcasts else nullcontext()
+        with torch.no_grad(), running(None), detoured(detours), without_duck_shapes(), precision:
+            output = run_own(model, args, kwargs)
+        self._ledger.was_fast = any(block not in fallbacks for block in regions.taken)
         self._ledger.declined = {regions.names[block] for block in fallbacks}
         for block, reason in fallbacks.items():
             self._ledger.fall_back(regions.names[block], reason, self._options.strict and reason != IGNORED)
@@ -73,7 +75,7 @@ class CompiledPath:
         else:
             try:
                 return _compiled(own)(block, *args, **kwargs)
-            except _compiler_errors() as error:
+            except compiler_errors() as error:
                 output = own(block, *args, **kwargs)  # If this raises too, the compiler was not at fault.
                 reason = f"{_FAILED} {one_line(error)}"
         if reason:
@@ -102,7 +104,7 @@ def _check(block: nn.Module, args: Any, kwargs: Any) -> _Verdict:
         return _Verdict(expected)
     try:
         result = _compiled(own)(block, *spare_args, **spare_kwargs)
-    except _compiler_errors() as error:
+    except compiler_errors() as error:
         return _Verdict(expected, f"{_FAILED} {one_line(error)}")
     if reason := probe.why_different(result, expected):
         return _Verdict(expected, f"{reason} when compiled")
@@ -117,9 +119,3 @@ def _writes_to(block: nn.Module) -> list[int]:
 def _compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
     # As one graph, so that a failure comes before any of the block has run.
     return torch.compile(forward, dynamic=True, fullgraph=True)
-
-
-def _compiler_errors() -> tuple[type[Exception], ...]:
-    from torch._dynamo import exc
-
-    return exc.TorchDynamoException, exc.FailOnRecompileLimitHit

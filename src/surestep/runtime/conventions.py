@@ -23,10 +23,11 @@ from diffusers.models.autoencoders.vae import Decoder, Encoder
 from diffusers.models.cache_utils import CacheMixin
 from diffusers.utils import USE_PEFT_BACKEND, scale_lora_layers, unscale_lora_layers
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 
+from surestep import torch_private
 from surestep.runtime import arguments
-from surestep.runtime.foreign import is_from_library
+from surestep.runtime.dispatch import STAND_IN, ReplacedForward
+from surestep.runtime.foreign import REPLACED, is_from_library
 
 DENOISERS = (UNet2DModel, UNet2DConditionModel, ControlNetModel, UNetSpatioTemporalConditionModel)
 # Guarded as a whole, from `_encode` and `_decode`: their halves advance caches, so a rerun must start there.
@@ -91,6 +92,10 @@ def is_parallel(model: nn.Module) -> bool:
 
 def why_calls_matter(model: nn.Module, named: dict[str, Any]) -> str | None:
     """Why a transformer's call may be neither skipped nor repeated."""
+    if isinstance(named.get(STAND_IN), ReplacedForward):
+        return REPLACED
+    if vars(model).get("_is_cached"):
+        return "has cache-dit's cache"
     for name, value in named.items():
         if "cache" in name and value is not None and value is not False:
             return f"was given a {name}"
@@ -109,7 +114,7 @@ def why_eager_here(device_type: str) -> str | None:
     """What surrounds the call, if that wants to see the model's own operations."""
     if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
         return "runs under autocast"
-    if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
+    if torch_private.has_global_hooks():
         return "runs under a hook on all modules"
     if torch.jit.is_tracing() or (device_type == "cuda" and torch.cuda.is_current_stream_capturing()):
         return "is being traced or captured"
@@ -158,7 +163,8 @@ def lora_scale_applied(model: nn.Module, kwargs: dict[str, Any]) -> Iterator[dic
     """Do what the model's forward does with a LoRA scale, but around it, where a graph can see the result."""
     name = next((name for name, kinds in _SCALED_THROUGH.items() if has_forward_of(model, *kinds)), "")
     extras = kwargs.get(name)
-    if not (USE_PEFT_BACKEND and isinstance(extras, dict) and "scale" in extras):
+    is_replaced = isinstance(kwargs.get(STAND_IN), ReplacedForward)
+    if is_replaced or not (USE_PEFT_BACKEND and isinstance(extras, dict) and "scale" in extras):
         yield kwargs
         return
     extras = dict(extras)

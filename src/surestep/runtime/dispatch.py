@@ -1,15 +1,17 @@
 """Send a block's call to its rewrite, but only inside a guarded call of its model."""
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from surestep.blocks.call import Call, NotUnderstoodError, Rewrite
 from surestep.context import set_to
+from surestep.ops.channels_last import in_fast_call
+from surestep.runtime import arguments
 from surestep.runtime.patching import Patch
 
 # A keyword argument of a model's call: a function of the model and the other arguments, to run in its place.
@@ -27,8 +29,19 @@ _running: ContextVar[Running | None] = ContextVar("surestep_running", default=No
 _detours: ContextVar[Detours | None] = ContextVar("surestep_detours", default=None)
 
 
-def running(state: Running | None) -> AbstractContextManager[None]:
-    return set_to(_running, state)
+class ReplacedForward(NamedTuple):
+    """A stand-in that runs what other code has put in the place of the model's forward."""
+
+    forward: Callable[..., Any]
+
+    def __call__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.forward(*args, **kwargs)
+
+
+@contextmanager
+def running(state: Running | None) -> Iterator[None]:
+    with set_to(_running, state), in_fast_call(state and state.call):  # type: ignore[arg-type]
+        yield
 
 
 def detoured(detours: Detours) -> AbstractContextManager[None]:
@@ -57,7 +70,26 @@ def run_block(
                 reason = str(error)
         state.call.fallbacks[module] = reason
         state.declined.add(module)
+        return _fall_back(state.call, body, args, kwargs)
     return run_own(body, args, kwargs)
+
+
+def _fall_back(call: Call, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """diffusers' code, and any hook within it, gets the layout that it would without us."""
+
+    def contiguous(value: Any) -> Any:
+        # A list is a cache, which the block writes into.
+        is_images = isinstance(value, Tensor | tuple)
+        return arguments.map_tensors(_contiguous_image, value) if is_images else value
+
+    with call.watched():
+        named = {name: contiguous(value) for name, value in kwargs.items()}
+        return run_own(block, tuple(map(contiguous, args)), named)
+
+
+def _contiguous_image(tensor: Tensor) -> Tensor:
+    is_image = tensor.dim() > 3 and tensor.stride(1) == 1
+    return tensor.contiguous() if is_image else tensor
 
 
 class BlockForward(Patch):

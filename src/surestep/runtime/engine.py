@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from surestep.blocks.signatures import argument_names
 from surestep.errors import NonFiniteError, SurestepError, one_line
 from surestep.ops.backend import HALVES
-from surestep.runtime import arguments, conventions, rescue, shortage, step_cache, upcasting
+from surestep.runtime import arguments, conventions, layout, rescue, shortage, step_cache, upcasting
 from surestep.runtime.compiled_path import CompiledPath
-from surestep.runtime.dispatch import run_own, running
+from surestep.runtime.dispatch import STAND_IN, ReplacedForward, run_own, running
 from surestep.runtime.fast_path import FastPath, Outcome
 from surestep.runtime.graphs import Pool
 from surestep.runtime.launch_limits import within_launch_limits
@@ -24,6 +24,7 @@ from surestep.runtime.survey import Survey
 
 _NEEDS_GRADIENTS = "needs gradients"
 _NOT_FINITE = "an output that was not finite"
+_RUNS_IN_FP32 = f"runs in fp32 after {_NOT_FINITE}"
 
 
 class Engine:
@@ -32,14 +33,14 @@ class Engine:
     def __init__(self, options: Options) -> None:
         self.ledger = Ledger()
         self._lock = threading.RLock()
+        self._is_migrated = False
         self.configure(options, Pool())
 
     def configure(self, options: Options, pool: Pool) -> None:
         with self._lock:
-            self.options, self._pool = options, pool
+            paths = FastPath(options, self.ledger, pool), CompiledPath(options, self.ledger)
             self.ledger.fallbacks.clear()
-            self._fast_path = FastPath(options, self.ledger, pool)
-            self._compiled_path = CompiledPath(options, self.ledger)
+            self.options, self._pool, (self._fast_path, self._compiled_path) = options, pool, paths
 
     def survey(self, model: nn.Module) -> Survey | Regions:
         with self._lock:
@@ -59,6 +60,9 @@ class Engine:
 
     def guard(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """One call, whatever the step cache would make of it."""
+        if not self._is_migrated:  # Here, since a pickle builds the engine before the model.
+            layout.migrate(model.modules())
+            self._is_migrated = True
         inputs = arguments.tensors_in((args, kwargs))
         sample = next((tensor for tensor in inputs if tensor.dim() > 2), None)
         if sample is None or not sample.is_floating_point() or sample.is_meta:
@@ -71,33 +75,56 @@ class Engine:
             raise
 
     def _run(self, model: nn.Module, args: Any, kwargs: Any, inputs: list[Tensor], sample: Tensor) -> Any:
-        if reason := self._why_plain(model, inputs, sample.device.type):
+        if reason := self._why_plain(model, kwargs, inputs, sample.device.type):
             return self._decline(model, args, kwargs, reason)
         with self._lock:
             if self.ledger.overflows:
                 self.survey(model)  # Other weights get another chance.
-            if self.ledger.overflows and not _why_no_rerun(model, args, kwargs):
-                return self._recover(model, args, kwargs, sample, _NOT_FINITE)
-            try:
-                output, magnitudes = self._run_fast(model, args, kwargs, sample)
-                if arguments.are_finite(magnitudes):
-                    self.ledger.note_call(sample, args, kwargs)
-                    return output
-                del output
-                failure = _NOT_FINITE
-            except (SurestepError, torch.OutOfMemoryError):
-                raise
-            except Exception as error:
-                if self.options.strict or _why_no_rerun(model, args, kwargs):
-                    raise
-                failure = one_line(error)
-            return self._recover(model, args, kwargs, sample, failure)
+            upcasts = self.ledger.overflows and sample.dtype in HALVES
+            output, failure = self._try_fast(model, args, kwargs, sample, upcasts)
+            if failure == _NOT_FINITE and not upcasts and self._may_upcast(model, args, kwargs, sample):
+                output, wide_failure = self._try_fast(model, args, kwargs, sample, upcasts=True)
+                if wide_failure is None:
+                    self.ledger.overflows, failure = True, None
+                    self._note_rescue(model, _RUNS_IN_FP32)
+            if failure is not None:
+                return self._recover(model, args, kwargs, sample, _NOT_FINITE if upcasts else failure)
+            self.ledger.note_call(sample, args, kwargs)
+            return output
 
-    def _run_fast(self, model: nn.Module, args: Any, kwargs: Any, sample: Tensor) -> Outcome:
+    def _may_upcast(self, model: nn.Module, args: Any, kwargs: Any, sample: Tensor) -> bool:
+        if sample.dtype not in HALVES or self.options.strict or _why_no_rerun(model, args, kwargs):
+            return False
+        return not rescue.bad_argument(_named(model, args, kwargs))
+
+    def _try_fast(
+        self, model: nn.Module, args: Any, kwargs: Any, sample: Tensor, upcasts: bool
+    ) -> tuple[Any, str | None]:
+        """The output, or else what went wrong."""
+        try:
+            if upcasts:
+                output = rescue.run_widened(
+                    lambda args, kwargs: self._run_fast(model, args, kwargs, sample, upcasts).output,
+                    args,
+                    kwargs,
+                    sample.dtype,
+                )
+                magnitudes = arguments.largest_magnitudes(output)
+            else:
+                output, magnitudes = self._run_fast(model, args, kwargs, sample, upcasts)
+            return (output, None) if arguments.are_finite(magnitudes) else (None, _NOT_FINITE)
+        except (SurestepError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            if self.options.strict or _why_no_rerun(model, args, kwargs):
+                raise
+            return None, one_line(error)
+
+    def _run_fast(self, model: nn.Module, args: Any, kwargs: Any, sample: Tensor, upcasts: bool) -> Outcome:
         if conventions.is_compiled(model):
-            return self._compiled_path.run(model, args, kwargs)
+            return self._compiled_path.run(model, args, kwargs, upcasts)
         with conventions.lora_scale_applied(model, kwargs) as unscaled:
-            run = partial(self._fast_path.run, model, args, unscaled, sample)
+            run = partial(self._fast_path.run, model, args, unscaled, sample, upcasts)
             # Each retry comes after the handler, whose traceback holds the failed call's tensors.
             try:
                 return run()
@@ -111,19 +138,20 @@ class Engine:
             self._note_rescue(model, "ran out of memory, and was rerun in slices")
             return outcome
 
-    def _why_plain(self, model: nn.Module, inputs: list[Tensor], device_type: str) -> str | None:
+    def _why_plain(self, model: nn.Module, kwargs: Any, inputs: list[Tensor], device_type: str) -> str | None:
         if torch.is_grad_enabled():
             if any(tensor.requires_grad for tensor in (*inputs, *model.parameters())):
                 return _NEEDS_GRADIENTS
             survey = self.survey(model)
             # Users' code may bring in a tensor being trained.
-            if isinstance(survey, Regions) or not survey.is_trusted or survey.vouched:
+            is_trusted = isinstance(survey, Survey) and survey.is_trusted and not survey.vouched
+            if not is_trusted or isinstance(kwargs.get(STAND_IN), ReplacedForward):
                 return _NEEDS_GRADIENTS
         return conventions.why_eager_here(device_type)
 
     def _decline(self, model: nn.Module, args: Any, kwargs: Any, reason: str) -> Any:
         self.ledger.fall_back("", reason, is_error=self.options.strict and reason != _NEEDS_GRADIENTS)
-        self.ledger.plain_calls += 1
+        self.ledger.note_plain_call()
         return _run_plain(model, args, kwargs)
 
     def _recover(self, model: nn.Module, args: Any, kwargs: Any, sample: Tensor, failure: str) -> Any:
@@ -133,7 +161,8 @@ class Engine:
 
         def rerun() -> Any:
             if widens:
-                return rescue.run_widened(partial(_run_plain, model), args, kwargs, sample.dtype)
+                with rescue.Widening():
+                    return rescue.run_widened(partial(_run_plain, model), args, kwargs, sample.dtype)
             return _run_plain(model, *arguments.fresh((args, kwargs)))
 
         def not_finite(origin: str) -> NonFiniteError:
@@ -141,7 +170,11 @@ class Engine:
 
         if failure == _NOT_FINITE:
             if origin := rescue.bad_argument(_named(model, args, kwargs)):
-                raise not_finite(origin)
+                if not arguments.non_finite_input_is_allowed.get():
+                    raise not_finite(origin)
+                self._note_rescue(model, f"was given NaN or infinity in {origin}, so diffusers ran that call")
+                self.ledger.note_plain_call()
+                return _run_plain(model, *arguments.fresh((args, kwargs)))
             if obstacle := _why_no_rerun(model, args, kwargs):
                 raise NonFiniteError(f"{name} returned NaN or infinity, and cannot be rerun: it {obstacle}")
             if self.options.strict:
@@ -151,10 +184,8 @@ class Engine:
             if failure != _NOT_FINITE:
                 return self._recover(model, args, kwargs, sample, _NOT_FINITE)
             raise not_finite(rescue.first_fault(model, rerun))
-        self.ledger.plain_calls += 1
-        self.ledger.overflows = widens
-        reason = f"runs in fp32 after {failure}" if widens else f"was rerun by diffusers after {failure}"
-        self._note_rescue(model, reason)
+        self.ledger.note_plain_call()
+        self._note_rescue(model, f"was rerun by diffusers{' in fp32' * widens} after {failure}")
         return output
 
     def _note_rescue(self, model: nn.Module, reason: str) -> None:

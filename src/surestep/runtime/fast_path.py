@@ -13,12 +13,20 @@ from surestep.blocks.decoders import SLICED_REWRITES
 from surestep.blocks.signatures import by_name
 from surestep.errors import one_line
 from surestep.ops.backend import kernel_failures, pinned_backend, small_pictures, why_no_kernels
-from surestep.ops.fp8 import buffers_of, has_fp8_products
-from surestep.runtime import arguments, conventions, graphs, probe, shallow
-from surestep.runtime.dispatch import Running, run_block, running
+from surestep.ops.fp8 import has_fp8_products
+from surestep.ops.op import checking, failures
+from surestep.ops.values import buffers_of
+from surestep.runtime import arguments, conventions, graphs, probe, rescue, shallow
+from surestep.runtime.dispatch import STAND_IN, ReplacedForward, Running, run_block, running
+from surestep.runtime.foreign import IGNORED, REPLACED
 from surestep.runtime.ledger import Ledger, Options
 from surestep.runtime.scales import Scales
-from surestep.runtime.survey import IGNORED, Survey
+from surestep.runtime.survey import Survey
+
+# Laying weights out again costs more than a few calls gain. So when other code has used them before each of
+# so many calls in a row, they stay contiguous for a while.
+_MOST_LAYOUTS_LOST, _CALLS_WITHOUT_LAYOUT = 3, 200
+_MOST_CHECKED_CALLS = 256
 
 
 class Outcome(NamedTuple):
@@ -41,6 +49,7 @@ class _GraphCall(NamedTuple):
     key: Hashable
     named: dict[str, Any]
     output_scale: float
+    upcasts: bool
 
 
 class FastPath:
@@ -49,6 +58,9 @@ class FastPath:
         self._survey: Survey | None = None
         self._scales: Scales | None = None
         self._graphs = graphs.Graphs(pool)
+        # The calls whose ops have been checked, for the model as it is now.
+        self._checked: set[Hashable] = set()
+        self._layouts_lost = self._calls_without_layout = 0
 
     def survey(self, model: nn.Module, for_graph: bool = False) -> Survey:
         """The model as it is now. Graphs of any other state are dropped."""
@@ -57,37 +69,57 @@ class FastPath:
         old, device = self._survey, self._ledger.device
         if old is not None and old.snapshot.holds(model, every_weight=for_graph):
             return old
-        self._survey = new = Survey(model, self._options, arranges=device is not None)
+        new = Survey(model, self._options, device is not None, transposes=not self._calls_without_layout)
         if old is None or not old.snapshot.equals(new.snapshot):
             self._graphs.reset()
+            self._checked.clear()
             self._scales = None
             self._ledger.forget_model()
+        self._survey = new  # Last, so that no interrupt leaves it beside the old graphs.
         return new
 
     def run(
-        self, model: nn.Module, args: Any, kwargs: Any, sample: Tensor, slice_elements: int = 0
+        self, model: nn.Module, args: Any, kwargs: Any, sample: Tensor, upcasts: bool, slice_elements: int = 0
     ) -> Outcome:
-        """With `slice_elements`, as `Call` has it, and without a graph."""
+        """`upcasts` and `slice_elements` are as `Call` has them. A call in slices has no graph."""
         if sample.device != self._ledger.device:
-            self._ledger.device, self._survey = sample.device, None
             self._graphs.reset()
-        call = None if slice_elements else self._as_graph_call(model, args, kwargs, sample)
+            self._survey, self._ledger.device = None, sample.device
+        self._pace_layouts()
+        call = None if slice_elements else self._as_graph_call(model, args, kwargs, sample, upcasts)
         if call is not None and (outcome := self._replay(model, call)):
             return outcome
         survey = self.survey(model, for_graph=call is not None)
         if self._scales is None or not self._scales.refresh():
             self._graphs.reset()
             self._scales = Scales(survey.names, sample.device)
-        scales = self._scales if survey.is_trusted and self._scales.refresh() else None
+        is_trusted = survey.is_trusted and not _is_replaced(kwargs)
+        scales = self._scales if is_trusted and self._scales.refresh() else None
         if call is not None:
             if scales is not None:
                 return self._warm_up_or_capture(model, survey, scales, sample, call)
             self._refuse_graph(model, survey.why_untrusted() or "an adapter's scale is not a number")
-        output, _ = self._run_blocks(model, survey, scales, sample, args, kwargs, slice_elements)
+        output, _ = self._run_blocks(model, survey, scales, sample, args, kwargs, upcasts, slice_elements)
         return Outcome(output, arguments.largest_magnitudes(output))
 
-    def _as_graph_call(self, model: nn.Module, args: Any, kwargs: Any, sample: Tensor) -> _GraphCall | None:
+    def _pace_layouts(self) -> None:
+        is_lost = self._survey is not None and self._survey.snapshot.has_lost_layout()
+        self._layouts_lost = self._layouts_lost + 1 if is_lost else 0
+        if self._layouts_lost >= _MOST_LAYOUTS_LOST:
+            self._calls_without_layout = _CALLS_WITHOUT_LAYOUT
+        elif self._calls_without_layout:
+            self._calls_without_layout -= 1
+            if not self._calls_without_layout:
+                self._graphs.reset()
+                self._survey = None
+
+    def _as_graph_call(
+        self, model: nn.Module, args: Any, kwargs: Any, sample: Tensor, upcasts: bool
+    ) -> _GraphCall | None:
         if self._options.graphs is False or not sample.is_cuda or not conventions.takes_graphs(model):
+            return None
+        if _is_replaced(kwargs):
+            self._refuse_graph(model, f"it {REPLACED}")
             return None
         try:
             named = by_name(model, args, kwargs)
@@ -95,7 +127,7 @@ class FastPath:
                 return None
             conventions.timestep_as_tensor(model, named)
             scale = conventions.take_output_scale(model, named)
-            return _GraphCall(arguments.describe(named), named, scale)
+            return _GraphCall((arguments.describe(named), upcasts), named, scale, upcasts)
         except TypeError as error:
             self._refuse_graph(model, f"it {error}")
             return None
@@ -121,7 +153,7 @@ class FastPath:
         """Both take the graph's form of the arguments, so that they give the same bits."""
 
         def run(named: dict[str, Any]) -> tuple[Any, str | None]:
-            return self._run_blocks(model, survey, scales, sample, (), named)
+            return self._run_blocks(model, survey, scales, sample, (), named, call.upcasts)
 
         if self._graphs.is_warm(call.key):
             held = (buffer for weight in survey.snapshot.held for buffer in buffers_of(weight.stored.narrow))
@@ -138,10 +170,11 @@ class FastPath:
             else:
                 self._ledger.graphs_captured += 1
                 return Outcome(*graph.replay(call.named, call.output_scale))
+        disabled = len(failures)
         output, obstacle = run(call.named)
         if obstacle:
             self._refuse_graph(model, obstacle)
-        else:
+        elif len(failures) == disabled:  # Or the next call takes other kernels, which have yet to run.
             self._graphs.note_run(call.key)
         return Outcome(output, arguments.largest_magnitudes(output)).scaled(call.output_scale)
 
@@ -159,22 +192,19 @@ class FastPath:
         sample: Tensor,
         args: Any,
         kwargs: Any,
+        upcasts: bool,
         slice_elements: int = 0,
     ) -> tuple[Any, str | None]:
         """The output, and why no graph may hold this call. `scales` comes only with a trusted model."""
-        device, trusted = sample.device, scales is not None
+        device, dtype, trusted = sample.device, torch.float32 if upcasts else sample.dtype, scales is not None
         why_no_kernels(device)  # A back end that is forced but missing is an error, not a failed probe.
-        rewrites, barred = survey.rewrites, survey.barred(device, sample.dtype)
+        rewrites, barred = survey.rewrites, survey.barred(device, dtype)
         rewrite = rewrite_for(model, "") if is_block(model) else None
         if slice_elements and trusted:
             rewrite = SLICED_REWRITES.get(type(model), rewrite)
         if rewrite and not survey.model_alteration:
             rewrites = rewrites | {model: rewrite}
-            barred = barred | probe.distrusted({model: rewrite}, device, sample.dtype)
-        if device in kernel_failures:
-            self._ledger.fall_back(
-                "", "runs on PyTorch's operations, since a kernel failed", self._options.strict
-            )
+            barred = barred | probe.distrusted({model: rewrite}, device, dtype)
         strengths = scales.tensors if scales else {}
         # A transformer with a forward of its own may hand results back through its arguments.
         if trusted or not conventions.is_transformer(model):
@@ -183,10 +213,12 @@ class FastPath:
         call = Call(
             survey.foreign, barred, trusted, strengths, fallbacks, side_stream, slice_elements, survey.vouched
         )
-        call.narrows = bool(survey.held_layers) and has_fp8_products(device, sample.dtype)
+        call.narrows = bool(survey.held_layers) and has_fp8_products(device, dtype)
         call.owns_caches = trusted and conventions.reads_caches_once(model)
+        call.upcasts, call.is_watched = upcasts, survey.is_watched or _is_replaced(kwargs)
         self._ledger.multiplies_in_fp8 = call.narrows
         state = Running(call, rewrites, set())
+        form = _form_of(args, kwargs), slice_elements, trusted, len(failures), graphs.read_settings()
         # Only outside inference mode do tensors count the writes to them, which `Call.recall` relies on.
         with (
             torch.inference_mode(False) if trusted else nullcontext(),
@@ -194,13 +226,44 @@ class FastPath:
             running(state),
             pinned_backend(),
             small_pictures(survey.has_small_pictures),
+            checking(form not in self._checked),
+            rescue.Widening() if upcasts else nullcontext(),
         ):
             output = run_block(model, args, kwargs)
             output = arguments.map_tensors(Tensor.contiguous, output)
+        if len(self._checked) >= _MOST_CHECKED_CALLS:
+            self._checked.clear()
+        self._checked.add(form)
+        self._note_failed_kernels(device)
         self._ledger.declined = {survey.names.get(block, "") for block in state.declined}
+        blocks = (*survey.taken, *[model] * (model in rewrites and is_block(model)))
+        self._ledger.was_fast = any(
+            block not in state.declined and block not in survey.slow for block in blocks
+        )
         for module, reason in call.fallbacks.items():
             self._ledger.fall_back(
                 survey.names.get(module, ""), reason, self._options.strict and IGNORED not in reason
             )
         # diffusers' own code may have read an adapter's strength in Python.
         return output, "a block fell back" if call.fallbacks else call.why_no_graph
+
+    def _note_failed_kernels(self, device: torch.device) -> None:
+        reasons = [
+            f"goes without {name}, which {fault}" for (name, on), fault in failures.items() if on == device
+        ]
+        if device in kernel_failures:
+            reasons.append("runs on PyTorch's operations, since a kernel failed")
+        for reason in reasons:
+            self._ledger.fall_back("", reason, self._options.strict)
+
+
+def _is_replaced(kwargs: dict[str, Any]) -> bool:
+    return isinstance(kwargs.get(STAND_IN), ReplacedForward)
+
+
+def _form_of(args: Any, kwargs: dict[str, Any]) -> Hashable:
+    """What may send a model's call through other forms of its ops."""
+    tensors = arguments.tensors_in((args, kwargs))
+    stand_in = kwargs.get(STAND_IN)
+    layouts = tuple((tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors)
+    return layouts, tuple(kwargs), isinstance(stand_in, arguments.Constant) and stand_in

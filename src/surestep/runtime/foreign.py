@@ -11,13 +11,17 @@ from torch import Tensor, nn
 
 from surestep.blocks import attention, lora
 from surestep.blocks.dit import attention as dit_attention
+from surestep.ops.channels_last import ChannelsLastWeight
 from surestep.ops.held_weights import HeldWeight
 from surestep.runtime.patching import Patch, is_wrapped
 
+IGNORED = "is ignored"
 HOOKED = "has a hook"
+REPLACED = "has a replaced forward"
 # The layers that leave their work to a processor.
 ATTENTION: Any = Attention | AttentionModuleMixin
-_KNOWN_TENSORS = (Tensor, nn.Parameter, HeldWeight)
+_PLAIN_TENSORS = (Tensor, nn.Parameter, ChannelsLastWeight)
+_KNOWN_TENSORS = (*_PLAIN_TENSORS, HeldWeight)
 _PROCESSORS = (*attention.PROCESSORS, *dit_attention.PROCESSORS)
 
 
@@ -25,7 +29,7 @@ def why_foreign(module: nn.Module, capturable: tuple[type, ...] = (), heeds_hook
     """The user vouches for the code of `capturable` processors, but not for hooks around it."""
     if type(module) not in capturable and (reason := why_altered(module)):
         return reason
-    if reason := _why_unsteady(module, heeds_hooks):
+    if reason := why_unsteady(module, heeds_hooks):
         return reason
     if isinstance(module, ATTENTION):
         kind = type(module.processor)
@@ -43,7 +47,7 @@ def why_untraceable(module: nn.Module, capturable: tuple[type, ...]) -> str | No
     # A user's is often there for its side effects, such as saving attention maps.
     if callable(processor) and kind not in capturable and not is_from_library(code):
         return f"{attention.HAS_PROCESSOR} {kind.__name__}"
-    return why_altered(module, trusts_its_class=True) or _why_unsteady(module)
+    return why_altered(module, trusts_its_class=True) or why_unsteady(module)
 
 
 def why_altered(module: nn.Module, trusts_its_class: bool = False) -> str | None:
@@ -56,7 +60,7 @@ def why_altered(module: nn.Module, trusts_its_class: bool = False) -> str | None
     if not all(
         type(weight) in _KNOWN_TENSORS for weight in module._parameters.values() if weight is not None
     ):
-        return "has quantised or wrapped weights"
+        return "has quantized or wrapped weights"
     for name, value in vars(module).items():
         if name != "forward" and callable(value) and hasattr(kind, name) and not isinstance(value, Patch):
             return f"has a replaced {name}"
@@ -70,14 +74,14 @@ def has_library_hook(module: nn.Module) -> bool:
 
 
 def is_plain_tensor(tensor: Tensor) -> bool:
-    return type(tensor) in (Tensor, nn.Parameter)
+    return type(tensor) in _PLAIN_TENSORS
 
 
-def _why_unsteady(module: nn.Module, heeds_hooks: bool = True) -> str | None:
+def why_unsteady(module: nn.Module, heeds_hooks: bool = True) -> str | None:
     if heeds_hooks and (module._forward_hooks or module._forward_pre_hooks):
         return HOOKED
     if is_wrapped(module):
-        return "has an offloading or other hook" if has_library_hook(module) else "has a replaced forward"
+        return "has an offloading or other hook" if has_library_hook(module) else REPLACED
     if isinstance(module, nn.Dropout) and module.training and module.p:
         return "drops out at random in training mode"
     return None

@@ -12,9 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from surestep import torch_private
 from surestep.blocks.dit.attention import active_backend
 from surestep.blocks.side_stream import SideStream
 from surestep.ops.backend import forced_backend
+from surestep.ops.channels_last import as_stored
 from surestep.runtime import arguments
 from surestep.runtime.snapshot import Snapshot
 
@@ -54,7 +56,7 @@ class Graph:
             if (latest := _latest_streams.get(self.device, stream)) != stream:
                 stream.wait_stream(latest)
             _latest_streams[self.device] = stream
-            torch._foreach_copy_(self._inputs, arguments.tensors_in(named))
+            torch_private.foreach_copy(self._inputs, arguments.tensors_in(named))
             self.graph.replay()
             copy = Tensor.clone if scale == 1 else lambda tensor: tensor * scale
             return arguments.map_tensors(copy, (self._output, self._magnitudes))
@@ -99,10 +101,10 @@ class Graphs:
         return list(self._graphs.values())
 
     def follow_settings(self) -> None:
-        settings = _read_settings()
+        settings = read_settings()
         if settings != self._settings:
-            self._settings = settings
             self.reset()
+            self._settings = settings
 
     def reset(self) -> None:
         for held in (self._graphs, self._sightings, self._watchers, self.refused):
@@ -143,9 +145,8 @@ class Graphs:
             sibling = self._pool.any_graph_on(device)
             graph = Graph(run, named, device, sibling and sibling.graph.pool())
             # A replay starts before the model is checked, so it must never meet a freed weight.
-            self._watchers = [
-                weakref.ref(weight.untyped_storage(), lambda _: graphs.clear()) for weight in weights
-            ]
+            storages = (as_stored(weight).untyped_storage() for weight in weights)
+            self._watchers = [weakref.ref(storage, lambda _: graphs.clear()) for storage in storages]
             graphs[key] = graph
         return graph
 
@@ -162,7 +163,7 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def _read_settings() -> tuple[Any, ...]:
+def read_settings() -> tuple[Any, ...]:
     """The process-wide settings that choose kernels."""
     backends: Any = torch.backends
     cuda, cudnn, matmul = backends.cuda, backends.cudnn, backends.cuda.matmul

@@ -6,23 +6,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from surestep import torch_private
 from surestep.blocks import causal
 from surestep.blocks.dit.attention import PROCESSORS
 from surestep.blocks.lora import is_lora
 from surestep.blocks.packing import joint_layers, pack, packed, unpack
-from surestep.ops import held_weights
+from surestep.ops import channels_last, held_weights
 from surestep.ops.held_weights import HeldWeight
 from surestep.runtime.foreign import ATTENTION, is_plain_tensor
 
-_FORMATS: dict[type, torch.memory_format] = {nn.Conv2d: torch.channels_last}
-_FORMATS |= dict.fromkeys((nn.Conv3d, *causal.CONVOLUTIONS), torch.channels_last_3d)
+_CONVOLUTIONS = {nn.Conv2d, nn.Conv3d, *causal.CONVOLUTIONS}
 
 
-def arrange(modules: Iterable[Any]) -> None:
+def arrange(modules: Iterable[Any], convolutions: bool = True) -> None:
     with torch.inference_mode(False), torch.no_grad():
         for module in modules:
-            if type(module) in _FORMATS:
-                _make_channels_last(module)
+            if convolutions and type(module) in _CONVOLUTIONS and _may_move(module.weight):
+                channels_last.make_channels_last(module.weight)
             for weights in _joint_weights(module, joins_biases=_is_in_a_dit(module)):
                 if type(weights[0]) is HeldWeight:
                     held_weights.join(weights)
@@ -33,14 +33,19 @@ def arrange(modules: Iterable[Any]) -> None:
 def disarrange(modules: Iterable[Any]) -> None:
     with torch.inference_mode(False), torch.no_grad():
         for module in modules:
-            if _make_contiguous in module._state_dict_pre_hooks.values():
-                _make_contiguous(module)
-                hooks = module._state_dict_pre_hooks
-                for key in [key for key, hook in hooks.items() if hook is _make_contiguous]:
-                    del hooks[key]
+            channels_last.make_contiguous(module._parameters.get("weight"))
             for weights in _joint_weights(module, joins_biases=True):
                 if is_plain_tensor(weights[0]):
                     unpack(weights)
+
+
+def migrate(modules: Iterable[Any]) -> None:
+    """Pickles up to format 4 hold channels-last weights in plain parameters, marked by a hook."""
+    for module in modules:
+        hooks = module._state_dict_pre_hooks
+        for key in [key for key, hook in hooks.items() if hook is _make_contiguous]:
+            _make_contiguous(module)
+            del hooks[key]
 
 
 def _is_in_a_dit(module: Any) -> bool:
@@ -61,18 +66,8 @@ def _joint_weights(module: Any, joins_biases: bool) -> Iterator[list[Any]]:
                 yield weights
 
 
-def _make_channels_last(conv: Any) -> None:
-    weight, memory_format = conv.weight, _FORMATS[type(conv)]
-    if weight.is_contiguous() and _may_move(weight) and not weight.is_contiguous(memory_format=memory_format):
-        weight.data = weight.data.contiguous(memory_format=memory_format)
-        if weight.is_cuda:  # Back into the block just freed, or the allocator is left full of holes.
-            weight.data = weight.data.clone()
-        if _make_contiguous not in conv._state_dict_pre_hooks.values():
-            conv.register_state_dict_pre_hook(_make_contiguous)
-
-
 def _make_contiguous(conv: Any, *_: Any) -> None:
-    """safetensors saves only contiguous tensors. The next call lays the weight out again."""
+    """Those pickles name it, as their hook before `state_dict`."""
     with torch.inference_mode(False):
         conv.weight.data = conv.weight.data.contiguous()
 
@@ -81,7 +76,4 @@ def _may_move(weight: Tensor) -> bool:
     """Whether nothing else points into the weight's storage: a write through a view must not get lost."""
     if type(weight) is not nn.Parameter or weight.is_inference() or weight.is_meta:
         return False
-    if weight.is_cpu and weight.is_shared():
-        return False
-    storage = weight.untyped_storage()
-    return torch._C._storage_Use_Count(storage._cdata) <= 2  # the weight and `storage`
+    return not (weight.is_cpu and weight.is_shared()) and not torch_private.may_be_shared(weight)

@@ -35,23 +35,36 @@ class Ledger:
     cached_calls: int = 0
     # An ordered set of (name, reason).
     fallbacks: dict[tuple[str, str], None] = field(default_factory=dict)
-    # Of the latest call: the blocks that ran their own forward, and the device.
+    # Of the latest call: the blocks that ran their own forward, whether any was fast, whether it took
+    # diffusers' code throughout, and the device.
     declined: set[str] = field(default_factory=set)
+    was_fast: bool = True
+    ran_plain: bool = False
     device: torch.device | None = None
     # Whether these weights have overflowed half precision.
     overflows: bool = False
     multiplies_in_fp8: bool = False
+    # Weakly, by name: what other code had put in place of the model's methods when a call last reached us.
+    entry_points: dict[str, Any] = field(default_factory=dict)
     # The outline of one call at each of the latest sizes.
     calls: dict[torch.Size, Any] = field(default_factory=dict)
 
     def note_call(self, sample: torch.Tensor, args: Any, kwargs: Any) -> None:
-        self.fast_calls += 1
+        self.ran_plain = False
+        if self.was_fast:
+            self.fast_calls += 1
+        else:
+            self.plain_calls += 1
         if sample.shape not in self.calls:
             with suppress(TypeError):
                 kind = {"device": sample.device.type, "dtype": str(sample.dtype)}
                 self.calls[sample.shape] = kind | {"arguments": outline((args, kwargs))}
             if len(self.calls) > _MOST_CALLS:
                 del self.calls[next(iter(self.calls))]
+
+    def note_plain_call(self) -> None:
+        self.plain_calls += 1
+        self.ran_plain = True
 
     def fall_back(self, name: str, reason: str, is_error: bool) -> None:
         if is_error:

@@ -10,8 +10,10 @@ from diffusers.models.resnet import SpatioTemporalResBlock
 from torch import Tensor, nn
 
 from surestep.blocks import dit, transformer, video_transformer
+from surestep.interrupts import uninterrupted
 from surestep.ops.backend import DTYPES
 from surestep.ops.held_weights import HeldWeight, Stored, as_parameter
+from surestep.runtime import conventions
 from surestep.runtime.foreign import has_library_hook, is_plain_tensor
 from surestep.runtime.ledger import Options
 from surestep.runtime.names import is_within, join_names
@@ -41,6 +43,18 @@ def settle(model: nn.Module, options: Options) -> int:
             elif layer not in wanted and (isinstance(weight, HeldWeight) or _has_hook(layer)):
                 _release(layer)
     return len(wanted)
+
+
+def why_none(model: nn.Module) -> str:
+    """Why `settle` has found nothing to quantize."""
+    if conventions.is_compiled(model):
+        return f"is a {type(model).__name__}, and only rewritten models can be quantized"
+    if obstacle := why_not(model):
+        return f"cannot be quantized: {obstacle}"
+    weights = (layer.weight for layer in model.modules() if isinstance(layer, nn.Linear))
+    if not all(is_plain_tensor(weight) and weight.dtype in DTYPES for weight in weights):
+        return "has weights that are quantized already"
+    return "has no transformer block that is accelerated"
 
 
 def why_not(model: nn.Module) -> str | None:
@@ -83,9 +97,9 @@ def _inner_resnets(model: Any) -> list[nn.Module]:
 
 def _hold(layer: Any) -> None:
     weight = layer.weight
-    _replace_weight(layer, as_parameter(Stored(weight, weight.device), weight.requires_grad))
     if not _has_hook(layer):
-        layer._register_state_dict_hook(_give_original)
+        layer.register_state_dict_post_hook(_give_original)
+    _replace_weight(layer, as_parameter(Stored(weight, weight.device), weight.requires_grad))
 
 
 def _release(layer: Any) -> None:
@@ -97,10 +111,11 @@ def _release(layer: Any) -> None:
 
 def _replace_weight(layer: Any, new: Tensor) -> None:
     """As the same object where PyTorch allows that: offloading and optimisers keep lists of them."""
-    try:
-        torch.utils.swap_tensors(layer.weight, new)
-    except RuntimeError:
-        layer.weight = new
+    with uninterrupted():  # The swap has several steps.
+        try:
+            torch.utils.swap_tensors(layer.weight, new)
+        except RuntimeError:
+            layer.weight = new
 
 
 def _has_hook(layer: nn.Module) -> bool:

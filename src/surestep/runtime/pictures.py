@@ -9,13 +9,14 @@ from diffusers.video_processor import VideoProcessor
 from PIL import Image
 from torch import Tensor
 
-from surestep.runtime.patching import PICKLE_FORMAT
+from surestep.runtime.patching import PICKLE_FORMAT, require_known_format
 
 
 class Postprocess:
     """Stands in for a processor's `postprocess`, which its `postprocess_video` calls too."""
 
-    def __init__(self, processor: Any, pickle_format: int = PICKLE_FORMAT) -> None:
+    def __init__(self, processor: Any, pickle_format: int = PICKLE_FORMAT, *_: Any) -> None:
+        require_known_format(pickle_format)
         self._processor = weakref.ref(processor)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -6,7 +6,7 @@ loaded, and the random state stays as it is. It is also where the kernels are co
 
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from surestep import torch_private
 from surestep.blocks.call import Call, Rewrite, Specimen
 from surestep.errors import one_line
 from surestep.ops.backend import (
@@ -25,6 +26,8 @@ from surestep.ops.backend import (
     rehearsal,
     why_no_kernels,
 )
+from surestep.ops.channels_last import in_fast_call
+from surestep.ops.op import checking, failures
 from surestep.runtime import arguments, specimens
 
 # Some times what rounding alone gives, and far below what a wrong formula does. fp32 leaves room for TF32.
@@ -74,14 +77,18 @@ def distrusted(
                 dtype,
                 why_no_kernels(device),
                 are_pictures_small(),
+                len(failures),
             )
             if key not in _verdicts:
                 trials[key] = trial
     if trials:
         with torch.inference_mode(False), torch.no_grad():
-            verdicts = _judge(trials, device, dtype)
-            failures = {key: trials[key] for key, why in verdicts.items() if why}
-            blamed = _failing_only_on_kernels(failures, device, dtype)
+            verdicts, disabled = _judge(trials, device, dtype), len(failures)
+            failing = {key: trials[key] for key, why in verdicts.items() if why}
+            _check_ops(failing, device, dtype)
+            if len(failures) > disabled:
+                return distrusted(rewrites, device, dtype)
+            blamed = _failing_only_on_kernels(failing, device, dtype)
         if blamed is not None:
             give_up_kernels(device, f"with the kernels, {trials[blamed].kind.__name__} {verdicts[blamed]}")
             return distrusted(rewrites, device, dtype)
@@ -92,12 +99,20 @@ def distrusted(
     return reasons | {block: verdict for block, key in keys.items() if (verdict := _verdicts[key])}
 
 
-def _failing_only_on_kernels(failures: dict[Any, _Trial], device: torch.device, dtype: torch.dtype) -> Any:
-    """One such trial, if any. Lone layers have no probe of their own, so no kernel may be used after it."""
-    if not failures or forced_backend() or why_no_kernels(device):
+def _check_ops(failing: dict[Any, _Trial], device: torch.device, dtype: torch.dtype) -> None:
+    """Run these again with each op checked, which disables any implementation that is to blame."""
+    for kind, rewrite, specimen in failing.values():
+        with suppress(Exception), checking(True):
+            block, inputs = specimens.build(kind, specimen, device, dtype)
+            _run_rewrite(rewrite, specimen, block, inputs)
+
+
+def _failing_only_on_kernels(failing: dict[Any, _Trial], device: torch.device, dtype: torch.dtype) -> Any:
+    """One such trial, if any. No single kernel has failed its check, so none may be used after it."""
+    if not failing or forced_backend() or why_no_kernels(device):
         return None
     with pinned_backend("torch"):
-        return next((key for key, why in _judge(failures, device, dtype).items() if why is None), None)
+        return next((key for key, why in _judge(failing, device, dtype).items() if why is None), None)
 
 
 def _judge(trials: dict[Any, _Trial], device: torch.device, dtype: torch.dtype) -> dict[Any, str | None]:
@@ -107,7 +122,8 @@ def _judge(trials: dict[Any, _Trial], device: torch.device, dtype: torch.dtype) 
     @contextmanager
     def attempt(key: Any) -> Iterator[None]:
         try:
-            yield
+            with checking(False), _TextbookAttention():
+                yield
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
@@ -118,17 +134,17 @@ def _judge(trials: dict[Any, _Trial], device: torch.device, dtype: torch.dtype) 
             with attempt(key):
                 block, inputs = specimens.build(kind, specimen, device, dtype)
                 already_skipped = len(skipped_launches)
-                result = specimen.drive(partial(rewrite.forward, Call(foreign={}), block), inputs)
+                result = _run_rewrite(rewrite, specimen, block, inputs)
                 if len(skipped_launches) == already_skipped:
                     results[key] = result
-                with _TextbookAttention():
+                with in_fast_call(Call(foreign={})):
                     expected[key] = _on_the_host(specimen.drive(block, inputs))
     for key, reference in expected.items():
         kind, rewrite, specimen = trials[key]
         with attempt(key):
             if key not in results:
                 block, inputs = specimens.build(kind, specimen, device, dtype)
-                results[key] = specimen.drive(partial(rewrite.forward, Call(foreign={}), block), inputs)
+                results[key] = _run_rewrite(rewrite, specimen, block, inputs)
             pairs = zip(_on_the_host(results[key]), reference, strict=True)
             distance = torch.stack([(ours - own).norm() / own.norm() for ours, own in pairs]).max().item()
             agrees = distance <= tolerance(dtype)
@@ -136,14 +152,25 @@ def _judge(trials: dict[Any, _Trial], device: torch.device, dtype: torch.dtype) 
     return verdicts
 
 
+def _run_rewrite(rewrite: Rewrite, specimen: Specimen, block: nn.Module, inputs: dict[str, Any]) -> Any:
+    with in_fast_call(call := Call(foreign={})):
+        return specimen.drive(partial(rewrite.forward, call, block), inputs)
+
+
 def _on_the_host(output: Any) -> list[Tensor]:
     return [tensor.cpu().float() for tensor in arguments.tensors_in(output)]
 
 
 class _TextbookAttention(TorchFunctionMode):
-    """cuDNN would build a kernel for each specimen's shape, which takes longer than all the rest."""
+    """cuDNN would build a kernel for each specimen's shape, which takes longer than all the rest.
+
+    Its attention is checked as an op.
+    """
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is F.scaled_dot_product_attention:
-            return torch._scaled_dot_product_attention_math(*args, **kwargs or {})[0]
+        if (textbook := torch_private.math_attention) is not None:
+            if function is F.scaled_dot_product_attention:
+                return textbook(*args, **kwargs or {})[0]
+            if function is torch_private.cudnn_attention:
+                return textbook(*args[:3])
         return function(*args, **kwargs or {})

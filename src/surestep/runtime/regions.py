@@ -7,11 +7,11 @@ from torch import nn
 
 from surestep.runtime import conventions, patching
 from surestep.runtime.dispatch import BlockForward
-from surestep.runtime.foreign import why_altered, why_untraceable
+from surestep.runtime.foreign import IGNORED, why_altered, why_untraceable
 from surestep.runtime.ledger import Options
 from surestep.runtime.names import is_within, join_names
 from surestep.runtime.snapshot import Snapshot
-from surestep.runtime.survey import IGNORED
+from surestep.torch_private import is_compiled_in_place
 
 
 def repeated_blocks(model: nn.Module) -> dict[nn.Module, str]:
@@ -35,11 +35,12 @@ class Regions:
         self.names = repeated_blocks(model)
         self.taken: list[nn.Module] = []
         self.unreachable: dict[nn.Module, str] = {}
+        self.slow: dict[nn.Module, str] = {}
         for block, name in self.names.items():
-            if block._compiled_call_impl is not None:
+            if is_compiled_in_place(block):
                 # The user's own compiling would take each of our patches for a new kind of block.
                 patching.uninstall(block)
-            elif reason := _why_left(block, name, options) or _why_none_compile(model):
+            elif reason := why_eager(model, block, name, options):
                 self.unreachable[block] = reason
                 patching.uninstall(block)
             elif patching.installed(block) or patching.install(block, BlockForward(block)):
@@ -47,6 +48,10 @@ class Regions:
             else:
                 self.unreachable[block] = "has a replaced forward"
         self.snapshot = Snapshot(model, watches_weights=False, processors=[])
+
+
+def why_eager(model: nn.Module, block: nn.Module, name: str, options: Options) -> str | None:
+    return _why_left(block, name, options) or _why_none_compile(model)
 
 
 def _why_none_compile(model: Any) -> str | None:

@@ -5,9 +5,8 @@ from torch import nn
 from surestep.blocks import is_block
 from surestep.ops.backend import why_no_kernels
 from surestep.runtime import conventions, narrowing
-from surestep.runtime.attachment import engine_of, models_in
+from surestep.runtime.attachment import bypassed_entry_point, engine_of, models_in
 from surestep.runtime.names import join_names
-from surestep.runtime.patching import is_wrapped
 from surestep.runtime.regions import repeated_blocks
 from surestep.runtime.report import Fallback, Report
 from surestep.runtime.survey import Survey
@@ -37,19 +36,27 @@ def _report_on_part(name: str, part: nn.Module) -> Report:
         )
         engine = engine_of(model)
         if engine is None:
-            why = "has a replaced forward" if is_wrapped(model) else "is not accelerated"
-            report._notes[f"{path} {why}".strip()] = None
+            report._notes[f"{path} is not accelerated".strip()] = None
             continue
         report.graphs_captured += engine.ledger.graphs_captured
         if isinstance(engine, TextEngine):
             report._notes[_note_on_text(model, engine)] = None
             continue
         survey, ledger = engine.survey(model), engine.ledger
-        taken = [survey.names[block] for block in survey.taken]
-        report.blocks_fast += len({*taken, *[""] * is_block(model)} - ledger.declined)
+        taken = [survey.names[block] for block in survey.taken if block not in survey.slow]
+        if method := bypassed_entry_point(model):
+            cause = (
+                f"has had its {method} replaced, and no call has reached surestep since: accelerate it again"
+            )
+            report.fallbacks.append(Fallback(name, path, cause))
+        elif not ledger.ran_plain:
+            report.blocks_fast += len({*taken, *[""] * is_block(model)} - ledger.declined)
         report.fast_calls += ledger.fast_calls
         report.plain_calls += ledger.plain_calls
-        unreachable = {(survey.names[block], reason): None for block, reason in survey.unreachable.items()}
+        unreachable = {
+            (survey.names[block], reason): None
+            for block, reason in (survey.unreachable | survey.slow).items()
+        }
         for block_name, reason in unreachable | ledger.fallbacks:
             report.fallbacks.append(Fallback(name, join_names(path, block_name), reason))
         if is_compiled:

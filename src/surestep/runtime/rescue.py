@@ -1,5 +1,6 @@
 """What to do about an output that is not finite: redo the call in fp32, or find where the fault began."""
 
+import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from surestep.ops.backend import HALVES
+from surestep.ops.channels_last import as_stored
 from surestep.ops.held_weights import HeldWeight
 from surestep.runtime import arguments
 from surestep.runtime.foreign import is_plain_tensor
@@ -23,9 +25,8 @@ _UNPROMOTING = {
 
 
 def run_widened(run: Callable[[Any, Any], Any], args: Any, kwargs: Any, dtype: torch.dtype) -> Any:
-    """Run a half-precision model in fp32, and return `dtype`. A weight is widened only while it is used."""
-    with _Widening():
-        output = run(*arguments.map_tensors(_widen, (args, kwargs)))
+    """Hand `run` its arguments in fp32, and return `dtype`."""
+    output = run(*arguments.map_tensors(_widen, (args, kwargs)))
     return arguments.map_tensors(
         lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, output
     )
@@ -34,7 +35,9 @@ def run_widened(run: Callable[[Any, Any], Any], args: Any, kwargs: Any, dtype: t
 def bad_argument(named: dict[str, Any]) -> str | None:
     for name, value in named.items():
         # Masks hold infinities on purpose.
-        if "mask" not in name and not arguments.is_finite(value):
+        if "mask" not in name and not (
+            math.isfinite(value) if type(value) is float else arguments.is_finite(value)
+        ):
             return f"its argument {name}"
     return None
 
@@ -45,7 +48,7 @@ def first_fault(model: nn.Module, run: Callable[[], Any]) -> str:
     for name, weight in model.named_parameters():
         if type(weight) is HeldWeight:
             weight = weight.stored.original
-        if is_plain_tensor(weight) and not weight.is_meta and not arguments.is_finite(weight):
+        if is_plain_tensor(weight) and not weight.is_meta and not arguments.is_finite(as_stored(weight)):
             return f"its weight {name}"
     faults: list[str] = []
 
@@ -68,7 +71,9 @@ def _widen(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in HALVES else tensor
 
 
-class _Widening(TorchFunctionMode):
+class Widening(TorchFunctionMode):
+    """Runs half-precision layers in fp32. A weight is upcast only while it is used."""
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if function in _UNPROMOTING:

@@ -36,6 +36,7 @@ class Scales:
         if len(values) != len(self._values) or not all(isinstance(value, int | float) for value in values):
             return False
         if values != self._values:
+            self._values = [None] * len(values)  # Until the copy is known to have happened.
             self._mirror.copy_(torch.tensor(values, dtype=torch.float32, device="cpu"))
             self._values = values
         return True

@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from surestep import torch_private
+from surestep.ops.channels_last import ChannelsLastWeight
 from surestep.ops.held_weights import HeldWeight
 from surestep.runtime import scales
 from surestep.runtime.foreign import ATTENTION, is_plain_tensor
@@ -69,6 +71,7 @@ class Snapshot:
         self.tensors = list(filter(is_plain_tensor, self._everything)) if watches_weights else []
         self.held = [value for value in self._everything if type(value) is HeldWeight]
         self._held_as = list(map(_form_of, self.held))
+        self._channels_last = [value for value in self._everything if type(value) is ChannelsLastWeight]
         self._placement = _placement(self.tensors)
         self._sampled_placement = _placement(self.tensors[::_SAMPLING])
 
@@ -86,9 +89,15 @@ class Snapshot:
             return False
         if list(map(_form_of, self.held)) != self._held_as:
             return False
+        if self.has_lost_layout():
+            return False
         if every_weight:
             return _placement(self.tensors) == self._placement
         return _placement(self.tensors[::_SAMPLING]) == self._sampled_placement
+
+    def has_lost_layout(self) -> bool:
+        """Whether other code has used a weight that was channels-last."""
+        return nn.Parameter in map(type, self._channels_last)
 
     def equals(self, other: "Snapshot") -> bool:
         """Whether the two differ only in which of several equal objects they saw."""
@@ -120,7 +129,8 @@ def _form_of(weight: Tensor) -> Any:
 
 
 def _placement(tensors: list[Tensor]) -> tuple[list[Any], ...]:
-    return list(map(Tensor.data_ptr, tensors)), list(map(Tensor.stride, tensors))
+    with torch_private.subclasses_ignored():
+        return list(map(Tensor.data_ptr, tensors)), list(map(Tensor.stride, tensors))
 
 
 def _are_alike(first: Any, second: Any) -> bool:

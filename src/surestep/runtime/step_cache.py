@@ -11,7 +11,9 @@ from torch import Tensor, nn
 
 from surestep.blocks.signatures import by_name
 from surestep.context import set_to
-from surestep.runtime import arguments, conventions, generation, shallow
+from surestep.runtime import arguments, conventions, generation, patching, shallow
+from surestep.runtime.dispatch import STAND_IN, ReplacedForward
+from surestep.runtime.foreign import REPLACED
 from surestep.runtime.ledger import Ledger, Options
 from surestep.runtime.reuse import Reuse, Run, reuse_for
 
@@ -80,8 +82,6 @@ def run(
     model: nn.Module, args: Any, kwargs: Any, plan: Plan, call: Run, options: Options, ledger: Ledger
 ) -> Any:
     """`call` makes the model's own call. Where the cache cannot serve, that is all that happens."""
-    named, state = by_name(model, args, kwargs), generation.state()
-    timestep = _timestep_in(named)
 
     def run_uncached(reason: str, is_error: bool = options.strict) -> Any:
         ledger.fall_back("", f"has no step cache: it {reason}", is_error)
@@ -89,6 +89,10 @@ def run(
 
     if torch.is_grad_enabled():
         return run_uncached("may need gradients", is_error=False)
+    if isinstance(kwargs.get(STAND_IN), ReplacedForward):
+        return run_uncached(REPLACED)
+    named, state = by_name(model, args, kwargs), generation.state()
+    timestep = _timestep_in(named)
     if state is None:
         return run_uncached("was called outside a pipeline")
     if timestep is None:
@@ -111,6 +115,13 @@ def run(
         ledger.cached_calls += 1
     slot.is_current, progress.slots[place] = True, slot
     return output
+
+
+def why_never(model: nn.Module, options: Options) -> str | None:
+    """What stands in the way of every call."""
+    if patching.runs_other_forward(model):
+        return REPLACED
+    return _why_not(model, {}, Plan(bool), options)
 
 
 def _why_not(model: nn.Module, named: dict[str, Any], plan: Plan, options: Options) -> str | None:

@@ -10,20 +10,31 @@ from torch import nn
 from surestep.blocks import is_block, lora, rewrite_for
 from surestep.blocks.call import Rewrite
 from surestep.ops.backend import small_pictures, why_no_kernels
-from surestep.runtime import conventions, layout, narrowing, patching, probe
+from surestep.ops.op import failures
+from surestep.runtime import conventions, coverage, layout, narrowing, patching, probe
 from surestep.runtime.dispatch import BlockForward
-from surestep.runtime.foreign import ATTENTION, HOOKED, has_library_hook, why_altered, why_foreign
+from surestep.runtime.foreign import (
+    ATTENTION,
+    HOOKED,
+    IGNORED,
+    has_library_hook,
+    why_altered,
+    why_foreign,
+    why_unsteady,
+)
 from surestep.runtime.ledger import Options
 from surestep.runtime.names import is_within
 from surestep.runtime.snapshot import Snapshot
-
-IGNORED = "is ignored"
+from surestep.torch_private import is_compiled_in_place
 
 
 class Survey:
     """Patches the blocks it finds. It holds the model's modules, but not the model, whose attribute it is."""
 
-    def __init__(self, model: nn.Module, options: Options, arranges: bool = False) -> None:
+    def __init__(
+        self, model: nn.Module, options: Options, arranges: bool = False, transposes: bool = True
+    ) -> None:
+        """`arranges` packs weights, and with `transposes` also stores convolutions' channels-last."""
         self.held_layers = narrowing.settle(model, options) if options.fp8 else 0
         self.names = {module: name for name, module in model.named_modules() if name}
         self.foreign: dict[nn.Module, str] = {}
@@ -42,7 +53,7 @@ class Survey:
         ignored = options.ignored
         if conventions.is_transformer(model):
             # The user's own compiling would take each of our patches for a new kind of block.
-            ignored += tuple(name for module, name in self.names.items() if module._compiled_call_impl)
+            ignored += tuple(name for module, name in self.names.items() if is_compiled_in_place(module))
         for module, name in self.names.items():
             if is_within(name, ignored):
                 self.foreign[module] = IGNORED
@@ -50,6 +61,15 @@ class Survey:
             else:
                 self._examine(module, name, capturable)
         self.model_alteration = why_altered(model)
+        # Rewritten blocks that gain next to nothing, each with the reason.
+        self.slow = {
+            block: reason
+            for block in (self.taken if self.foreign else ())
+            if (reason := coverage.why_no_layer_is_fast(block, self.foreign.get))
+        }
+        self.is_watched = bool(self.model_alteration) or any(
+            self._sees_images(model, m) for m in self.foreign
+        )
         self.has_small_pictures = conventions.has_small_pictures(model)
         self.is_trusted = not self.foreign and not self.model_alteration
         # Offloading hooks keep copies of weights, and move them on other streams.
@@ -59,7 +79,7 @@ class Survey:
             unknown = (module for module, reason in self.foreign.items() if reason != HOOKED)
             exposed = {inner for module in (*unknown, *self.vouched) for inner in module.modules()}
             layout.disarrange(exposed)
-            layout.arrange(module for module in model.modules() if module not in exposed)
+            layout.arrange((module for module in model.modules() if module not in exposed), transposes)
         # These hold their choice of back end.
         processors += [layer.processor for layer in self.names if isinstance(layer, AttentionModuleMixin)]
         self.snapshot = Snapshot(model, watches_weights=settled, processors=processors)
@@ -81,11 +101,23 @@ class Survey:
 
     def barred(self, device: torch.device, dtype: torch.dtype) -> dict[nn.Module, str]:
         """The blocks whose rewrite fails its probe here, each with the reason."""
-        key = (device, dtype, why_no_kernels(device))
+        key = (device, dtype, why_no_kernels(device), len(failures))
         if key not in self._barred:
             with small_pictures(self.has_small_pictures):
                 self._barred[key] = probe.distrusted(self.rewrites, device, dtype)
         return self._barred[key]
+
+    def _sees_images(self, model: nn.Module, module: nn.Module) -> bool:
+        """Whether it runs other code on what blocks hand to each other, and not just within one."""
+        if not (why_altered(module) or why_unsteady(module)):
+            return False
+        if module._forward_pre_hooks:  # It may write into its input, which must then be no copy.
+            return True
+        name = self.names[module]
+        while name := name.rpartition(".")[0]:
+            if rewrite := self.rewrites.get(model.get_submodule(name)):
+                return rewrite.calls_blocks
+        return True
 
     def _examine(self, module: nn.Module, name: str, capturable: tuple[type, ...]) -> None:
         if reason := why_foreign(module, capturable):

@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from surestep.sliced.layer import Layer
-from surestep.sliced.vetting import vet_kernels
 
 
 def convolve(x: Tensor, layer: Layer) -> tuple[Tensor, Tensor]:
@@ -31,7 +30,6 @@ def _apply(function: Any, x: Tensor, layers: list[Layer]) -> Any:
     # Autograd sees only tensors that are arguments, and frees only those that it saved itself.
     outlines = [(replace(layer, tensors={}), list(layer.tensors)) for layer in layers]
     with _no_autocast(x):
-        vet_kernels(x.device, dtype)
         return function.apply(outlines, dtype, x, *(t for layer in layers for t in layer.tensors.values()))
 
 

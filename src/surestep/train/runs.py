@@ -4,6 +4,7 @@ import json
 import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -34,6 +35,8 @@ def choose_run(experiment: Experiment, resume: bool | str, say: Callable[[str], 
     """`resume` may name a run's folder. A checkpoint's path starts a new run, so that its own stays whole."""
     if isinstance(resume, str) and resume:
         if Path(resume, _MARK).is_file():
+            with suppress(OSError, ValueError, KeyError, TypeError):  # Nothing else in it is needed.
+                _read_mark(Path(resume, _MARK))
             return Path(resume)
         if not Path(resume).is_file():
             raise SurestepError(f"--resume {resume} is neither true, false, a run's folder nor a checkpoint")
@@ -48,13 +51,20 @@ def _latest_run(experiment: Experiment) -> Path | None:
     runs = []
     for mark in experiment.logdir.glob(f"*/{_MARK}"):
         try:
-            record = json.loads(mark.read_bytes())
+            record = _read_mark(mark)
             if all(record[key] == value for key, value in experiment.identity.items()):
                 runs.append((record["started"], mark.parent))
         except (OSError, ValueError, KeyError, TypeError) as error:
             # It may be ours, and passing over it would quietly start again from nothing.
             raise SurestepError(f"cannot read {mark}; mend it, or move that run elsewhere") from error
     return max(runs)[1] if runs else None
+
+
+def _read_mark(mark: Path) -> dict[str, Any]:
+    record = json.loads(mark.read_bytes())
+    if record["format"] > RUN_FORMAT:
+        raise SurestepError(f"{mark} has format {record['format']}, which needs a newer surestep")
+    return record
 
 
 def _new_run(experiment: Experiment) -> Path:

@@ -1,4 +1,4 @@
-"""A UNet timed by hand: no `no_grad`, a warm-up on garbage, and OneFlow's housekeeping around it."""
+"""A UNet timed by hand: a warm-up on garbage, and OneFlow's housekeeping around it."""
 
 import argparse
 
@@ -27,9 +27,9 @@ def step(model, sample):
     return model(sample, 10, context, return_dict=False)[0]
 
 
-with torch.enable_grad():  # As in any script. The tests' default is off.
+with torch.no_grad():
     step(denoiser, torch.full_like(latents, torch.nan))  # The worst that `torch.empty` may hold.
     flow.cuda.empty_cache()
     flow.framework.session_context.TryCloseDefaultSession()
     flow.framework.session_context.NewDefaultSession(flow._oneflow_global_unique_env)
-    compiled, eager = step(denoiser, latents), step(unet, latents).detach()
+    compiled, eager = step(denoiser, latents), step(unet, latents)

@@ -1,9 +1,7 @@
 import warnings
 from typing import Any
 
-from surestep_onediff.missing import needs_paid_edition, paid_edition_function
-
-quantising = paid_edition_function  # A released name.
+from surestep_onediff.missing import needs_paid_edition
 
 
 def quantize_model(*args: Any, **kwargs: Any) -> Any:

@@ -4,7 +4,6 @@ from surestep_onediff.missing import paid_edition_function
 
 setup_onediff_quant = paid_edition_function("setup_onediff_quant")
 load_calibration_and_quantize_pipeline = paid_edition_function("load_calibration_and_quantize_pipeline")
-quantising = paid_edition_function  # A released name.
 
 
 class QuantPipeline:

@@ -41,8 +41,13 @@ def with_room(inlet: Inlet, lead: int) -> Tensor:
     return padded
 
 
-def pointwise(conv: Any, clip: Tensor) -> Tensor:
-    return ops.linear(clip, conv.weight.flatten(1), conv.bias)
+def hand_on(call: Call, clip: Tensor) -> Tensor:
+    return call.hand_on(ops.Picture(clip))
+
+
+def pointwise(call: Call, conv: Any, clip: Tensor) -> Tensor:
+    weight, bias = call.weight_and_bias(conv)
+    return ops.linear(clip, weight.flatten(1), bias)
 
 
 def as_output(clip: Tensor, bias: Tensor) -> Tensor:
@@ -57,8 +62,9 @@ def halve(call: Call, conv: Any, clip: Tensor) -> Tensor:
     return layers.conv(call, conv, padded).values.unflatten(0, clip.shape[:2])
 
 
-def double(conv: Any, clip: Tensor) -> Tensor:
-    return ops.upsample_conv(clip.flatten(0, 1), conv.weight, conv.bias).values.unflatten(0, clip.shape[:2])
+def double(call: Call, conv: Any, clip: Tensor) -> Tensor:
+    doubled = ops.upsample_conv(clip.flatten(0, 1), *call.weight_and_bias(conv))
+    return doubled.values.unflatten(0, clip.shape[:2])
 
 
 def require_doubling(call: Call, conv: Any) -> None:

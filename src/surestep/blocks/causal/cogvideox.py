@@ -31,16 +31,21 @@ def _continued(call: Call, inlet: Inlet, earlier: Tensor | None) -> tuple[Tensor
 
 
 def _normalised(
-    norm: Any, x: Tensor, moments: Tensor | None, latents: Tensor | None, bias: Tensor | None = None
+    call: Call,
+    norm: Any,
+    x: Tensor,
+    moments: Tensor | None,
+    latents: Tensor | None,
+    bias: Tensor | None = None,
 ) -> Inlet:
     """`silu(norm(x + bias))`. The latents modulate it from their own small grid."""
     plain, frames = norm if latents is None else norm.norm_layer, x.shape[1]
-    settings = plain.weight, plain.bias, plain.num_groups, plain.eps
+    settings = *call.weight_and_bias(plain), plain.num_groups, plain.eps
     affine = ops.group_affine(ops.Picture(x.flatten(0, 1), moments), *settings, bias, frames)
     gain, shift = (term[:, None, None, None] for term in affine)
     if latents is not None:
         grid = _stretched(latents, frames)
-        factor, offset = (clips.pointwise(causal.conv, grid) for causal in (norm.conv_y, norm.conv_b))
+        factor, offset = (clips.pointwise(call, causal.conv, grid) for causal in (norm.conv_y, norm.conv_b))
         gain, shift = factor * gain, torch.addcmul(offset, factor, shift)
     return Inlet(x, lambda some, out: ops.modulate(x[some], gain[some], shift[some], out))
 
@@ -77,28 +82,22 @@ def _resnet(
         raise NotUnderstoodError("was given latents that do not tile it")
     old, new = conv_cache or {}, {}
     x, latents = as_clip(inputs), None if zq is None else as_clip(zq)
-    first, second = block.conv1.conv, block.conv2.conv
-    inlet = _normalised(block.norm1, x, call.recall("moments", inputs), latents)
+    (weight, bias), second = map(call.weight_and_bias, (block.conv1.conv, block.conv2.conv))
+    inlet = _normalised(call, block.norm1, x, call.recall("moments", inputs), latents)
     padded, new["conv1"] = _continued(call, inlet, old.get("conv1"))
-    inlet = _normalised(block.norm2, *ops.conv_over_clip(padded, first.weight), latents, first.bias)
+    inlet = _normalised(call, block.norm2, *ops.conv_over_clip(padded, weight), latents, bias)
     del padded
     padded, new["conv2"] = _continued(call, inlet, old.get("conv2"))
     del inlet
-    shortcut = clips.pointwise(block.conv_shortcut, x) if is_projected else x
-    return _hand_on(call, ops.conv_over_clip(padded, second.weight, second.bias, shortcut)), new
-
-
-def _hand_on(call: Call, clip: ops.Clip) -> Tensor:
-    x = from_clip(clip.values)
-    call.remember("moments", x, clip.moments)
-    return x
+    shortcut = clips.pointwise(call, block.conv_shortcut, x) if is_projected else x
+    return call.hand_on(ops.conv_over_clip(padded, *second, shortcut)), new
 
 
 def _upsample(call: Call, block: Any, inputs: Tensor) -> Tensor:
     """Frames are repeated after the convolution, which then sees each of them once."""
     clips.require_doubling(call, block.conv)
-    clip, frames = clips.double(block.conv, as_clip(inputs)), inputs.shape[2]
-    return from_clip(_stretched(clip, 2 * frames - frames % 2) if block.compress_time else clip)
+    clip, frames = clips.double(call, block.conv, as_clip(inputs)), inputs.shape[2]
+    return clips.hand_on(call, _stretched(clip, 2 * frames - frames % 2) if block.compress_time else clip)
 
 
 def _downsample(call: Call, block: Any, x: Tensor) -> Tensor:
@@ -107,7 +106,7 @@ def _downsample(call: Call, block: Any, x: Tensor) -> Tensor:
         alone = clip.shape[1] % 2
         means = torch.lerp(clip[:, alone::2], clip[:, alone + 1 :: 2], 0.5)
         clip = torch.cat([clip[:, :1], means], 1) if alone else means
-    return from_clip(clips.halve(call, block.conv, clip))
+    return clips.hand_on(call, clips.halve(call, block.conv, clip))
 
 
 def _half(
@@ -124,15 +123,18 @@ def _half(
     levels.insert(0 if decodes else len(levels), ("mid_block", model.mid_block))
 
     old, new, clip = conv_cache or {}, {}, as_clip(sample)
-    first, last = model.conv_in.conv, model.conv_out.conv
+    first, (weight, bias) = map(call.weight_and_bias, (model.conv_in.conv, model.conv_out.conv))
     padded, new["conv_in"] = _continued(call, clips.unchanged(clip), old.get("conv_in"))
-    x = _hand_on(call, ops.conv_over_clip(padded, first.weight, first.bias))
+    x = call.hand_on(ops.conv_over_clip(padded, *first))
     del padded
+    latents = clips.hand_on(call, clip) if decodes else None
     for name, block in levels:
-        x, new[name] = block(x, temb, from_clip(clip) if decodes else None, conv_cache=old.get(name))
-    inlet = _normalised(model.norm_out, as_clip(x), call.recall("moments", x), clip if decodes else None)
+        x, new[name] = block(x, temb, latents, conv_cache=old.get(name))
+    inlet = _normalised(
+        call, model.norm_out, as_clip(x), call.recall("moments", x), clip if decodes else None
+    )
     padded, new["conv_out"] = _continued(call, inlet, old.get("conv_out"))
-    return clips.as_output(ops.conv_over_clip(padded, last.weight).values, last.bias), new
+    return clips.as_output(ops.conv_over_clip(padded, weight).values, bias), new
 
 
 def _tiles(latents: Tensor, x: Tensor) -> bool:
@@ -214,5 +216,5 @@ REWRITES = {
     source.CogVideoXResnetBlock3D: Rewrite(_resnet, _resnet_specimen),
     CogVideoXUpsample3D: Rewrite(_upsample, _resampler_specimen),
     CogVideoXDownsample3D: Rewrite(_downsample, _resampler_specimen),
-    **dict.fromkeys(HALVES, Rewrite(_half, _half_specimen)),
+    **dict.fromkeys(HALVES, Rewrite(_half, _half_specimen, calls_blocks=True)),
 }

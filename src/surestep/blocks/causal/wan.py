@@ -46,14 +46,14 @@ def _cache_of(feat_cache: Any, feat_idx: Any) -> _Cache:
     return _Cache(feat_cache, feat_idx)
 
 
-def _convolve(conv: Any, inlet: Inlet, cache: _Cache, *added: Tensor) -> Tensor:
+def _convolve(call: Call, conv: Any, inlet: Inlet, cache: _Cache, *added: Tensor) -> Tensor:
     """With the bias, and then a residual, only if they are `added`. Zeros come before the first frame."""
-    earlier = cache.peek()
+    weight, earlier = call.parameter(conv, "weight"), cache.peek()
     known = earlier.shape[2] if isinstance(earlier, Tensor) else 0
     if not known and inlet.like.shape[1] == 1:  # Only the last tap sees anything: a third of the work.
         frame = clips.with_room(inlet, 0)
         cache.keep(from_clip(frame))
-        return ops.conv_over_clip(frame, conv.weight[:, :, 2:], *added).values
+        return ops.conv_over_clip(frame, weight[:, :, 2:], *added).values
     padded = clips.with_room(inlet, 2)
     if known < 2:
         padded[:, : 2 - known] = 0
@@ -61,11 +61,11 @@ def _convolve(conv: Any, inlet: Inlet, cache: _Cache, *added: Tensor) -> Tensor:
         padded[:, 2 - known : 2] = earlier.permute(0, 2, 3, 4, 1)
     del earlier
     cache.keep(from_clip(padded[:, -2:].clone()))
-    return ops.conv_over_clip(padded, conv.weight, *added).values
+    return ops.conv_over_clip(padded, weight, *added).values
 
 
-def _normalised(norm: Any, x: Tensor, bias: Tensor | None = None, silu: bool = True) -> Inlet:
-    gamma = norm.gamma.flatten()
+def _normalised(call: Call, norm: Any, x: Tensor, bias: Tensor | None = None, silu: bool = True) -> Inlet:
+    gamma = call.parameter(norm, "gamma").flatten()
     return Inlet(x, lambda some, out: ops.pixel_norm(x[some], bias, gamma, float(norm.scale), silu, out))
 
 
@@ -79,10 +79,11 @@ def _resnet(call: Call, block: Any, x: Tensor, feat_cache: Any = None, feat_idx:
     if is_projected:
         _require_conv(call, projection, _POINT)
     clip = as_clip(x)
-    hidden = _convolve(block.conv1, _normalised(block.norm1, clip), cache)
-    inlet = _normalised(block.norm2, hidden, block.conv1.bias)
-    shortcut = clips.pointwise(projection, clip) if is_projected else clip
-    return from_clip(_convolve(block.conv2, inlet, cache, block.conv2.bias, shortcut))
+    hidden = _convolve(call, block.conv1, _normalised(call, block.norm1, clip), cache)
+    inlet = _normalised(call, block.norm2, hidden, call.parameter(block.conv1, "bias"))
+    shortcut = clips.pointwise(call, projection, clip) if is_projected else clip
+    bias = call.parameter(block.conv2, "bias")
+    return clips.hand_on(call, _convolve(call, block.conv2, inlet, cache, bias, shortcut))
 
 
 def _attention(call: Call, block: Any, x: Tensor) -> Tensor:
@@ -92,10 +93,10 @@ def _attention(call: Call, block: Any, x: Tensor) -> Tensor:
         if (conv.kernel_size, conv.stride, conv.padding, conv.groups) != ((1, 1), (1, 1), (0, 0), 1):
             raise NotUnderstoodError("has an unusual convolution")
     clip = as_clip(x)
-    tokens = clips.with_room(_normalised(block.norm, clip, silu=False), 0).flatten(2, 3).flatten(0, 1)
-    q, k, v = clips.pointwise(block.to_qkv, tokens).chunk(3, 2)
-    update = clips.pointwise(block.proj, ops.attention(q, k, v, heads=1))
-    return from_clip(update.view(clip.shape).add_(clip))
+    tokens = clips.with_room(_normalised(call, block.norm, clip, silu=False), 0).flatten(2, 3).flatten(0, 1)
+    q, k, v = clips.pointwise(call, block.to_qkv, tokens).chunk(3, 2)
+    update = clips.pointwise(call, block.proj, ops.attention(q, k, v, heads=1))
+    return clips.hand_on(call, update.view(clip.shape).add_(clip))
 
 
 def _resample(call: Call, block: Any, x: Tensor, feat_cache: Any = None, feat_idx: Any = None) -> Tensor:
@@ -107,7 +108,7 @@ def _resample(call: Call, block: Any, x: Tensor, feat_cache: Any = None, feat_id
         raise NotUnderstoodError("resamples in an unusual way")
     over_frames = block.mode.endswith("3d") and feat_cache is not None
     resample = _upsample if block.mode.startswith("up") else _downsample
-    return from_clip(resample(call, block, as_clip(x), cache if over_frames else None))
+    return clips.hand_on(call, resample(call, block, as_clip(x), cache if over_frames else None))
 
 
 def _upsample(call: Call, block: Any, clip: Tensor, cache: _Cache | None) -> Tensor:
@@ -121,10 +122,11 @@ def _upsample(call: Call, block: Any, clip: Tensor, cache: _Cache | None) -> Ten
         if cache.peek() is None:
             cache.keep(_FIRST_PASSED)
         else:  # Each half of the channels becomes a frame.
-            halves = _convolve(block.time_conv, clips.unchanged(clip), cache).unflatten(4, (2, -1))
-            halves, bias = halves.permute(0, 1, 4, 2, 3, 5), block.time_conv.bias.view(2, 1, 1, -1)
+            halves = _convolve(call, block.time_conv, clips.unchanged(clip), cache).unflatten(4, (2, -1))
+            halves = halves.permute(0, 1, 4, 2, 3, 5)
+            bias = call.parameter(block.time_conv, "bias").view(2, 1, 1, -1)
             clip = torch.add(halves, bias, out=halves.new_empty(halves.shape)).flatten(1, 2)
-    return clips.double(conv, clip)
+    return clips.double(call, conv, clip)
 
 
 def _downsample(call: Call, block: Any, clip: Tensor, cache: _Cache | None) -> Tensor:
@@ -140,7 +142,7 @@ def _downsample(call: Call, block: Any, clip: Tensor, cache: _Cache | None) -> T
     if earlier is None:
         return clip
     joined = torch.cat([as_clip(earlier[:, :, -1:]), clip], 1)
-    return ops.conv_over_clip(joined, block.time_conv.weight, block.time_conv.bias, frame_stride=2).values
+    return ops.conv_over_clip(joined, *call.weight_and_bias(block.time_conv), frame_stride=2).values
 
 
 def _encoder(call: Call, model: Any, x: Tensor, feat_cache: Any = None, feat_idx: Any = None) -> Tensor:
@@ -149,7 +151,7 @@ def _encoder(call: Call, model: Any, x: Tensor, feat_cache: Any = None, feat_idx
     x = _enter(call, model, x, cache)
     for block in (*model.down_blocks, model.mid_block):
         x = block(x, **cached)
-    return _leave(model, x, cache)
+    return _leave(call, model, x, cache)
 
 
 def _decoder(
@@ -162,7 +164,7 @@ def _decoder(
         cached["first_chunk"] = first_chunk
     for block in model.up_blocks:
         x = block(x, **cached)
-    return _leave(model, x, cache)
+    return _leave(call, model, x, cache)
 
 
 def _enter(call: Call, model: Any, x: Tensor, cache: _Cache) -> Tensor:
@@ -172,12 +174,13 @@ def _enter(call: Call, model: Any, x: Tensor, cache: _Cache) -> Tensor:
     for conv in (model.conv_in, model.conv_out):
         _require_conv(call, conv, _CUBE)
     inlet = clips.unchanged(x.permute(0, 2, 3, 4, 1))
-    return from_clip(_convolve(model.conv_in, inlet, cache, model.conv_in.bias))
+    bias = call.parameter(model.conv_in, "bias")
+    return clips.hand_on(call, _convolve(call, model.conv_in, inlet, cache, bias))
 
 
-def _leave(model: Any, x: Tensor, cache: _Cache) -> Tensor:
-    clip = _convolve(model.conv_out, _normalised(model.norm_out, as_clip(x)), cache)
-    return clips.as_output(clip, model.conv_out.bias)
+def _leave(call: Call, model: Any, x: Tensor, cache: _Cache) -> Tensor:
+    clip = _convolve(call, model.conv_out, _normalised(call, model.norm_out, as_clip(x)), cache)
+    return clips.as_output(clip, call.parameter(model.conv_out, "bias"))
 
 
 def _require_norm(call: Call, norm: Any) -> None:
@@ -213,7 +216,7 @@ _BY_NAME = {
     "Resample": Rewrite(
         _resample, lambda block: _chunked_specimen(block.dim, dim=block.dim, mode=block.mode)
     ),
-    "Encoder3d": Rewrite(_encoder, lambda model: _chunked_specimen(3, **_TINY)),
-    "Decoder3d": Rewrite(_decoder, lambda model: _chunked_specimen(16, **_TINY)),
+    "Encoder3d": Rewrite(_encoder, lambda model: _chunked_specimen(3, **_TINY), calls_blocks=True),
+    "Decoder3d": Rewrite(_decoder, lambda model: _chunked_specimen(16, **_TINY), calls_blocks=True),
 }
 REWRITES = {kind: rewrite for name, rewrite in _BY_NAME.items() for kind in _classes(name)}

@@ -69,7 +69,7 @@ def attend(call: Call, attn: Any, *streams: Stream) -> Tensor:
     for x, rotation, is_added in streams:
         q, k, _ = joint[:, start : start + x.shape[1]].chunk(3, 2)
         for name, heads in zip(_NORM_NAMES[2 * is_added :], (q, k), strict=False):
-            ops.head_norm(heads, width, settings_of(getattr(attn, name)), rotation)
+            ops.head_norm(heads, width, settings_of(call, getattr(attn, name)), rotation)
         start += x.shape[1]
     return mix(call, attn, *joint.chunk(3, 2), is_shared=True)
 
@@ -111,8 +111,8 @@ def active_backend() -> Any:
     return attention_dispatch._AttentionBackendRegistry.get_active_backend()[0]
 
 
-def settings_of(norm: Any) -> ops.Norm | None:
-    return None if norm is None else ops.Norm(norm.weight, getattr(norm, "bias", None), norm.eps)
+def settings_of(call: Call, norm: Any) -> ops.Norm | None:
+    return None if norm is None else ops.Norm(*call.weight_and_bias(norm), norm.eps)
 
 
 def _is_fused(attn: Any) -> bool:

@@ -20,7 +20,7 @@ def plain_norm(call: Call, norm: Any) -> ops.Norm:
     call.require_plain(norm)
     if type(norm) not in (nn.LayerNorm, FP32LayerNorm) or len(norm.normalized_shape) != 1:
         raise NotUnderstoodError(f"has the norm {type(norm).__name__}")
-    return ops.Norm(norm.weight, norm.bias, norm.eps)
+    return ops.Norm(*call.weight_and_bias(norm), norm.eps)
 
 
 def norm_within(call: Call, adaptive: Any, kind: type) -> ops.Norm:

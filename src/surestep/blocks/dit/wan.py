@@ -25,7 +25,7 @@ def _block(
 ) -> Tensor:
     first, last = (layers.plain_norm(call, each) for each in (block.norm1, block.norm3))
     middle = None if call.owns(block.norm2, nn.Identity) else layers.plain_norm(call, block.norm2)
-    table = block.scale_shift_table + (temb if temb.dim() == 4 else temb[:, None]).float()
+    table = call.parameter(block, "scale_shift_table") + (temb if temb.dim() == 4 else temb[:, None]).float()
     shift, scale, gate, *terms = table.unbind(2)
 
     narrows = call.narrows and _understands(call, block.attn1) and attention.takes_fp8(call, block.attn1)
@@ -56,12 +56,12 @@ def _attend_to_context(call: Call, attn: Any, x: Tensor, context: Tensor) -> Ten
         return attn(x, context, None, None)
     width = attn.inner_dim // attn.heads
     q = attention.project(call, [([attn.to_q], x)])
-    ops.head_norm(q, width, attention.settings_of(attn.norm_q), None)
+    ops.head_norm(q, width, attention.settings_of(call, attn.norm_q), None)
 
     def read(tokens: Tensor, norm: Any, is_added: bool) -> Tensor:
         projections = joint_layers(attn, is_added, attn.fused_projections)
         k, v = attention.project(call, [(projections, tokens)]).chunk(2, 2)
-        ops.head_norm(k, width, attention.settings_of(norm), None)
+        ops.head_norm(k, width, attention.settings_of(call, norm), None)
         return attention.mix(call, attn, q, k, v)
 
     if attn.add_k_proj is None:

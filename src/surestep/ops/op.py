@@ -1,0 +1,156 @@
+"""An op: a PyTorch reference, and faster implementations that are checked against it.
+
+The first call of each form (see `forms`) is preceded by a small one of that form, whose result is compared
+with the reference's in fp32 on the CPU. An implementation that fails is disabled on that device.
+"""
+
+import inspect
+import warnings
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from surestep.context import set_to
+from surestep.errors import one_line
+from surestep.ops import forms
+from surestep.ops.backend import forced_backend
+from surestep.ops.distance import distance
+from surestep.ops.values import Narrow, Picture
+
+Function = Callable[..., Any]
+# A few roundings of the dtype. fp32 leaves room for TF32, and FP8 for two independent roundings.
+TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float32: 2e-3}
+_FP8_TOLERANCE = 0.08
+
+OPS: list["Op"] = []
+# Why each disabled implementation failed, by its name and the device.
+failures: dict[tuple[str, torch.device], str] = {}
+_sound: set[Hashable] = set()
+_checks: ContextVar[bool] = ContextVar("surestep_checks_ops", default=True)
+_only_references: ContextVar[bool] = ContextVar("surestep_only_references", default=False)
+
+
+class Implementation(NamedTuple):
+    name: str
+    # Of the op's arguments. It goes by the GPU, dtypes and channels, so that a new size compiles nothing.
+    supports: Callable[..., Any]
+    run: Function
+
+
+class Op:
+    """Takes its arguments by position, the first of them on the device. It does not validate them."""
+
+    def __init__(self, reference: Function, sizes_of: Function, writes: str | None) -> None:
+        self.reference = reference
+        self.implementations: list[Implementation] = []
+        self._names = list(inspect.signature(reference).parameters)
+        self._sizes_of = sizes_of
+        self._written = slice(0) if writes is None else slice(at := self._names.index(writes), at + 1)
+        OPS.append(self)
+
+    def implementation(self, name: str, supports: Callable[..., Any]) -> Callable[[Function], Function]:
+        """The first that supports a call runs it."""
+
+        def register(run: Function) -> Function:
+            self.implementations.append(Implementation(name, supports, run))
+            return run
+
+        return register
+
+    def __call__(self, *args: Any) -> Any:
+        for each in self.implementations:
+            if each.supports(*args) and (not (failures or _checks.get()) or self._is_sound(each, args)):
+                return each.run(*args)
+        return self.reference(*args)
+
+    def form_of(self, args: tuple[Any, ...]) -> Hashable:
+        sizes, named = self._sizes_of(*args), zip(self._names, args, strict=True)
+        return tuple(forms.form_of(arg, sizes.get(name, ())) for name, arg in named)
+
+    def _is_sound(self, implementation: Implementation, args: tuple[Any, ...]) -> bool:
+        device = next(_tensors_in(args)).device
+        if (implementation.name, device) in failures or _only_references.get():
+            return False
+        # A forced back end is a request to run it or raise.
+        if not _checks.get() or forced_backend() == "triton":
+            return True
+        form = self.form_of(args)
+        key = implementation.name, device, form
+        if key in _sound or (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
+            return True
+        if fault := self._find_fault(implementation, form, device):
+            _disable(implementation.name, device, fault)
+            return False
+        _sound.add(key)
+        return True
+
+    def _find_fault(self, implementation: Implementation, form: Any, device: torch.device) -> str | None:
+        generator = torch.Generator(device).manual_seed(0)
+        with torch.no_grad(), torch.autocast(device.type, enabled=False):
+            pairs = zip(form, self._names, strict=True)
+            args = tuple(forms.example_of(each, generator, name == "weight") for each, name in pairs)
+            exact_args = forms.in_fp32_on_cpu(args)
+            try:
+                outputs = implementation.run(*args), args[self._written]
+                results = list(_numbers_in(outputs))
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:
+                return f"failed with {one_line(error)}"
+            with set_to(_only_references, True):
+                expected = _numbers_in((self.reference(*exact_args), exact_args[self._written]))
+                distances = [distance(*pair) for pair in zip(results, expected, strict=True)]
+        tolerance = max(TOLERANCES.get(each.dtype, _FP8_TOLERANCE) for each in _tensors_in((args, outputs)))
+        return next((f"is off by {apart:.1e}" for apart in distances if not apart <= tolerance), None)
+
+
+def op(
+    writes: str | None = None, sizes_of: Function | None = None, **sizes: forms.Sizes
+) -> Callable[[Function], Op]:
+    """Decorates a reference. `writes` names an argument that is an output.
+
+    `sizes` are those of the arguments in a check. Where they depend on the call, `sizes_of` gives them.
+    """
+    return lambda reference: Op(reference, sizes_of or (lambda *_: sizes), writes)
+
+
+def checking(is_on: bool) -> AbstractContextManager[None]:
+    """Finding a call's form takes longer than many launches, so a call that repeats another goes without."""
+    return set_to(_checks, is_on)
+
+
+def _disable(name: str, device: torch.device, fault: str) -> None:
+    # One warning, since a missing C compiler fails every kernel. The report lists them all.
+    is_first = all(other != device for _, other in failures)
+    failures[name, device] = fault
+    if is_first:
+        warnings.warn(f"surestep uses PyTorch's operations in place of {name}, which {fault}", stacklevel=1)
+
+
+def _tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, Narrow):
+        yield value.values
+    elif isinstance(value, tuple):
+        for item in value:
+            yield from _tensors_in(item)
+
+
+def _numbers_in(value: Any) -> Iterator[Tensor]:
+    """In a form that does not depend on the implementation."""
+    from surestep.ops.moments import channel_statistics  # Its file defines an op.
+
+    if isinstance(value, Tensor):
+        yield value.cpu()
+    elif isinstance(value, Narrow):
+        yield forms.in_fp32_on_cpu(value).widen()
+    elif isinstance(value, Picture):
+        yield from (value.values.cpu(), channel_statistics(value))
+    elif isinstance(value, tuple):
+        for item in value:
+            yield from _numbers_in(item)

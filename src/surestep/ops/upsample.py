@@ -1,0 +1,98 @@
+"""A 3×3 convolution of an image doubled by nearest neighbours, at 4/9 of the work.
+
+Each of the four pixels that a source pixel becomes (its phase) sees only 2×2 source pixels.
+"""
+
+import torch
+from torch import Tensor
+
+from surestep.ops import convolve
+from surestep.ops.backend import has_kernels, kernels, require
+from surestep.ops.forms import IMAGE, SAMPLES
+from surestep.ops.op import op
+from surestep.ops.values import Picture, dense
+
+
+def upsample_conv(x: Tensor, weight: Tensor, bias: Tensor | None) -> Picture:
+    require(weight.shape[1:] == (x.shape[3], 3, 3), "the filter is not 3×3 over the image's channels")
+    require(bias is None or bias.shape == weight.shape[:1], "the bias does not fit the channels")
+    return _upsample_conv(x, weight, bias)
+
+
+@op(x=IMAGE)
+def _upsample_conv(x: Tensor, weight: Tensor, bias: Tensor | None) -> Picture:
+    if 2 * x.shape[:3].numel() < len(weight) and not has_kernels(x):  # Deriving filters would cost more.
+        return convolve.conv(x.repeat_interleave(2, 1).repeat_interleave(2, 2), weight, bias)
+    early_bias = None
+    if bias is not None and convolve.bias_is_free(x):
+        early_bias, bias = bias.repeat(4), None
+    filters = _phase_filters(weight).flatten(0, 1).permute(0, 3, 1, 2)
+    return Picture(_weave(convolve.library_conv(x, filters, early_bias, (1, 1), (1, 1)), bias))
+
+
+@_upsample_conv.implementation(
+    "the kernel for an upsampler's convolution",
+    lambda x, weight, bias: (
+        convolve.suits_pictures(weight) and convolve.has_conv_kernel(x, weight, bias, None)
+    ),
+)
+def _triton_upsample_conv(x: Tensor, weight: Tensor, bias: Tensor | None) -> Picture:
+    (samples, height, width, _), kernel = x.shape, kernels().conv
+    filters, out = _phase_filters(weight), x.new_empty((samples, 2 * height, 2 * width, len(weight)))
+    tiling = kernel.Tiling(*convolve.PICTURE_TILING)
+    moments = kernel.moments_for(x, len(weight), tiling, phases=4)
+    for phase in range(4):
+        down, across = divmod(phase, 2)
+        place, padding = out[:, down::2, across::2], (1 - down, 1 - across)
+        kernel.conv(x, filters[phase], dense(bias), padding, place, moments, tiling, phase=(phase, 4))
+    return Picture(out, kernels().moments.coarsen(moments))
+
+
+@op(weight=(8,))
+def _phase_filters(weight: Tensor) -> Tensor:
+    """From [out, in, 3, 3] to [4, out, 2, 2, in]."""
+    taps = weight.permute(2, 3, 0, 1).to(
+        torch.promote_types(weight.dtype, torch.float32), memory_format=torch.contiguous_format
+    )
+    filters = weight.new_empty((2, 2, weight.shape[0], 2, 2, weight.shape[1]))
+    for y, row in enumerate(_merge_taps(taps)):
+        for x, merged in enumerate(_merge_taps(row)):
+            filters[y // 2, x // 2, :, y % 2, x % 2] = merged
+    return filters.flatten(0, 1)
+
+
+@_phase_filters.implementation("the kernel for an upsampler's filters", has_kernels)
+def _triton_phase_filters(weight: Tensor) -> Tensor:
+    is_dense = weight.is_contiguous(memory_format=torch.channels_last)
+    return kernels().upsample.phase_filters(weight if is_dense else weight.contiguous())
+
+
+def _merge_taps(taps: Tensor) -> tuple[Tensor, ...]:
+    """Along one axis: the first phase's two taps, then the second's."""
+    first, middle, last = taps
+    return first, middle + last, first + middle, last
+
+
+@op(phases=(SAMPLES, 3, 4))
+def _weave(phases: Tensor, bias: Tensor | None) -> Tensor:
+    """From [samples, h + 1, w + 1, 4 × channels] to [samples, 2 h, 2 w, channels]."""
+    out = _room_for_woven(phases)
+    samples, height, width, channels = len(phases), phases.shape[1] - 1, phases.shape[2] - 1, out.shape[3]
+    # The lower and right phases look one pixel further, so they are read one row or column on.
+    pixel, row = 4 * channels, 4 * channels * (width + 1)
+    shape = (samples, height, 2, width, 2, channels)
+    woven = phases.as_strided(
+        shape, (row * (height + 1), row, row + 2 * channels, pixel, pixel + channels, 1)
+    )
+    torch.add(woven, 0 if bias is None else bias, out=out.view(shape))
+    return out
+
+
+@_weave.implementation("the kernel for an upsampler's phases", has_kernels)
+def _triton_weave(phases: Tensor, bias: Tensor | None) -> Tensor:
+    return kernels().upsample.weave(phases, dense(bias), _room_for_woven(phases))
+
+
+def _room_for_woven(phases: Tensor) -> Tensor:
+    samples, rows, columns, channels = phases.shape
+    return phases.new_empty((samples, 2 * rows - 2, 2 * columns - 2, channels // 4))

@@ -1,0 +1,65 @@
+"""What ops take and return besides plain tensors."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+FORMAT = torch.float8_e4m3fn
+
+
+class Picture(NamedTuple):
+    """Contiguous values, and perhaps the GroupNorm moments of the image that they are, or are a band of.
+
+    A clip's moments are those of its frames.
+    """
+
+    values: Tensor
+    moments: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Narrow:
+    """Stands for `values × scales` in `dtype`. It has those of a tensor's methods that leave rows whole."""
+
+    values: Tensor
+    scales: Tensor
+    dtype: torch.dtype
+
+    @classmethod
+    def empty(cls, shape: tuple[int, ...], like: Tensor) -> "Narrow":
+        scales = like.new_empty(shape[:-1], dtype=torch.float32)
+        return cls(like.new_empty(shape, dtype=FORMAT), scales, like.dtype)
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.values.shape
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __getitem__(self, index: Any) -> "Narrow":
+        return Narrow(self.values[index], self.scales[index], self.dtype)
+
+    def flatten(self, first: int, last: int) -> "Narrow":
+        return Narrow(self.values.flatten(first, last), self.scales.flatten(first, last), self.dtype)
+
+    def chunk(self, count: int, axis: int = 0) -> list["Narrow"]:
+        pieces = zip(self.values.chunk(count, axis), self.scales.chunk(count, axis), strict=True)
+        return [Narrow(*piece, self.dtype) for piece in pieces]
+
+    def new_empty(self, shape: tuple[int, ...]) -> Tensor:
+        return self.values.new_empty(shape, dtype=self.dtype)
+
+    def widen(self) -> Tensor:
+        wide = self.values.to(self.dtype)
+        return torch.mul(wide, self.scales[..., None], out=wide)
+
+
+def buffers_of(x: Tensor | Narrow) -> tuple[Tensor, ...]:
+    return (x.values, x.scales) if isinstance(x, Narrow) else (x,)
+
+
+def dense(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()

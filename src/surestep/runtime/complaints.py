@@ -1,0 +1,75 @@
+"""Say at once when `accelerate` or one of its options will have no effect, and why."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+
+from torch import nn
+
+from surestep.errors import SurestepError
+from surestep.runtime import attachment, conventions, coverage, narrowing, step_cache
+from surestep.runtime.foreign import ATTENTION
+from surestep.runtime.ledger import Options
+from surestep.runtime.names import is_within
+from surestep.runtime.text_encoders import is_text_encoder
+
+# By name. The options are each model's own.
+Attached = Mapping[str, tuple[nn.Module, Options]]
+_DENOISER_PARTS = ("unet", "transformer", "transformer_2", "unconditional_transformer", "prior")
+
+
+def complain(
+    parts: Mapping[str, nn.Module], attached: Attached, options: Options, quantized_layers: int
+) -> None:
+    """One warning holds all the problems. Under `strict`, a lossy option with nothing to act on raises."""
+    denoisers = {name: pair for name, pair in attached.items() if conventions.is_denoiser(pair[0])}
+    errors = []
+    if options.step_cache and not denoisers:
+        errors.append("step_cache has no effect: no denoiser that surestep knows is being accelerated")
+    if options.fp8 and not quantized_layers:
+        errors.append(f"fp8 has no effect: {_why_no_fp8(denoisers)}")
+    if errors and options.strict:
+        raise SurestepError(f"strict mode: {errors[0]}")
+    problems = [*_slow_denoisers(parts, denoisers, options), *errors, *_idle_options(attached, options)]
+    if problems:
+        warnings.warn(f"surestep: {'; '.join(problems)}", stacklevel=3)
+
+
+def _slow_denoisers(parts: Mapping[str, nn.Module], denoisers: Attached, options: Options) -> Iterator[str]:
+    for name, (model, own) in denoisers.items():
+        if reason := coverage.why_no_speedup(model, own):
+            yield f"{name or 'the model'} gets no speed-up, since it {reason}"
+    for name in _DENOISER_PARTS:
+        part = parts.get(name)
+        if part is not None and not is_within(name, options.ignored) and not attachment.models_in(part):
+            if attachment.is_compiled_wrapper(part):
+                yield f"{name} gets no speed-up, since torch.compile has wrapped it: use one of the two"
+            else:
+                cause = f"a {type(part).__name__}, which has no rewrite and declares no repeated blocks"
+                yield f"{name} gets no speed-up, since it is {cause}"
+
+
+def _why_no_fp8(denoisers: Attached) -> str:
+    causes = [f"{name or 'the model'} {narrowing.why_none(model)}" for name, (model, _) in denoisers.items()]
+    return ", and ".join(causes) or "no denoiser that surestep knows is being accelerated"
+
+
+def _idle_options(attached: Attached, options: Options) -> Iterator[str]:
+    models = [model for model, _ in attached.values()]
+    obstacles = {
+        name or "the model": step_cache.why_never(model, own)
+        for name, (model, own) in attached.items()
+        if options.step_cache and conventions.is_denoiser(model)
+    }
+    if obstacles and all(obstacles.values()):
+        yield "step_cache has no effect: " + ", and ".join(map(" ".join, obstacles.items()))  # type: ignore[arg-type]
+    if options.graphs is True and not any(map(_takes_graphs, models)):
+        yield "graphs=True has no effect: causal VAEs and models without a rewrite take no CUDA graph"
+    if options.capturable:
+        layers = (layer for model in models for layer in model.modules() if isinstance(layer, ATTENTION))
+        if not any(type(layer.processor) in options.capturable for layer in layers):
+            names = ", ".join(cls.__name__ for cls in options.capturable)
+            yield f"capturable has no effect so far: no attention layer has the processor {names}"
+
+
+def _takes_graphs(model: nn.Module) -> bool:
+    return is_text_encoder(model) or (conventions.takes_graphs(model) and not conventions.is_compiled(model))
