@@ -1,4 +1,4 @@
-"""What FP8 convolutions cost a trained UNet's pictures, with and without its outermost level.
+"""What FP8 convolutions cost a trained UNet's images, with and without its outermost level.
 
 python scripts/fp8_sensitivity.py
 
@@ -16,15 +16,16 @@ from diffusers import DDIMPipeline
 import surestep
 from surestep.bench.pipelines import CIFAR_MODEL
 from surestep.compare.scores import psnr_of, score, ssim_of
-from surestep.runtime import fast_path, narrowing
+from surestep.runtime.executors import rewritten
+from surestep.weights import quantize
 
-PICTURES, STEPS = 64, 50
+IMAGES, STEPS = 64, 50
 LEVELS = {"Inner": r"down_blocks\.[123]|mid_block|up_blocks\.[012]", "All": r".*"}
 
 
 def draw(pipe: Any) -> list[list[Any]]:
     generator = torch.Generator().manual_seed(0)
-    return [[picture] for picture in pipe(PICTURES, generator, num_inference_steps=STEPS).images]
+    return [[image] for image in pipe(IMAGES, generator, num_inference_steps=STEPS).images]
 
 
 def main() -> None:
@@ -35,8 +36,8 @@ def main() -> None:
         pipe, pattern = copy.deepcopy(plain), re.compile(rf"({levels})\.resnets\.\d\.conv[12]")
         layers = [layer for path, layer in pipe.unet.named_modules() if pattern.fullmatch(path)]
         with (
-            patch.object(narrowing, "_large_layers", return_value=layers),
-            patch.object(fast_path, "has_fp8_products", return_value=True),
+            patch.object(quantize, "_large_layers", return_value=layers),
+            patch.object(rewritten, "has_fp8_matmuls", return_value=True),
         ):
             scores = score(reference, draw(surestep.accelerate(pipe, fp8=True, strict=True)))
         worst = min(psnr_of([one]) for one in scores)

@@ -87,14 +87,14 @@ def lossy_table(results: Results) -> str:
     return as_markdown(rows)
 
 
-def tables(card: Results, cpu: Results) -> dict[str, str]:
+def tables(gpu: Results, cpu: Results) -> dict[str, str]:
     def across(key: str, form: str, methods: Any = tuple(LABELS)) -> dict[str, Any]:
         return {LABELS[method]: figure_of(method, key, form) for method in methods}
 
     training, switching = (
-        {name: card[name] for name in card if name in kind} for kind in (TRAINING, SWITCHING)
+        {name: gpu[name] for name in gpu if name in kind} for kind in (TRAINING, SWITCHING)
     )
-    card = {name: methods for name, methods in card.items() if name not in training | switching}
+    gpu = {name: methods for name, methods in gpu.items() if name not in training | switching}
     ratios = {"Over torch.compile": ratio_to("compile"), "Over eager": ratio_to("eager")}
     starts = across("first_call_s", "{:.1f}", COLOURS) | {
         "surestep, warm cache": figure_of("surestep", "warm_first_call_s", "{:.1f}"),
@@ -103,11 +103,11 @@ def tables(card: Results, cpu: Results) -> dict[str, str]:
     }
     on_cpu = across("ms", "{:.0f}", ("eager", "surestep")) | {"Over eager": ratio_to("eager")}
     return {
-        "time": table(card, across("ms", "{:.1f}") | ratios),
-        "start": table(card, starts),
-        "memory": table(card | read_results("memory-*.json"), across("peak_mib", "{:.0f}")),
-        "lossy": lossy_table(card | read_results("lossy-*.json")),
-        "distance": table(card, across("distance", "{:.2e}", COLOURS)),
+        "time": table(gpu, across("ms", "{:.1f}") | ratios),
+        "start": table(gpu, starts),
+        "memory": table(gpu | read_results("memory-*.json"), across("peak_mib", "{:.0f}")),
+        "lossy": lossy_table(gpu | read_results("lossy-*.json")),
+        "distance": table(gpu, across("distance", "{:.2e}", COLOURS)),
         "training": beside_eager(training, "diffusers"),
         "switching": beside_eager(switching, "PEFT"),
         "cpu": table(cpu, on_cpu | {"Distance": figure_of("surestep", "distance", "{:.1e}")}),
@@ -115,11 +115,11 @@ def tables(card: Results, cpu: Results) -> dict[str, str]:
 
 
 def main() -> None:
-    card = read_results("h100-*.json")
-    draw_chart(card)
+    gpu = read_results("h100-*.json")
+    draw_chart(gpu)
     page = ROOT / "docs" / "benchmarks.md"
     text = page.read_text(encoding="utf-8")
-    for name, content in tables(card, read_results("cpu-*.json")).items():
+    for name, content in tables(gpu, read_results("cpu-*.json")).items():
         text = re.sub(rf"(<!-- {name} -->\n)(\|.*\n)*", rf"\g<1>{content}\n", text)
     page.write_text(text, encoding="utf-8")
 

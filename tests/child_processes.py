@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-_PRELOADED = ["surestep.bench.measuring", "surestep.cli.sampling"]
+_PRELOADED = ["surestep.bench.measuring", "surestep.generation.sampling"]
 _MOST_SECONDS = 180
 
 

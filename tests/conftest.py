@@ -21,9 +21,9 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 def pytest_collection_modifyitems(items):
     for item in items:
         if "gpu" in item.keywords and not torch.cuda.is_available():
-            item.add_marker(pytest.mark.skip(reason="needs a CUDA card"))
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
         elif item.get_closest_marker("large") and "PYTEST_XDIST_WORKER" in os.environ:
-            item.add_marker(pytest.mark.skip(reason="needs the card to itself: `make test-large`"))
+            item.add_marker(pytest.mark.skip(reason="needs the GPU to itself: `make test-large`"))
 
 
 def pytest_collection_finish():
@@ -50,7 +50,7 @@ def device(request):
 
 @pytest.fixture
 def kernel_device(device, monkeypatch):
-    """A device that runs our kernels: the card, or else the CPU under Triton's interpreter."""
+    """A device that runs our kernels: the GPU, or else the CPU under Triton's interpreter."""
     pytest.importorskip("triton")
     if device.type == "cpu" and torch.cuda.is_available():
         pytest.skip("a process runs either compiled or interpreted kernels")
@@ -65,7 +65,7 @@ def kernel_device(device, monkeypatch):
 def unchecked(monkeypatch):
     """As in a new process, no block has been probed and no op checked."""
     from surestep.ops import backend, op
-    from surestep.runtime import probe
+    from surestep.runtime.guards import probe
 
     monkeypatch.setattr(probe, "_verdicts", {})
     monkeypatch.setattr(op, "_sound", set())

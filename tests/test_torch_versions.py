@@ -9,8 +9,8 @@ import torch
 from tiny_models import Twins
 
 import surestep
-from surestep import support, torch_private
-from surestep.ops.channels_last import ChannelsLastWeight
+from surestep.utils import support, torch_private
+from surestep.weights.channels_last import ChannelsLastWeight
 
 SOURCE = Path(surestep.__file__).parent
 PRIVATE = re.compile(r"\b(torch(\.\w+)*|Tensor)\._[a-zA-Z]|from torch\S* import .*\b_[a-z]")

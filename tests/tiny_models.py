@@ -10,8 +10,8 @@ import torch
 from seeding import noise, seeded, vary_gammas
 
 import surestep
-from surestep.ops.distance import distance
-from surestep.runtime.arguments import map_tensors, tensors_in
+from surestep.utils.arguments import map_tensors, tensors_in
+from surestep.utils.metrics import distance
 
 WIDTHS = (32, 64)
 TEXT_BLOCKS = {
@@ -187,7 +187,7 @@ def sd3_inputs(batch, height, width):
 
 
 def wan_image_inputs(batch, height, width):
-    """As 2.1's from a picture, and with a timestep for each token as 2.2's 5B model has."""
+    """As 2.1's from an image, and with a timestep for each token as 2.2's 5B model has."""
     timesteps = 100 * (torch.arange(batch * 2 * (height // 2) * (width // 2)) % 7).view(batch, -1)
     extras = {"encoder_hidden_states_image": noise(batch, 5, 12), "timestep": timesteps}
     return dit_inputs(4, 2, words=512)(batch, height, width) | extras

@@ -225,7 +225,7 @@ def cogvideox() -> diffusers.CogVideoXPipeline:
 
 
 def draw(pipe: diffusers.DiffusionPipeline, side: int = 16) -> torch.Tensor:
-    """From a prompt, or for a video from a picture, in two steps."""
+    """From a prompt, or for a video from an image, in two steps."""
     settings = {"height": side, "width": side, "num_inference_steps": 2, "output_type": "pt"}
     is_video = isinstance(pipe, diffusers.StableVideoDiffusionPipeline)
     subject = Image.radial_gradient("L").convert("RGB") if is_video else "a cat"

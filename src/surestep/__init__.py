@@ -7,8 +7,8 @@ from surestep.errors import NonFiniteError, SurestepError
 
 if TYPE_CHECKING:
     from surestep import lora
+    from surestep.recompute.api import low_memory
     from surestep.runtime.api import Report, accelerate, report, restore
-    from surestep.sliced.api import low_memory
     from surestep.warmup.api import load_warmup, save_warmup
 
 __all__ = [
@@ -23,7 +23,7 @@ __all__ = [
     "restore",
     "save_warmup",
 ]
-_HOMES = {"low_memory": "sliced", "load_warmup": "warmup", "save_warmup": "warmup"}
+_HOMES = {"low_memory": "recompute", "load_warmup": "warmup", "save_warmup": "warmup"}
 
 
 def __getattr__(name: str) -> Any:

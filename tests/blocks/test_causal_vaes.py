@@ -11,8 +11,8 @@ from tiny_models import CAUSAL_VAES, Twins, noise
 
 import surestep
 from surestep import ops
-from surestep.blocks.causal import cogvideox
-from surestep.ops.distance import distance
+from surestep.models import cogvideox_vae
+from surestep.utils.metrics import distance
 
 DECODERS = ["cogvideox-vae-decode", "wan-vae-decode"]
 SMALL = (1, 4, 4)
@@ -170,7 +170,7 @@ def test_a_bare_half_is_left_alone_since_its_caller_holds_the_cache():
 
 @pytest.mark.parametrize("goes_back", [False, True])
 def test_cogvideox_reuses_its_caches_unless_other_code_may_read_them_again(goes_back, device, monkeypatch):
-    twins, addresses, continued = Twins("cogvideox-vae-decode", device), [], cogvideox._continued
+    twins, addresses, continued = Twins("cogvideox-vae-decode", device), [], cogvideox_vae._continued
 
     def branch(vae, z, return_dict=True):
         cache = vae.decoder(z[:, :, :1])[1]
@@ -178,8 +178,8 @@ def test_cogvideox_reuses_its_caches_unless_other_code_may_read_them_again(goes_
             torch.cat([vae.decoder(sign * z[:, :, 1:3], conv_cache=cache)[0] for sign in (1, -1)])
         )
 
-    def record(call, inlet, earlier):
-        out, kept = continued(call, inlet, earlier)
+    def record(call, prologue, earlier):
+        out, kept = continued(call, prologue, earlier)
         addresses.extend([] if earlier is None else [kept.data_ptr() == earlier.data_ptr()])
         return out, kept
 
@@ -187,6 +187,6 @@ def test_cogvideox_reuses_its_caches_unless_other_code_may_read_them_again(goes_
         monkeypatch.setattr(twins.case.kind, "_decode", branch)
     latents = noise(1, 4, 7, 2, 3)
     twins.case.run(twins.fast, z=latents)  # The probes are done.
-    monkeypatch.setattr(cogvideox, "_continued", record)
+    monkeypatch.setattr(cogvideox_vae, "_continued", record)
     assert distance(*(twins.case.run(model, z=latents) for model in (twins.fast, twins.plain))) < 1e-5
     assert set(addresses) == {not goes_back}

@@ -7,7 +7,7 @@ import torch
 from tiny_models import CASES, Twins, noise
 
 import surestep
-from surestep.ops.distance import distance
+from surestep.utils.metrics import distance
 
 ODD, SMALLEST = (1, 7, 9), (3, 4, 4)
 
@@ -47,7 +47,7 @@ def test_half_precision_is_as_close_to_the_truth_as_eager(name, dtype, device):
 def test_model_runs_on_our_kernels(name, kernel_device, launches, monkeypatch):
     # Interpreted, the probes take minutes, and compare less closely than this.
     if kernel_device.type == "cpu":
-        monkeypatch.setattr("surestep.runtime.probe.distrusted", lambda *_: {})
+        monkeypatch.setattr("surestep.runtime.guards.probe.failing", lambda *_: {})
     assert_as_close_as_eager(name, kernel_device, torch.float16, (1, 3, 4))
     assert {"moments", "affine"} <= set(launches)
 
@@ -62,14 +62,14 @@ def test_model_runs_on_our_kernels(name, kernel_device, launches, monkeypatch):
 )
 def test_todays_models_run_on_our_kernels(name, kernels, kernel_device, launches, monkeypatch):
     if kernel_device.type == "cpu":
-        monkeypatch.setattr("surestep.runtime.probe.distrusted", lambda *_: {})
+        monkeypatch.setattr("surestep.runtime.guards.probe.failing", lambda *_: {})
     Twins(name, kernel_device, torch.float16).agree((1, 2, 2))
     assert kernels <= set(launches)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("name", "is_small"), [("ddpm", False), ("small-ddpm", True)])
-def test_a_model_of_small_pictures_normalises_in_one_launch(name, is_small, launches):
+def test_a_model_of_small_images_normalises_in_one_launch(name, is_small, launches):
     Twins(name, "cuda", torch.float16).agree((2, 40, 24))
     assert ("small_norm" in launches, "affine" in launches) == (is_small, not is_small)
 

@@ -10,7 +10,7 @@ from matplotlib import cbook
 from PIL import Image, ImageOps
 
 import surestep
-from surestep.ops.distance import distance
+from surestep.utils.metrics import distance
 
 
 def load(name, device):

@@ -8,7 +8,7 @@ from tiny_models import noise
 
 import surestep
 from surestep.bench.pipelines import CIFAR_MODEL
-from surestep.ops.distance import distance
+from surestep.utils.metrics import distance
 
 
 def test_sampling_is_as_close_to_the_truth_as_eager(device):
@@ -20,10 +20,10 @@ def test_sampling_is_as_close_to_the_truth_as_eager(device):
     scheduler.set_timesteps(8)
 
     def sample(unet):
-        pictures = noise(2, 3, 32, 32).to(device, unet.dtype)
+        images = noise(2, 3, 32, 32).to(device, unet.dtype)
         for timestep in scheduler.timesteps:
-            pictures = scheduler.step(unet(pictures, timestep).sample, timestep, pictures).prev_sample
-        return pictures
+            images = scheduler.step(unet(images, timestep).sample, timestep, images).prev_sample
+        return images
 
     reference = sample(copy.deepcopy(plain).double())
     fast = surestep.accelerate(copy.deepcopy(plain), strict=True)

@@ -15,9 +15,9 @@ from tiny_models import CASES, TRANSFORMERS, Twins, noise
 import surestep
 from onediffx import compile_pipe
 from surestep import ops
-from surestep.blocks.packing import packed
-from surestep.ops.distance import distance
-from surestep.runtime.arguments import map_tensors
+from surestep.utils.arguments import map_tensors
+from surestep.utils.metrics import distance
+from surestep.weights.packing import packed
 
 FAMILIES = ["flux", "sd3.5", "wan-from-image", "cogvideox-5b"]
 EXTRAS = {"flux": "joint_attention_kwargs", "sd3.5": "joint_attention_kwargs"}
@@ -39,7 +39,7 @@ def first_attention(model):
 
 
 def fallbacks_of(report):
-    """On a card, unknown code also costs the graph."""
+    """On a GPU, unknown code also costs the graph."""
     return [fallback for fallback in report.fallbacks if "has no CUDA graph" not in fallback.reason]
 
 
@@ -127,7 +127,7 @@ def test_the_attention_back_end_is_the_users(name, for_all, device, monkeypatch)
 
 @pytest.mark.parametrize("name", FAMILIES)
 @pytest.mark.parametrize("saving", ["block_level", "leaf_level", "casting"])
-def test_offloading_and_narrow_weights(saving, name, device):
+def test_offloading_and_fp8_weights(saving, name, device):
     twins = Twins(name, device, strict=saving == "block_level")
     twins.agree()
     for model in both(twins):
@@ -199,8 +199,8 @@ def test_an_overflow_is_rescued(name):
         lambda tensor: tensor.half() if tensor.dim() > 2 or tensor.shape[:-1] == (1,) else tensor, calls[0]
     )
     model.half()
-    widened = map_tensors(torch.Tensor.float, kwargs)
-    expected = copy.deepcopy(model).float()(*args, **widened)[0]
+    upcast = map_tensors(torch.Tensor.float, kwargs)
+    expected = copy.deepcopy(model).float()(*args, **upcast)[0]
     with pytest.warns(UserWarning, match="fp32"):
         assert distance(surestep.accelerate(model)(*args, **kwargs)[0], expected) < 5e-3
 

@@ -17,7 +17,7 @@ from surestep.bench.switching import SwitchingSubject
 from surestep.bench.tables import describe_workload
 from surestep.bench.worker import Worker, _subject_for
 from surestep.bench.workloads import build_call
-from surestep.ops.distance import distance
+from surestep.utils.metrics import distance
 
 
 @pytest.fixture

@@ -9,8 +9,8 @@ import pytest
 import tiny_pipelines
 from PIL import Image
 
-from surestep.cli import loading
 from surestep.compare import scores
+from surestep.generation import loading
 
 HOSTILE = '<script>alert("x")</script> & <img src=x> 猫'
 
@@ -56,7 +56,7 @@ def test_fp8_is_a_setting(command, models):
     words = [models / "sd", "--size", "16x16", "--steps", 2, "--prompt", "a cat", "--step-cache", 2]
     assert command("compare", *words, "--fp8")[0] == 0
     page = Page()
-    assert "fp8=True" in page.table and "held in FP8" in "".join(page.texts["pre"])
+    assert "fp8=True" in page.table and "stored in FP8" in "".join(page.texts["pre"])
 
 
 def test_the_page_shows_what_generate_gives_and_scores_that(command, models):
@@ -111,7 +111,7 @@ def test_without_settings_it_tries_the_usual_ones(command, models):
     assert list(Page().table)[2:] == ["step_cache=2", "step_cache=3", "step_cache=5"]
 
 
-def test_the_scores_of_flat_pictures_follow_the_formulas():
+def test_the_scores_of_flat_images_follow_the_formulas():
     dark, light = ([[Image.new("RGB", (16, 16), (level,) * 3)]] for level in (51, 102))
     found = scores.score(dark, light)
     assert scores.psnr_of(found) == pytest.approx(-20 * math.log10(0.2))

@@ -7,7 +7,7 @@ def test_doctor_names_versions_and_checks_every_operation(command):
     status, output, _ = command("doctor")
     assert status == 0 and torch.__version__.split("+")[0] in output
     assert "  ok      GEGLU" in output and "FAILED" not in output
-    assert torch.cuda.is_available() or "No CUDA card" in output
+    assert torch.cuda.is_available() or "No CUDA GPU" in output
 
 
 def test_doctor_fails_and_advises_when_a_kernel_is_wrong(command, monkeypatch):

@@ -7,8 +7,8 @@ import torch
 from PIL import Image
 
 import surestep
-from surestep.cli import loading
-from surestep.files import open_picture
+from surestep.generation import loading
+from surestep.utils.files import open_image
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +47,7 @@ def test_an_unconditional_model_gives_a_grid_that_follows_the_seed(command, mode
 
 @pytest.mark.parametrize("name", ["sd", "sdxl", "flux", "sd3"])
 @pytest.mark.parametrize("from_image", [False, True])
-def test_a_prompt_gives_a_picture_of_the_size_asked(name, from_image, command, models, loaded):
+def test_a_prompt_gives_an_image_of_the_size_asked(name, from_image, command, models, loaded):
     start = ["--image", models / "start.png"] * from_image
     status, output, _ = command(
         "generate", models / name, "--prompt", "a cat", "--size", "40x24", "--steps", 4, *start
@@ -110,24 +110,24 @@ def test_a_size_that_the_pipeline_rounds_is_said(command, models, monkeypatch):
         ("wan", torch.bfloat16, torch.float32),
     ],
 )
-def test_on_a_card_each_part_gets_its_type_and_is_offloaded_if_need_be(
+def test_on_a_gpu_each_part_gets_its_type_and_is_offloaded_if_need_be(
     name, denoiser, vae, has_room, models, monkeypatch
 ):
-    kind, card, placed = loading.pipeline_class(str(models / name), False), torch.device("cuda", 1), []
+    kind, gpu, placed = loading.pipeline_class(str(models / name), False), torch.device("cuda", 1), []
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (2**30 if has_room else 2**10, 2**30))
     monkeypatch.setattr(kind, "to", lambda pipe, device: placed.append(("whole", device)) or pipe)
     monkeypatch.setattr(
         kind, "enable_model_cpu_offload", lambda _, device: placed.append(("in turn", device))
     )
-    pipe = loading.load(kind, str(models / name), card)
+    pipe = loading.load(kind, str(models / name), gpu)
     assert ((pipe.unet if name == "sd" else pipe.transformer).dtype, pipe.vae.dtype) == (denoiser, vae)
-    assert placed == [("whole" if has_room else "in turn", card)]
+    assert placed == [("whole" if has_room else "in turn", gpu)]
 
 
 @pytest.mark.parametrize("byte_order", "<>")
-def test_a_16_bit_picture_keeps_its_greys(byte_order, tmp_path):
+def test_a_16_bit_image_keeps_its_greys(byte_order, tmp_path):
     Image.fromarray(np.array([[0, 32896, 65535]], f"{byte_order}u2")).save(tmp_path / "deep.tif")
-    assert np.asarray(open_picture(tmp_path / "deep.tif"))[0, :, 0].tolist() == [0, 128, 255]
+    assert np.asarray(open_image(tmp_path / "deep.tif"))[0, :, 0].tolist() == [0, 128, 255]
 
 
 def test_a_folder_with_only_fp16_weights_loads(command, tmp_path):
@@ -182,7 +182,7 @@ def test_a_downloaded_model_does_not_need_the_hub(is_downloaded, command, models
     )
 
 
-def test_the_default_model_draws_pictures(command, loaded):
+def test_the_default_model_draws_images(command, loaded):
     try:
         diffusers.DDIMPipeline.download("google/ddpm-cifar10-32")
     except Exception as error:
@@ -190,6 +190,6 @@ def test_the_default_model_draws_pictures(command, loaded):
     status, _, errors = command("generate", "--count", 4, "--steps", 10)
     assert status == 0, errors
     grid = pixels("surestep.png").astype(float)
-    # Unlike noise, a picture changes little from one pixel to the next.
+    # Unlike noise, an image changes little from one pixel to the next.
     assert np.abs(np.diff(grid, axis=1)).mean() < 0.5 * grid.std()
     assert surestep.report(loaded[0]).fast_calls == 10

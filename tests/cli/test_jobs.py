@@ -12,8 +12,8 @@ import torch
 from child_processes import run_as_ranks
 from PIL import Image
 
-from surestep.cli import jobs, loading, sampling, writing
-from surestep.cli.request import Request
+from surestep.generation import jobs, loading, sampling, writing
+from surestep.generation.request import Request
 
 SMALL = ("--steps", "2", "--size", "16x16")
 # The process that draws "fatal" dies without a word.
@@ -88,7 +88,7 @@ def test_lists_from_any_editor(encoding, run):
     assert sorted(name.rpartition("-")[0] for name in files()) == ["un-café-noir", "一只猫"]
 
 
-def test_objects_override_the_options_and_find_pictures_beside_the_list(run):
+def test_objects_override_the_options_and_find_images_beside_the_list(run):
     Path("lists").mkdir()
     Image.radial_gradient("L").save("lists/start.png")
     records = [
@@ -130,18 +130,18 @@ def test_a_bad_line_costs_only_its_job(run):
 
 
 def test_a_file_is_whole_or_absent(run, monkeypatch):
-    def write_half(pictures, path):
+    def write_half(images, path):
         path.write_bytes(b"half")
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(writing, "write_pictures", write_half)
+    monkeypatch.setattr(writing, "write_images", write_half)
     status, _, errors = run("list.txt", "a cat")
     assert (status, files()) == (1, {}) and "No space left" in errors
 
 
 @pytest.mark.filterwarnings("ignore:surestep.*runs in fp32")
 def test_one_jobs_rescue_does_not_reach_the_next(run, monkeypatch):
-    from surestep.runtime import arguments
+    from surestep.utils import arguments
 
     load, draw, are_finite = loading.load, sampling.draw, arguments.are_finite
     verdicts = []

@@ -11,7 +11,7 @@ from child_processes import free_port, run_as_ranks
 from PIL import Image
 
 from surestep import SurestepError
-from surestep.parallel import share_out
+from surestep.parallel import shard
 
 TEXT = "--prompt cat --steps 3 --size"
 # Odd numbers of samples, tokens and chunks.
@@ -105,7 +105,7 @@ def test_the_death_of_a_process_ends_the_other_with_an_error(name, part, run_ran
 def test_more_processes_than_heads_are_refused(monkeypatch):
     monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 3)
     with pytest.raises(SurestepError, match="3 processes cannot share the 2 heads"):
-        share_out(tiny_pipelines.flux())
+        shard(tiny_pipelines.flux())
 
 
 def test_one_process_says_that_it_is_alone(command, tmp_path):

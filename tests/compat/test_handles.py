@@ -14,7 +14,7 @@ from seeding import noise
 
 import surestep
 from onediff.infer_compiler import DeployableModule, oneflow_compile
-from surestep.ops.distance import distance
+from surestep.utils.metrics import distance
 from surestep_onediff import handles
 
 

@@ -7,7 +7,7 @@ from tiny_loras import diffusers_layout, has_weights, kohya_layout, peft_layout,
 from tiny_pipelines import draw
 
 from onediffx import compile_pipe, lora
-from surestep.ops.distance import distance
+from surestep.utils.metrics import distance
 
 
 def drawn_with(scales, text_gain=1.0, unet_gain=1.0):

@@ -12,7 +12,7 @@ import surestep
 from onediff.infer_compiler import CompileOptions, DeployableModule, compile, oneflow_compile
 from onediff.infer_compiler.backends.nexfort import fallback_to_eager
 from onediffx import OneflowCompileOptions, compile_pipe, load_pipe, quantize_pipe, save_pipe
-from surestep.ops.distance import distance
+from surestep.utils.metrics import distance
 from surestep_onediff import pipelines
 
 NEXFORT = '{"mode": "max-optimize:max-autotune:low-precision:cache-all", "memory_format": "channels_last"}'
@@ -52,7 +52,7 @@ def test_quantization_outlasts_compiling(ignores, pipe, assert_fast):
     result = draw(compile_pipe(pipe, backend="nexfort"))
     assert_fast(pipe)
     is_rounded = not ignores and surestep.report(pipe).fast_calls > 0
-    assert ("held in FP8" in str(surestep.report(pipe))) == is_rounded == (distance(result, exact) > 1e-5)
+    assert ("stored in FP8" in str(surestep.report(pipe))) == is_rounded == (distance(result, exact) > 1e-5)
     assert distance(result, exact) < 0.05
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import tiny_pipelines
 
-from surestep.ops.distance import distance
+from surestep.utils.metrics import distance
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Compile the kernels of the real models for a card that is not here: `python compile_ahead.py 86`.
+"""Compile the kernels of the real models for a GPU that is not here: `python compile_ahead.py 86`.
 
 Prints each variant's name and shared memory as JSON. A process of its own, since the tests interpret kernels.
 """
@@ -13,11 +13,11 @@ from triton.backends.compiler import GPUTarget
 
 from surestep import ops
 from surestep.kernels.launch import Kernel, compile_options
-from surestep.ops import backend, clips, convolve, gating
+from surestep.ops import backend
 from surestep.ops.selfcheck import check_kernels
 
 
-class AbsentCard:
+class AbsentGpu:
     def __init__(self, capability):
         self.capability = capability
 
@@ -43,10 +43,11 @@ def main(capability):
 
     os.environ["SURESTEP_KERNELS"] = "triton"
     os.environ["TRITON_DEFAULT_FP_FUSION"] = "0"  # The default of Triton 3.10.
-    triton.runtime.driver.set_active(AbsentCard(capability))
+    triton.runtime.driver.set_active(AbsentGpu(capability))
     Kernel.__call__ = compile_only
     backend._unfit_device = lambda device: None
-    clips.own_products = convolve.own_products = gating.own_products = lambda *tensors: is_hopper
+    for name in ("clips", "conv", "gating"):
+        sys.modules[f"surestep.ops.{name}"].own_matmuls = lambda *tensors: is_hopper
 
     def blank(*shape):
         return torch.zeros(shape, dtype=torch.float16)
@@ -61,14 +62,14 @@ def main(capability):
     ops.conv_over_frames(blank(2, 2, 2, 320), blank(320, 320, 3, 1, 1), None, 2)
     ops.upsample_conv(blank(1, 2, 2, 64), blank(320, 64, 3, 3), blank(320))
     if capability >= 89:
-        x, weight, norm = blank(1, 4, 640), ops.narrow(blank(256, 640)), blank(640)
-        ops.narrow(blank(1, 3072), blank(1, 12288))
-        ops.adaptive_norm(x, ops.Norm(None, None, 1e-6), out=ops.Narrow.empty(x.shape, x))
-        ops.geglu(ops.layer_norm(x, norm, norm, 1e-5, x, narrows=True)[1][0], weight, blank(256))
+        x, weight, norm = blank(1, 4, 640), ops.quantize(blank(256, 640)), blank(640)
+        ops.quantize(blank(1, 3072), blank(1, 12288))
+        ops.adaptive_norm(x, ops.Norm(None, None, 1e-6), out=ops.Quantized.empty(x.shape, x))
+        ops.geglu(ops.layer_norm(x, norm, norm, 1e-5, x, quantizes=True)[1][0], weight, blank(256))
     if is_hopper:
-        x = ops.Picture(blank(1, 2, 2, 640))
-        hidden = ops.group_norm(x, norm, norm, 32, 1e-5, narrows=True)
-        ops.narrow_conv(hidden, ops.narrow(blank(320, 9 * 640)), None)
+        x = ops.FeatureMap(blank(1, 2, 2, 640))
+        hidden = ops.group_norm(x, norm, norm, 32, 1e-5, quantizes=True)
+        ops.fp8_conv(hidden, ops.quantize(blank(320, 9 * 640)), None)
     print(json.dumps(list(variants.values())))
 
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from surestep.ops.distance import distance
+from surestep.utils.metrics import distance
 
 # Two or three roundings of the result's type.
 TOLERANCES = {torch.float16: 1e-3, torch.bfloat16: 8e-3, torch.float32: 1e-5}
@@ -35,7 +35,7 @@ def assert_close(dtype):
 
 
 @pytest.fixture
-def has_own_products(kernel_device, dtype):
-    """Our convolution and GEGLU product serve half precision on Hopper, and in the interpreter."""
+def has_own_matmuls(kernel_device, dtype):
+    """Our convolution and GEGLU matmul serve half precision on Hopper, and in the interpreter."""
     is_hopper = kernel_device.type == "cpu" or torch.cuda.get_device_capability()[0] == 9
     return is_hopper and dtype != torch.float32

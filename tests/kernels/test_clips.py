@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 from surestep import ops
 from surestep.ops import clips
-from surestep.ops.distance import distance
+from surestep.utils.metrics import distance
 
 
 @pytest.mark.parametrize("backend", ["triton", "torch"])
@@ -25,7 +25,7 @@ def test_pixel_norm(shape, silu, backend, draw, assert_close, launches, monkeypa
 def test_a_group_norm_as_an_affine(backend, draw, launches, monkeypatch):
     monkeypatch.setenv("SURESTEP_KERNELS", backend)
     x, (gamma, beta, bias) = draw(2, 3, 5, 7, 24, mean=3), draw(3, 24)
-    scale, shift = ops.group_affine(ops.Picture(x.flatten(0, 1)), gamma, beta, 3, 1e-6, bias, frames=3)
+    scale, shift = ops.group_affine(ops.FeatureMap(x.flatten(0, 1)), gamma, beta, 3, 1e-6, bias, frames=3)
     expected = F.group_norm((x.double() + bias).movedim(4, 1), 3, gamma.double(), beta.double(), 1e-6)
     assert (
         distance(x * scale[:, None, None, None] + shift[:, None, None, None], expected.movedim(1, 4)) < 1e-5
@@ -48,7 +48,7 @@ def test_a_clip_too_large_for_cudnn_is_convolved_in_runs(
     ("shape", "taps", "channels"),
     [((2, 4, 3, 17, 32), 3, 96), ((1, 3, 2, 2, 64), 3, 128), ((2, 1, 1, 1, 96), 1, 96)],
 )
-def test_our_convolution_of_a_clip(shape, taps, channels, draw, assert_close, launches, has_own_products):
+def test_our_convolution_of_a_clip(shape, taps, channels, draw, assert_close, launches, has_own_matmuls):
     x, weight, bias = draw(*shape), draw(channels, shape[4], taps, 3, 3, scale=0.05), draw(channels)
     residual = draw(shape[0], shape[1] - taps + 1, *shape[2:4], channels)
     expected = F.conv3d(x.double().movedim(4, 1), weight.double(), bias.double(), padding=(0, 1, 1))
@@ -57,4 +57,4 @@ def test_our_convolution_of_a_clip(shape, taps, channels, draw, assert_close, la
     assert_close(values, expected)
     _, variance = ops.group_statistics(moments, channels, 1, frames=residual.shape[1])
     assert distance(variance.flatten(), expected.flatten(1).var(1, correction=0)) < 5e-3
-    assert ("conv" in launches) == has_own_products
+    assert ("conv" in launches) == has_own_matmuls

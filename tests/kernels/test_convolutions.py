@@ -11,59 +11,59 @@ def conv_in_float64(x, weight, bias, **settings):
 
 
 @pytest.fixture
-def assert_picture(assert_close):
+def assert_image(assert_close):
     """The values are right, and so is a norm from the moments that came with them."""
 
-    def assert_picture(picture, expected):
-        assert_close(picture.values, expected)
-        ones = picture.values.new_ones(expected.shape[3])
+    def assert_image(image, expected):
+        assert_close(image.values, expected)
+        ones = image.values.new_ones(expected.shape[3])
         normed = F.group_norm(expected.permute(0, 3, 1, 2).contiguous(), 4).permute(0, 2, 3, 1)
-        assert_close(ops.group_norm(picture, ones, 0 * ones, 4, 1e-5), normed)
+        assert_close(ops.group_norm(image, ones, 0 * ones, 4, 1e-5), normed)
 
-    return assert_picture
+    return assert_image
 
 
 # Smaller than a tile, one pixel past a tile, and whole tiles.
 @pytest.mark.parametrize("size", [(2, 1, 3), (1, 17, 19), (1, 16, 32)])
-def test_conv_with_residual(size, draw, assert_picture, launches, has_own_products):
+def test_conv_with_residual(size, draw, assert_image, launches, has_own_matmuls):
     x, weight, bias, residual = (
         draw(*size, 128),
         draw(256, 128, 3, 3, scale=0.03),
         draw(256),
         draw(*size, 256),
     )
-    picture = ops.conv(x, weight, bias, residual=residual)
-    assert launches == (["conv", "coarsen"] if has_own_products else ["moments"])
-    assert_picture(picture, conv_in_float64(x, weight, bias) + residual.double())
+    image = ops.conv(x, weight, bias, residual=residual)
+    assert launches == (["conv", "coarsen"] if has_own_matmuls else ["moments"])
+    assert_image(image, conv_in_float64(x, weight, bias) + residual.double())
 
 
-def test_strided_conv(draw, assert_picture):
+def test_strided_conv(draw, assert_image):
     x, weight, bias = draw(2, 7, 9, 24), draw(40, 24, 3, 3, scale=0.07), draw(40)
-    assert_picture(ops.conv(x, weight, bias, (2, 2)), conv_in_float64(x, weight, bias, stride=2))
+    assert_image(ops.conv(x, weight, bias, (2, 2)), conv_in_float64(x, weight, bias, stride=2))
 
 
 @pytest.mark.parametrize(("frames", "height", "channels"), [(1, 2, 32), (3, 27, 72), (2, 53, 320)])
-def test_conv_over_frames(frames, height, channels, draw, assert_picture, launches, has_own_products):
+def test_conv_over_frames(frames, height, channels, draw, assert_image, launches, has_own_matmuls):
     x, residual = draw(2 * frames, height, 5, channels), draw(2 * frames, height, 5, channels)
     weight, bias = draw(channels, channels, 3, 1, 1, scale=(3 * channels) ** -0.5), draw(channels)
     scale = torch.linspace(0, 1, 2 * frames, device=x.device)
-    picture = ops.conv_over_frames(x, weight, bias, frames, residual, scale)
-    assert launches == (["conv", "coarsen"] if has_own_products else ["moments"])
+    image = ops.conv_over_frames(x, weight, bias, frames, residual, scale)
+    assert launches == (["conv", "coarsen"] if has_own_matmuls else ["moments"])
     clips = x.double().unflatten(0, (2, frames)).permute(0, 4, 1, 2, 3)
     out = (
         F.conv3d(clips, weight.double(), bias.double(), padding=(1, 0, 0))
         .permute(0, 2, 3, 4, 1)
         .flatten(0, 1)
     )
-    assert_picture(picture, out * scale.view(-1, 1, 1, 1) + residual.double())
+    assert_image(image, out * scale.view(-1, 1, 1, 1) + residual.double())
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
 @pytest.mark.parametrize(("size", "channels"), [((2, 1, 1), 128), ((1, 17, 5), 128), ((2, 3, 7), 40)])
-def test_upsample_conv(size, channels, layout, draw, assert_picture, launches, has_own_products):
+def test_upsample_conv(size, channels, layout, draw, assert_image, launches, has_own_matmuls):
     x, bias = draw(*size, 64), draw(channels)
     weight = draw(channels, 64, 3, 3, scale=0.04).contiguous(memory_format=layout)
-    picture = ops.upsample_conv(x, weight, bias)
-    is_own = has_own_products and channels == 128
+    image = ops.upsample_conv(x, weight, bias)
+    is_own = has_own_matmuls and channels == 128
     assert launches == ["phase_filters", *(["conv"] * 4 + ["coarsen"] if is_own else ["weave"])]
-    assert_picture(picture, conv_in_float64(x.repeat_interleave(2, 1).repeat_interleave(2, 2), weight, bias))
+    assert_image(image, conv_in_float64(x.repeat_interleave(2, 1).repeat_interleave(2, 2), weight, bias))

@@ -9,10 +9,12 @@ import torch
 from tiny_models import CASES, Twins, add_lora, noise
 
 import surestep
-from surestep import ops, torch_private
+from surestep import ops
 from surestep.ops import fp8, op, selfcheck
 from surestep.ops.forms import example_of, form_of
-from surestep.runtime import dispatch, fast_path
+from surestep.runtime import dispatch
+from surestep.runtime.executors import rewritten
+from surestep.utils import torch_private
 
 SMALL = (1, 4, 4)
 
@@ -32,7 +34,7 @@ def fp8_matmul(device, unchecked, monkeypatch):
     """Puts a function in the place of PyTorch's FP8 matmul."""
     monkeypatch.setattr(fp8, "has_scaled_mm", lambda device: True)
     if device.type == "cpu":
-        monkeypatch.setattr(fast_path, "has_fp8_products", lambda *_: not op.failures)
+        monkeypatch.setattr(rewritten, "has_fp8_matmuls", lambda *_: not op.failures)
     return lambda fault: monkeypatch.setattr(torch_private, "scaled_mm", scaled_mm(fault))
 
 
@@ -69,7 +71,7 @@ def test_a_fault_in_one_form_of_the_fp8_matmul_is_caught(name, is_faulty, fp8_ma
     twins = quantized_twins(name, device, torch.bfloat16, strict=False)
     with pytest.warns(UserWarning, match="in place of PyTorch's FP8 matmul, which is off by"):
         twins.agree(SMALL, calls=4)
-    assert "widened for each product" in str(twins.report) and twins.report.plain_calls == 0
+    assert "dequantized for each matmul" in str(twins.report) and twins.report.plain_calls == 0
     with pytest.raises(surestep.SurestepError, match="goes without PyTorch's FP8 matmul"):
         twins.case.run(surestep.accelerate(twins.fast, fp8=True, strict=True), SMALL)
 
@@ -81,7 +83,7 @@ def every_implementation(device, unchecked, monkeypatch):
         for each in op.OPS:
             stand_in = each.implementations[-1]._replace(supports=lambda *_: True, run=each.reference)
             monkeypatch.setattr(each, "implementations", [stand_in])
-        monkeypatch.setattr(fast_path, "has_fp8_products", lambda *_: True)
+        monkeypatch.setattr(rewritten, "has_fp8_matmuls", lambda *_: True)
 
 
 def break_implementation(monkeypatch, name, is_faulty):
@@ -90,7 +92,7 @@ def break_implementation(monkeypatch, name, is_faulty):
 
     def run(right, x, *rest):
         if is_faulty(x, *rest):
-            calls.append((x.values if isinstance(x, ops.Picture) else x).neg_())
+            calls.append((x.values if isinstance(x, ops.FeatureMap) else x).neg_())
         return right(x, *rest)
 
     for each in op.OPS:

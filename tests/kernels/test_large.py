@@ -4,13 +4,13 @@ import pytest
 import torch
 
 from surestep import ops
-from surestep.ops.distance import distance
+from surestep.utils.metrics import distance
 
 pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.large
-def test_pictures_past_two_to_the_31_elements():
+def test_images_past_two_to_the_31_elements():
     generator = torch.Generator("cuda").manual_seed(0)
 
     def draw(*shape):
@@ -19,10 +19,10 @@ def test_pictures_past_two_to_the_31_elements():
     weight, gamma = draw(128, 128, 3, 3) / 34, draw(128)
 
     def block(x):
-        hidden = ops.group_norm(ops.Picture(x), gamma, gamma, 32, 1e-5, silu=True)
-        picture = ops.conv(hidden, weight, gamma, residual=x)
+        hidden = ops.group_norm(ops.FeatureMap(x), gamma, gamma, 32, 1e-5, silu=True)
+        image = ops.conv(hidden, weight, gamma, residual=x)
         del hidden
-        hidden = ops.group_norm(picture, gamma, gamma, 32, 1e-5, overwrite=True)
+        hidden = ops.group_norm(image, gamma, gamma, 32, 1e-5, overwrite=True)
         return ops.layer_norm(hidden, gamma, gamma, 1e-5)[1][-1].clone()
 
     x = draw(66, 512, 512, 128)
@@ -32,16 +32,16 @@ def test_pictures_past_two_to_the_31_elements():
 
 @pytest.mark.large
 @pytest.mark.parametrize("frames", [None, 2])
-def test_fp8_pictures_past_two_to_the_31_elements(frames):
+def test_fp8_images_past_two_to_the_31_elements(frames):
     generator = torch.Generator("cuda").manual_seed(0)
     x = torch.randn((68, 512, 512, 128), generator=generator, device="cuda", dtype=torch.float16)
     if not ops.has_fp8_convolutions(x.device, x.dtype):
-        pytest.skip("this card has no FP8 convolutions")
-    weight, gamma = ops.narrow(x[0, :128, : 3 if frames else 9].flatten(1) / 34), x[1, 0, 0]
+        pytest.skip("this GPU has no FP8 convolutions")
+    weight, gamma = ops.quantize(x[0, :128, : 3 if frames else 9].flatten(1) / 34), x[1, 0, 0]
 
     def last_clip(x):
-        hidden = ops.group_norm(ops.Picture(x), gamma, gamma, 32, 1e-5, frames=frames or 1, narrows=True)
-        return ops.narrow_conv(hidden, weight, gamma, x, frames=frames).values[-2:].clone()
+        hidden = ops.group_norm(ops.FeatureMap(x), gamma, gamma, 32, 1e-5, frames=frames or 1, quantizes=True)
+        return ops.fp8_conv(hidden, weight, gamma, x, frames=frames).values[-2:].clone()
 
     assert x[:-2].numel() > 2**31
     # A sample's scale follows the tiles of its moments, so the two round differently.

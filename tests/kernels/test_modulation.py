@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 from surestep import ops
 from surestep.ops import modulation
-from surestep.ops.distance import distance
+from surestep.utils.metrics import distance
 
 
 @pytest.mark.parametrize("backend", ["triton", "torch"])
@@ -20,7 +20,7 @@ from surestep.ops.distance import distance
 )
 def test_forwards_and_backwards(shape, grid, backend, draw, assert_close, launches, monkeypatch):
     monkeypatch.setenv("SURESTEP_KERNELS", backend)
-    monkeypatch.setattr(modulation, "WIDENED_AT_ONCE", 1)
+    monkeypatch.setattr(modulation, "UPCAST_AT_ONCE", 1)
     x, gradient = draw(*shape, scale=2), draw(*shape)
     gain, shift = draw(2, shape[0], *grid, shape[4]).float()
     slope, intercept = draw(2, shape[0], shape[4]).float()
@@ -46,7 +46,7 @@ def test_cells_that_do_not_tile_the_clip_are_refused(draw):
 
 
 @pytest.mark.parametrize("backend", ["triton", "torch"])
-def test_the_moments_of_bands_give_the_whole_pictures_statistics(backend, draw, monkeypatch):
+def test_the_moments_of_bands_give_the_whole_images_statistics(backend, draw, monkeypatch):
     monkeypatch.setenv("SURESTEP_KERNELS", backend)
     x, bias = draw(4, 21, 9, 24, mean=30) + draw(4, 21, 1, 1), draw(4, 24)
     moments = torch.cat([ops.take_moments(band) for band in x.split(8, 1)], 1)

@@ -3,8 +3,8 @@ import torch
 import torch.nn.functional as F
 
 from surestep import ops
-from surestep.ops.backend import small_pictures
-from surestep.ops.distance import distance
+from surestep.ops.backend import small_images
+from surestep.utils.metrics import distance
 
 
 def group_norm_in_float64(x, gamma, beta, groups, frames=1):
@@ -24,16 +24,16 @@ def group_norm_in_float64(x, gamma, beta, groups, frames=1):
 def test_group_norm_with_bias_and_silu(shape, groups, frames, draw, assert_close, launches):
     x, time, (bias, gamma, beta) = draw(*shape), draw(shape[0], shape[3]), draw(3, shape[3])
     out = ops.group_norm(
-        ops.Picture(x), gamma, beta, groups, 1e-5, bias=bias, time=time, frames=frames, silu=True
+        ops.FeatureMap(x), gamma, beta, groups, 1e-5, bias=bias, time=time, frames=frames, silu=True
     )
     biased = x.double() + bias.double() + time.double()[:, None, None]
     assert_close(out, F.silu(group_norm_in_float64(biased, gamma, beta, groups, frames)))
     assert launches == ["moments", "merge_moments", "affine"]
 
 
-def test_group_norm_of_joined_pictures_with_a_group_across_the_seam(draw, assert_close):
+def test_group_norm_of_joined_images_with_a_group_across_the_seam(draw, assert_close):
     x, joined, gamma, beta = draw(2, 20, 21, 80, mean=2), draw(2, 20, 21, 16), draw(96), draw(96)
-    out = ops.group_norm(ops.Picture(x), gamma, beta, 4, 1e-5, joined=ops.Picture(joined))
+    out = ops.group_norm(ops.FeatureMap(x), gamma, beta, 4, 1e-5, joined=ops.FeatureMap(joined))
     assert_close(out, group_norm_in_float64(torch.cat([x, joined], 3), gamma, beta, 4))
 
 
@@ -47,15 +47,15 @@ def test_group_norm_of_joined_pictures_with_a_group_across_the_seam(draw, assert
         ((2, 5, 5, 96), 4, 80),  # a group across the seam
     ],
 )
-def test_group_norm_of_small_pictures_in_one_launch(shape, groups, seam, draw, assert_close, launches):
+def test_group_norm_of_small_images_in_one_launch(shape, groups, seam, draw, assert_close, launches):
     x, time, (bias, gamma, beta) = draw(*shape, mean=20), draw(shape[0], shape[3]), draw(3, shape[3])
     biased = x.double() + bias.double() + time.double()[:, None, None]
     expected = F.silu(group_norm_in_float64(biased, gamma, beta, groups))
-    joined = seam and ops.Picture(x[..., seam:])
-    with small_pictures(True):
+    joined = seam and ops.FeatureMap(x[..., seam:])
+    with small_images(True):
         options = {"bias": bias, "time": time, "silu": True, "overwrite": True, "joined": joined}
         assert_close(
-            ops.group_norm(ops.Picture(x[..., :seam]), gamma, beta, groups, 1e-5, **options), expected
+            ops.group_norm(ops.FeatureMap(x[..., :seam]), gamma, beta, groups, 1e-5, **options), expected
         )
     assert launches == ["small_norm"]
 
@@ -66,7 +66,7 @@ def test_coarsened_moments_give_the_same_norm(draw, assert_close):
     x = draw(2, 70, 3, 40) + draw(2, 70, 1, 1, scale=3)
     gamma, beta = draw(40), draw(40)
     tile_for_each_row = take_moments(x.view(140, 1, 3, 40)).view(2, 70, -1, 2)
-    out = ops.group_norm(ops.Picture(x, coarsen(tile_for_each_row)), gamma, beta, 4, 1e-5)
+    out = ops.group_norm(ops.FeatureMap(x, coarsen(tile_for_each_row)), gamma, beta, 4, 1e-5)
     assert_close(out, group_norm_in_float64(x, gamma, beta, 4))
 
 
@@ -75,14 +75,14 @@ def test_group_norm_keeps_the_variance_under_a_large_mean(backend, kernel_device
     monkeypatch.setenv("SURESTEP_KERNELS", backend)
     x = torch.randn(1, 40, 40, 16, generator=torch.Generator().manual_seed(0)).to(kernel_device) + 1000
     gamma, beta = x.new_ones(16), x.new_zeros(16)
-    out = ops.group_norm(ops.Picture(x), gamma, beta, 2, 1e-5)
+    out = ops.group_norm(ops.FeatureMap(x), gamma, beta, 2, 1e-5)
     # fp32 itself resolves these inputs to 6e-5. Raw squares would be off by a tenth.
     assert distance(out, group_norm_in_float64(x, gamma, beta, 2)) < 2e-4
 
 
 def test_flat_input_normalises_to_beta(draw, assert_close):
     beta = draw(16)
-    out = ops.group_norm(ops.Picture(draw(1, 9, 9, 16, scale=0)), draw(16), beta, 2, 1e-5)
+    out = ops.group_norm(ops.FeatureMap(draw(1, 9, 9, 16, scale=0)), draw(16), beta, 2, 1e-5)
     assert_close(out, beta.double().expand(1, 9, 9, 16))
 
 
@@ -90,11 +90,9 @@ def test_finish_leaves_moments_for_the_next_norm(draw, assert_close, launches):
     x, residual, bias, gamma = draw(3, 9, 15, 72), draw(3, 9, 15, 72), draw(72), draw(72)
     scale = torch.tensor([0.5, 0.0, -2.0], device=x.device)
     expected = (x.double() + bias.double()) * scale.view(3, 1, 1, 1) + residual.double()
-    picture = ops.finish(x, bias, residual, scale)
-    assert_close(picture.values, expected)
-    assert_close(
-        ops.group_norm(picture, gamma, bias, 4, 1e-5), group_norm_in_float64(expected, gamma, bias, 4)
-    )
+    image = ops.finish(x, bias, residual, scale)
+    assert_close(image.values, expected)
+    assert_close(ops.group_norm(image, gamma, bias, 4, 1e-5), group_norm_in_float64(expected, gamma, bias, 4))
     assert launches.count("moments") == 1
 
 
@@ -115,7 +113,7 @@ def test_layer_norm_with_additions(channels, given, draw, assert_close, launches
 def test_mismatched_shapes_raise_before_any_launch(draw, launches):
     x, short = draw(2, 3, 3, 16), draw(8)
     with pytest.raises(ValueError, match="other channels"):
-        ops.group_norm(ops.Picture(x), short, short, 2, 1e-5)
+        ops.group_norm(ops.FeatureMap(x), short, short, 2, 1e-5)
     with pytest.raises(ValueError, match="other channels"):
         ops.layer_norm(x, short, short, 1e-5)
     with pytest.raises(ValueError, match="another shape"):

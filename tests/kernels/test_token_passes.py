@@ -81,7 +81,7 @@ def test_terms_that_do_not_fit_are_refused(draw):
 
 
 @pytest.mark.parametrize("has_bias", [False, True])
-def test_products_with_gelu_and_into_columns(has_bias, draw, assert_close):
+def test_matmuls_with_gelu_and_into_columns(has_bias, draw, assert_close):
     x, weight, bias = draw(2, 19, 32), draw(48, 32, scale=0.3), draw(48) if has_bias else None
     expected = F.linear(x.double(), weight.double(), bias.double() if has_bias else None)
     assert_close(ops.linear_gelu(x, weight, bias), F.gelu(expected, approximate="tanh"))

@@ -13,7 +13,7 @@ from tiny_loras import factors_for, has_weights, kohya_factors_for, noise, pipel
 
 import surestep
 from surestep import lora
-from surestep.ops.distance import distance
+from surestep.utils.metrics import distance
 
 pytestmark = pytest.mark.filterwarnings("error:surestep")
 

@@ -12,7 +12,7 @@ import torch
 from tiny_loras import has_weights, noise, pipeline_of, weights_of
 
 from surestep import lora
-from surestep.ops.distance import distance
+from surestep.utils.metrics import distance
 
 pytestmark = pytest.mark.filterwarnings("error:surestep")
 

@@ -14,7 +14,7 @@ from tiny_pipelines import draw
 
 import surestep
 from surestep import lora
-from surestep.ops.distance import distance
+from surestep.utils.metrics import distance
 
 
 @pytest.fixture

@@ -150,7 +150,7 @@ def command_flags():
 def write_release(folder):
     from onediff.infer_compiler import oneflow_compile
     from surestep.bench import catalogue
-    from surestep.cli import job_lists
+    from surestep.generation import job_lists
 
     targets = {
         "pipeline": surestep.accelerate(pipeline(), step_cache=2, ignore="vae.encoder"),

@@ -7,7 +7,7 @@ import pytest
 from released import release_files
 
 import surestep
-from surestep.runtime import patching, pictures
+from surestep.runtime import patching, postprocess
 from surestep.train.runs import Experiment, choose_run
 
 
@@ -23,7 +23,7 @@ from surestep.train.runs import Experiment, choose_run
 def test_a_newer_pickle_is_refused(build, monkeypatch):
     target = build()
     with monkeypatch.context() as newer:
-        for module in (patching, pictures):
+        for module in (patching, postprocess):
             newer.setattr(module, "PICKLE_FORMAT", 99)
         stored = pickle.dumps(target)
     with pytest.raises(surestep.SurestepError, match=r"format 99.* install a newer surestep"):

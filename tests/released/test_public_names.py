@@ -8,7 +8,7 @@ import pytest
 from released import release_files
 
 from surestep.bench import catalogue
-from surestep.cli import job_lists
+from surestep.generation import job_lists
 
 SURFACES = sorted(Path(__file__).parent.glob("*/surface.json"))
 

@@ -12,7 +12,7 @@ from released import release_files
 from released.release_files import RUNS
 
 import surestep
-from surestep.ops.distance import distance
+from surestep.utils.metrics import distance
 
 RELEASES = sorted(file.parent for file in Path(__file__).parent.glob("*/surface.json"))
 pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)

@@ -13,8 +13,8 @@ from PIL import Image
 from tiny_models import CASES, Twins, noise, seeded
 
 import surestep
-from surestep.ops.distance import distance
-from surestep.runtime import pictures
+from surestep.runtime import postprocess
+from surestep.utils.metrics import distance
 
 SIZE = {"height": 32, "width": 32}
 REQUESTS = {
@@ -31,7 +31,7 @@ def sample(pipe, name, output_type="np"):
 
 
 @pytest.mark.parametrize("name", REQUESTS)
-def test_pipeline_keeps_its_pictures(name, device):
+def test_pipeline_keeps_its_images(name, device):
     pipe = getattr(tiny_pipelines, name)().to(device)
     expected = torch.from_numpy(sample(pipe, name))
     assert surestep.accelerate(pipe, strict=True) is pipe
@@ -122,14 +122,14 @@ def test_models_are_found_inside_any_module():
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
-def test_pictures_are_the_same_bytes(dtype, device, monkeypatch):
+def test_images_are_the_same_bytes(dtype, device, monkeypatch):
     # Every half-precision value in range, and every fp32 tie between two bytes.
     halves = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.float16).nan_to_num(0).float()
     ties = ((torch.arange(256) + 0.5) / 255 * 2 - 1).repeat(256)
     image = torch.stack([halves, ties, noise(2**16)]).view(1, 3, 256, 256).to(device, dtype)
     pipe = surestep.accelerate(tiny_pipelines.sd())
-    conversions, to_bytes = [], pictures.to_bytes
-    monkeypatch.setattr(pictures, "to_bytes", lambda x: conversions.append(x.device) or to_bytes(x))
+    conversions, to_bytes = [], postprocess.to_bytes
+    monkeypatch.setattr(postprocess, "to_bytes", lambda x: conversions.append(x.device) or to_bytes(x))
     (ours,), (theirs,) = pipe.image_processor.postprocess(image), VaeImageProcessor().postprocess(image)
     assert (ours.mode, ours.size, ours.tobytes()) == (theirs.mode, theirs.size, theirs.tobytes())
     assert conversions == [device]

@@ -1,13 +1,13 @@
-"""A change after the first run takes effect on the next call. On a card, these run with graphs."""
+"""A change after the first run takes effect on the next call. On a GPU, these run with graphs."""
 
 import pytest
 import torch
 from diffusers.models.attention_processor import AttnProcessor2_0, IPAdapterAttnProcessor2_0
 from tiny_models import Twins, add_lora, noise, seeded
 
-from surestep.blocks.packing import packed
-from surestep.ops.distance import distance
 from surestep.runtime import dispatch
+from surestep.utils.metrics import distance
+from surestep.weights.packing import packed
 
 
 def scaled_weights(model):

@@ -13,9 +13,9 @@ from tiny_pipelines import draw
 from tiny_vaes import build_vae
 
 import surestep
-from surestep import support
 from surestep.ops import backend
-from surestep.ops.distance import distance
+from surestep.utils import support
+from surestep.utils.metrics import distance
 
 
 @pytest.mark.parametrize(
@@ -100,10 +100,10 @@ def test_training_without_sound_kernels_costs_one_warning(fault, new_machine, mo
     assert len(caught) == 1
 
 
-def test_a_card_older_than_ampere_takes_the_pytorch_forms(monkeypatch):
+def test_a_gpu_older_than_ampere_takes_the_pytorch_forms(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
-    # A card that no other test has, since the answer is kept.
-    assert backend.why_no_kernels(torch.device("cuda", 75)) == "the card is older than Ampere"
+    # A GPU that no other test has, since the answer is kept.
+    assert backend.why_no_kernels(torch.device("cuda", 75)) == "the GPU is older than Ampere"
 
 
 @pytest.mark.parametrize("fault", ["old", "moved"])

@@ -11,7 +11,7 @@ from diffusers.hooks.hooks import CacheContext, _set_cache_context
 from tiny_generations import latents_of
 
 import surestep
-from surestep.ops.distance import distance
+from surestep.utils.metrics import distance
 
 # With -1 it runs whole at steps 0, 3, 6 and so on.
 LITE = diffusers.TaylorSeerCacheConfig(

@@ -12,12 +12,12 @@ from tiny_models import CASES, add_lora
 import surestep
 from surestep import lora, ops
 from surestep.ops import fp8
-from surestep.ops.distance import distance
-from surestep.ops.held_weights import HeldWeight
-from surestep.runtime import fast_path
+from surestep.runtime.executors import rewritten
+from surestep.utils.metrics import distance
+from surestep.weights.tensor import QuantizedWeight
 
 MODELS = ["sdxl", "controlnet", "svd", "flux", "sd3.5", "wan-from-image", "cogvideox-5b"]
-# Sides that FP8 products take.
+# Sides that FP8 matmuls take.
 WIDER = {
     "wan-from-image": {
         "attention_head_dim": 16,
@@ -29,7 +29,7 @@ WIDER = {
 
 
 def held(model):
-    return [name for name, weight in model.named_parameters() if isinstance(weight, HeldWeight)]
+    return [name for name, weight in model.named_parameters() if isinstance(weight, QuantizedWeight)]
 
 
 class Rounded:
@@ -64,46 +64,46 @@ class Rounded:
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_without_fp8_products_only_the_weights_are_rounded(name, device):
+def test_without_fp8_matmuls_only_the_weights_are_rounded(name, device):
     pair = Rounded(name, device)
     pair.agree()
-    assert "widened for each product" in str(surestep.report(pair.fast))
+    assert "dequantized for each matmul" in str(surestep.report(pair.fast))
     assert not any("norm" in key or "emb" in key or "conv_" in key for key in held(pair.fast))
     levels = {key.partition(".resnets")[0] for key in held(pair.fast) if "conv" in key}
     assert levels == ({"down_blocks.1", "mid_block", "up_blocks.0"} if name == "svd" else set())
 
 
 @pytest.fixture
-def product_dtype(device, monkeypatch):
+def matmul_dtype(device, monkeypatch):
     """One in which the device multiplies in FP8."""
     if device.type == "cpu":
-        monkeypatch.setattr(fast_path, "has_fp8_products", lambda *_: True)
+        monkeypatch.setattr(rewritten, "has_fp8_matmuls", lambda *_: True)
     elif torch.cuda.get_device_capability() < (8, 9):
-        pytest.skip("this card has no FP8 products")
+        pytest.skip("this GPU has no FP8 matmuls")
     return torch.float32 if device.type == "cpu" else torch.float16
 
 
 @pytest.mark.parametrize(("name", "gain"), [*((name, 1) for name in MODELS), ("flux", 300), ("sd3.5", 300)])
-def test_products_in_fp8_stay_near_the_exact_result(name, gain, device, product_dtype, monkeypatch):
-    pair = Rounded(name, device, product_dtype)
+def test_matmuls_in_fp8_stay_near_the_exact_result(name, gain, device, matmul_dtype, monkeypatch):
+    pair = Rounded(name, device, matmul_dtype)
     for model in (pair.plain, pair.fast):  # Far past FP8's 448 within the feed-forwards, and no more after.
         for key, weight in model.named_parameters():
             weight *= gain if "ff.net.0.proj.weight" in key else 1
             weight /= gain if "ff.net.2.weight" in key else 1
-    inputs, product = [], fp8.product
-    monkeypatch.setattr(fp8, "product", lambda x, *rest: inputs.append(type(x)) or product(x, *rest))
+    inputs, matmul = [], fp8.matmul
+    monkeypatch.setattr(fp8, "matmul", lambda x, *rest: inputs.append(type(x)) or matmul(x, *rest))
     results = [pair.case.run(pair.fast) for _ in range(3)]
     assert distance(results[0], pair.case.run(pair.plain)) < 0.05
     assert distance(results[0], pair.oracle()) > 1e-4 and torch.equal(results[0], results[2])
-    assert fp8.Narrow in inputs and "multiplied in FP8" in str(surestep.report(pair.fast))
+    assert fp8.Quantized in inputs and "multiplied in FP8" in str(surestep.report(pair.fast))
 
 
-def test_a_video_unets_resnets_convolve_in_fp8_and_follow_changes(device, product_dtype, monkeypatch):
+def test_a_video_unets_resnets_convolve_in_fp8_and_follow_changes(device, matmul_dtype, monkeypatch):
     if not ops.has_fp8_convolutions(device):
-        pytest.skip("this card has no FP8 convolutions")
-    pair, calls, convolve = Rounded("svd", device, product_dtype), [], ops.narrow_conv
+        pytest.skip("this GPU has no FP8 convolutions")
+    pair, calls, convolve = Rounded("svd", device, matmul_dtype), [], ops.fp8_conv
     surestep.accelerate(pair.fast, fp8=True, graphs=False)
-    monkeypatch.setattr(ops, "narrow_conv", lambda *args, **kw: calls.append(None) or convolve(*args, **kw))
+    monkeypatch.setattr(ops, "fp8_conv", lambda *args, **kw: calls.append(None) or convolve(*args, **kw))
     filters = sum("conv" in key for key in held(pair.fast))
     changes = [
         (lambda block: block.temporal_res_block.conv2.weight.mul_(-4), 0),
@@ -260,7 +260,7 @@ def test_a_weight_that_is_not_finite_is_named(device):
 
 
 @pytest.mark.gpu
-def test_the_originals_leave_the_card():
+def test_the_originals_leave_the_gpu():
     case = CASES["flux"]._replace(settings=CASES["flux"].settings | {"num_attention_heads": 32})
     model = case.build("cuda", torch.bfloat16)
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]

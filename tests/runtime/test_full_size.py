@@ -10,7 +10,7 @@ import surestep
 from surestep.bench.measuring import cap_memory
 from surestep.bench.pipelines import build_pipeline
 from surestep.bench.workloads import build_call
-from surestep.ops.distance import distance
+from surestep.utils.metrics import distance
 
 pytestmark = [pytest.mark.gpu, pytest.mark.large, pytest.mark.filterwarnings("ignore:.*rerun in slices")]
 GIB, ROOMY = 2**30, 60
@@ -18,7 +18,7 @@ GIB, ROOMY = 2**30, 60
 
 @pytest.fixture(autouse=True)
 def cap(monkeypatch):
-    """Sets a limit on the card's memory, in GiB. Prints the peak, which `pytest -s` shows."""
+    """Sets a limit on the GPU's memory, in GiB. Prints the peak, which `pytest -s` shows."""
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
 
     def cap(gib):
@@ -50,7 +50,7 @@ def svd():
     return build("svd-pipeline", 1.2)
 
 
-def picture(pipe, side):
+def image(pipe, side):
     text, pooled = noise(1, 77, 2048).half().cuda(), noise(1, 1280).half().cuda()
     embeddings = {"prompt_embeds": text, "pooled_prompt_embeds": pooled}
     settings = {"num_inference_steps": 2, "generator": torch.Generator().manual_seed(0), "output_type": "pt"}
@@ -75,7 +75,7 @@ def test_svd_from_small_to_large_and_back(svd):
 
 
 def test_sdxl_at_4096(sdxl):
-    assert_drawn(picture(sdxl, 4096), (1, 3, 4096, 4096), sdxl)
+    assert_drawn(image(sdxl, 4096), (1, 3, 4096, 4096), sdxl)
 
 
 def test_a_decoder_past_two_to_the_31_elements_agrees_with_diffusers(svd, cap):
@@ -96,7 +96,7 @@ def test_a_decoder_past_two_to_the_31_elements_agrees_with_diffusers(svd, cap):
 
 def test_sdxl_at_2048_under_a_cap_of_22_gib(sdxl, cap):
     cap(22)
-    assert_drawn(picture(sdxl, 2048), (1, 3, 2048, 2048), sdxl)
+    assert_drawn(image(sdxl, 2048), (1, 3, 2048, 2048), sdxl)
 
 
 def test_svd_at_2400_under_a_cap_of_22_gib(svd, cap):

@@ -8,9 +8,9 @@ from tiny_models import CASES, WITH_GRAPHS, Twins, noise
 
 import surestep
 from surestep import ops
-from surestep.ops.distance import distance
 from surestep.runtime.attachment import engine_of
-from surestep.runtime.graphs import MOST_GRAPHS
+from surestep.runtime.executors.graphs import MOST_GRAPHS
+from surestep.utils.metrics import distance
 
 pytestmark = pytest.mark.gpu
 

@@ -16,9 +16,9 @@ from diffusers.hooks import HookRegistry, ModelHook
 from tiny_models import CASES, Twins, noise
 
 import surestep
-from surestep.blocks.packing import packed
-from surestep.ops.channels_last import ChannelsLastWeight
-from surestep.ops.distance import distance
+from surestep.utils.metrics import distance
+from surestep.weights.channels_last import ChannelsLastWeight
+from surestep.weights.packing import packed
 
 
 @pytest.fixture

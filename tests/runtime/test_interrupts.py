@@ -11,13 +11,13 @@ from interrupting import interrupt_at_each_step
 from seeding import noise, seeded
 
 import surestep
-from surestep.interrupts import uninterrupted
-from surestep.ops.distance import distance
 from surestep.runtime.attachment import engine_of
+from surestep.utils.interrupts import uninterrupted
+from surestep.utils.metrics import distance
 
 # The files that change a model, or what is known of it.
-FILES = [f"runtime/{name}" for name in ("attachment", "layout", "narrowing", "patching")]
-FILES += ["ops/channels_last", "ops/held_weights", "blocks/packing"]
+FILES = ["runtime/attachment", "runtime/patching"]
+FILES += [f"weights/{name}" for name in ("channels_last", "layout", "packing", "quantize", "tensor")]
 
 
 class Tiny(torch.nn.Module):

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from tiny_models import CASES, Twins, noise
 from torch import nn
 
-from surestep.ops.channels_last import ChannelsLastWeight, as_stored
-from surestep.ops.distance import distance
-from surestep.runtime import fast_path
-from surestep.runtime.arguments import tensors_in
+from surestep.runtime.executors import rewritten
+from surestep.utils.arguments import tensors_in
+from surestep.utils.metrics import distance
+from surestep.weights.channels_last import ChannelsLastWeight, as_stored
 
 SMALL = (1, 4, 4)
 
@@ -120,7 +120,7 @@ def test_what_pipelines_and_offloading_do_at_every_step_costs_no_graph(device):
 
 
 def test_weights_that_are_read_at_every_step_stay_contiguous_for_a_while(device, monkeypatch):
-    monkeypatch.setattr(fast_path, "_CALLS_WITHOUT_LAYOUT", 3)
+    monkeypatch.setattr(rewritten, "_CALLS_WITHOUT_LAYOUT", 3)
     twins, layouts = Twins("ddpm", device), []
     for _ in range(8):
         twins.agree(SMALL)

@@ -6,8 +6,8 @@ import torch
 from tiny_models import CASES, text_inputs
 
 import surestep
-from surestep.ops.distance import distance
-from surestep.runtime.arguments import map_tensors
+from surestep.utils.arguments import map_tensors
+from surestep.utils.metrics import distance
 
 CPU = torch.device("cpu")
 OFFLOADS = {

@@ -9,9 +9,9 @@ import torch
 from tiny_models import Twins, noise
 
 import surestep
-from surestep.ops.channels_last import as_stored
-from surestep.ops.distance import distance
 from surestep.runtime.attachment import engine_of
+from surestep.utils.metrics import distance
+from surestep.weights.channels_last import as_stored
 
 # A layer that feeds the residual stream, which then leaves fp16's range.
 FEEDERS = {
@@ -57,7 +57,7 @@ def test_other_weights_run_fast_again(device):
     twins.plain = twins.case.build(device, torch.float16)
     twins.fast.load_state_dict(copy.deepcopy(twins.plain.state_dict()), assign=True)
     twins.agree()
-    assert twins.report.fast_calls == 5 and not engine_of(twins.fast).ledger.overflows
+    assert twins.report.fast_calls == 5 and not engine_of(twins.fast).stats.overflows
 
 
 def test_strict_raises_instead_and_names_the_layer(device):
@@ -134,7 +134,7 @@ def test_a_rescue_takes_positional_arguments_and_returns_a_tuple(device):
     assert output.shape == (1, 14, 4, 4, 4) and output.isfinite().all()
 
 
-def test_an_fp16_vae_that_is_not_upcast_gives_a_picture(device):
+def test_an_fp16_vae_that_is_not_upcast_gives_an_image(device):
     def draw(pipe):
         latents = noise(1, 4, 16, 16).to(device, pipe.dtype)
         return pipe("a cat", height=32, width=32, num_inference_steps=2, latents=latents, output_type="pt")[0]

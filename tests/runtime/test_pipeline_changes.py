@@ -1,4 +1,4 @@
-"""What users do to a whole pipeline after its first picture, done alike to a plain twin."""
+"""What users do to a whole pipeline after its first image, done alike to a plain twin."""
 
 import diffusers
 import peft
@@ -9,9 +9,9 @@ from PIL import Image
 from tiny_models import noise, seeded
 
 import surestep
-from surestep.ops.distance import distance
+from surestep.utils.metrics import distance
 
-PICTURE = Image.radial_gradient("L").convert("RGB").resize((32, 32))
+IMAGE = Image.radial_gradient("L").convert("RGB").resize((32, 32))
 
 
 class PipelineTwins:
@@ -34,7 +34,7 @@ class PipelineTwins:
             change(pipe)
 
     def follow(self, change=lambda pipe: None, **changes):
-        """The change must move the picture, and alike in both."""
+        """The change must move the image, and alike in both."""
         self.apply(change)
         before, self.latest = self.latest, self.agree(**changes)
         assert distance(self.latest, before) > 1e-4
@@ -56,7 +56,7 @@ def with_two_controlnets():
 
 
 def test_controlnets_follow_their_strengths_and_windows(device):
-    twins = PipelineTwins(with_two_controlnets, device, image=[PICTURE, PICTURE])
+    twins = PipelineTwins(with_two_controlnets, device, image=[IMAGE, IMAGE])
     twins.follow(controlnet_conditioning_scale=[0.3, 1.4])
     twins.follow(control_guidance_start=[0.0, 0.5], control_guidance_end=[0.5, 1.0])
     twins.follow(guess_mode=True)
@@ -108,7 +108,7 @@ def tile(pipe):
     ],
     ids=["tiling", "unet in fp8", "vae in fp8"],
 )
-def test_a_switch_that_moves_the_picture(switch, device):
+def test_a_switch_that_moves_the_image(switch, device):
     twins = PipelineTwins(tiny_pipelines.sd, device)
     twins.follow(switch)
     # Under layerwise casting every layer is hooked, so no block is fast.

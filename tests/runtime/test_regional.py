@@ -14,8 +14,8 @@ from tiny_models import CASES, flux_inputs, noise, seeded
 from torch import nn
 
 import surestep
-from surestep.ops.distance import distance
-from surestep.runtime import compiled_path
+from surestep.runtime.executors import compiled
+from surestep.utils.metrics import distance
 
 
 class Block(nn.Module):
@@ -63,9 +63,9 @@ class Tracer:
 @pytest.fixture(autouse=True)
 def fresh_compiler():
     torch.compiler.reset()
-    compiled_path._compiled.cache_clear()
+    compiled._compiled.cache_clear()
     yield
-    compiled_path._compiled.cache_clear()
+    compiled._compiled.cache_clear()
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from tiny_generations import latents_of
 from tiny_models import CASES, Twins, noise, seeded
 
 import surestep
-from surestep.ops.distance import distance
+from surestep.utils.metrics import distance
 
 
 def doubled(model, *args, **kwargs):

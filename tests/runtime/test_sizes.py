@@ -1,14 +1,14 @@
 """Any size runs, on the fast path and off it."""
 
 import gc
+import sys
 
 import pytest
 import torch
 import torch.nn.functional as F
 from tiny_models import Twins, noise
 
-from surestep.ops import attend
-from surestep.runtime.launch_limits import within_launch_limits
+from surestep.runtime.recovery.launch_limits import within_launch_limits
 
 
 def test_batches_from_1_to_64(device):
@@ -39,7 +39,8 @@ def test_memory_stays_flat_over_200_calls_at_mixed_sizes(device):
 @pytest.fixture
 def attention_batches(monkeypatch):
     """The batch of each attention that PyTorch has been asked for, under a limit of 50."""
-    monkeypatch.setattr(attend, "LARGEST_LIBRARY_BATCH", 50)
+    monkeypatch.setattr(sys.modules["surestep.ops.attention"], "LARGEST_LIBRARY_BATCH", 50)
+    monkeypatch.setattr("surestep.runtime.recovery.launch_limits.LARGEST_LIBRARY_BATCH", 50)
 
     class Recording(torch.overrides.TorchFunctionMode):
         def __init__(self):

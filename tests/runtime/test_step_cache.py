@@ -13,9 +13,9 @@ from PIL import Image
 from tiny_models import CASES, TEXT_UNET, add_lora, noise, seeded, text_inputs
 
 import surestep
-from surestep.ops.distance import distance
-from surestep.runtime import step_cache
 from surestep.runtime.attachment import engine_of
+from surestep.runtime.step_cache import schedule
+from surestep.utils.metrics import distance
 
 CLOSE, MOVED = 2e-5, 5e-4
 DEEPER = {
@@ -49,7 +49,7 @@ def draw(pipe, side=16, steps=5, **settings):
 
 
 def cached_calls(model):
-    return engine_of(model).ledger.cached_calls
+    return engine_of(model).stats.cached_calls
 
 
 @pytest.mark.parametrize("name", ["ddpm", "sd", "sdxl", "svd"])
@@ -87,7 +87,7 @@ def test_every_cut_with_what_enters_between_the_layers(depth, extra, device):
     exact = run(plain)
     cache_by_hooks(plain, every(3), depth)
     expected = run(plain)
-    with step_cache.planned(step_cache.Plan(every(3), depth)):
+    with schedule.planned(schedule.Plan(every(3), depth)):
         result = run(fast)
     assert distance(result, expected) < CLOSE and distance(exact, expected) > 5 * CLOSE
     assert cached_calls(fast) == 2
@@ -187,13 +187,13 @@ def test_a_pipeline_that_shares_the_unet_starts_afresh_where_another_broke_off()
 
 
 def test_the_features_are_freed_with_the_generation(monkeypatch):
-    made, reuse_for = [], step_cache.reuse_for
+    made, reuse_for = [], schedule.reuse_for
 
     def watch(*args):
         made.append(weakref.ref(reuse := reuse_for(*args)))
         return reuse
 
-    monkeypatch.setattr(step_cache, "reuse_for", watch)
+    monkeypatch.setattr(schedule, "reuse_for", watch)
     pipe = surestep.accelerate(tiny_pipelines.sd(), step_cache=3)
     gc.disable()
     try:
@@ -300,7 +300,7 @@ def test_where_it_cannot_work_the_result_is_exact_and_the_report_says_why(cause)
 @pytest.mark.parametrize(
     "undo", [surestep.accelerate, surestep.restore, lambda p: surestep.accelerate(p, step_cache=1)]
 )
-def test_switching_it_off_brings_the_exact_picture_back(undo):
+def test_switching_it_off_brings_the_exact_image_back(undo):
     exact, pipe = draw(tiny_pipelines.sd()), surestep.accelerate(tiny_pipelines.sd(), step_cache=3)
     assert distance(draw(pipe), exact) > MOVED
     assert distance(draw(undo(pipe)), exact) < CLOSE

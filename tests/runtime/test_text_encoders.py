@@ -6,9 +6,9 @@ import tiny_pipelines
 import torch
 
 import surestep
-from surestep.ops.distance import distance
-from surestep.runtime.arguments import tensors_in
-from surestep.runtime.graphs import MOST_GRAPHS
+from surestep.runtime.executors.graphs import MOST_GRAPHS
+from surestep.utils.arguments import tensors_in
+from surestep.utils.metrics import distance
 
 PARTS = {
     "clip": ("flux", "text_encoder"),
@@ -92,10 +92,10 @@ def test_the_config_is_followed_and_lengths_do_not_evict_each_other():
 
 
 @pytest.mark.gpu
-def test_code_that_waits_for_the_card_costs_only_the_graph(monkeypatch):
+def test_code_that_waits_for_the_gpu_costs_only_the_graph(monkeypatch):
     encoders, own = Encoders("clip", "cuda"), torch.nn.functional.layer_norm
     monkeypatch.setattr(torch.nn.functional, "layer_norm", lambda x, *rest: own(x + x.sum().item(), *rest))
     encoders.agree()
     encoders.agree()
-    assert encoders.graphs == 0 and "waits for the card" in str(surestep.report(encoders.fast))
+    assert encoders.graphs == 0 and "waits for the GPU" in str(surestep.report(encoders.fast))
     assert torch.randn(2, device="cuda").isfinite().all()

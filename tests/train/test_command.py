@@ -43,7 +43,7 @@ def test_easyanimates_launch_line_trains_and_exports(train):
         "--vgg-weights=random",
     )
     for saying in (
-        "gpus lists 4 cards",
+        "gpus lists 4 GPUs",
         "video_len 5 of train.json becomes 9",
         "max_steps 4 means 2 batches",
         "which this run never reaches",
@@ -66,7 +66,7 @@ def test_easyanimates_launch_line_trains_and_exports(train):
 
 
 @pytest.mark.gpu
-def test_a_card_trains_on_the_kernels_and_resumes(project, command, launches):
+def test_a_gpu_trains_on_the_kernels_and_resumes(project, command, launches):
     whole_loss = (f"{LOSS}.perceptual_weight=1", f"{LOSS}.disc_start=0", "--vgg-weights=random")
     for steps in (4, 8):
         status, _, errors = command(

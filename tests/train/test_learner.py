@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from tiny_models import noise
 from tiny_vaes import build_vae
 
-from surestep.ops.distance import distance
 from surestep.train.config.settings import LossSettings, TrainerSettings
 from surestep.train.data.loading import Batch
 from surestep.train.learner import Learner
@@ -17,6 +16,7 @@ from surestep.train.losses import lpips as lpips_module
 from surestep.train.losses.discriminators import build_discriminators
 from surestep.train.losses.lpips import Lpips
 from surestep.train.ranks import Ranks
+from surestep.utils.metrics import distance
 
 WHOLE_LOSS = {
     "disc_start": 0,

@@ -51,7 +51,7 @@ def test_the_expected_peak_is_a_little_above_the_count(kind, frames, settings):
     assert counted < expected < 1.2 * counted and expected < 16 * GIB
 
 
-def test_a_card_that_is_too_small_is_told_what_would_fit(settings):
+def test_a_gpu_that_is_too_small_is_told_what_would_fit(settings):
     vae = hollow(diffusers.AutoencoderKLCogVideoX)
 
     def advice(room):

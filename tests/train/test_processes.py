@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from tiny_runs import LOSS, WORDS, final_state, runs
 
-from surestep.ops.distance import distance
+from surestep.utils.metrics import distance
 
 # The second process is handed NaN in its second batch.
 LAUNCHED = """

@@ -13,7 +13,7 @@ import torch
 from tiny_pipelines import draw
 
 import surestep
-from surestep.ops.distance import distance
+from surestep.utils.metrics import distance
 
 COMPILE_AHEAD = Path(__file__).parents[1] / "kernels" / "compile_ahead.py"
 
@@ -41,11 +41,11 @@ def test_the_sizes_seen_are_run_under_other_weights(device, tmp_path):
         weight *= 1.1
     expected, random_state = draw(pipe), torch.get_rng_state()
     assert surestep.load_warmup(surestep.accelerate(pipe, strict=True), tmp_path / "warmup")
-    report, on_card = surestep.report(pipe), device.type == "cuda"
-    assert [report.parts[name].fast_calls for name in ("unet", "vae")] == [2 * (1 + on_card)] * 2
+    report, on_gpu = surestep.report(pipe), device.type == "cuda"
+    assert [report.parts[name].fast_calls for name in ("unet", "vae")] == [2 * (1 + on_gpu)] * 2
     assert torch.equal(torch.get_rng_state(), random_state)
     assert distance(draw(pipe), expected) < 1e-5 < 1e-2 < distance(draw(first), expected)
-    assert surestep.report(pipe).parts["unet"].graphs_captured == report.graphs_captured == 2 * on_card
+    assert surestep.report(pipe).parts["unet"].graphs_captured == report.graphs_captured == 2 * on_gpu
 
 
 def test_kernels_are_not_compiled_again(cache, tmp_path, monkeypatch):

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import surestep
-from surestep.support import why_unsupported
+from surestep.utils.support import why_unsupported
 
 _POWER_STEP = 0.02
 
@@ -17,7 +17,7 @@ def caching(unet: Any, is_full: Callable[[int], bool], depth: int) -> AbstractCo
         surestep.accelerate(unet)  # For its warning.
         return nullcontext()
     from surestep.runtime.attachment import engine_of
-    from surestep.runtime.step_cache import Plan, planned
+    from surestep.runtime.step_cache.schedule import Plan, planned
 
     if engine_of(unet) is None:
         surestep.accelerate(unet)

@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 
 import surestep
-from surestep.runtime.arguments import allowing_non_finite_input
+from surestep.utils.arguments import allowing_non_finite_input
 from surestep_onediff.environment import parse_boolean_from_env
 from surestep_onediff.handles import Handle, handle_for
 from surestep_onediff.missing import paid_edition_function

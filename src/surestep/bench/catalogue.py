@@ -17,12 +17,12 @@ SMALL = ("small-sd-unet", "small-sd-vae", "small-svd-unet", "small-svd-vae")
 _BF16 = ("cogvideox-vae", "wan-vae", "flux-transformer", "wan-transformer")
 TEXT = ("clip-text", "t5-text")
 _OTHER_CALLS = ("sdxl-vae-fp32", *TEXT, *_BF16, *(f"small-{name}" for name in _BF16))
-# An 80 GB card cannot hold these for every method at once.
+# An 80 GB GPU cannot hold these for every method at once.
 BULKY = ("cogvideox-vae", "flux-transformer")
 PIPELINES = ("sdxl-pipeline", "svd-pipeline", "cifar-pipeline", "sdxl-offload")
 # With code that surestep does not know, so it may fall back. torch.compile's graph would not run that code.
-FOREIGN = ("sdxl-processor", "sdxl-hook", "sdxl-offload")
-EXTRAS = ("sdxl-lora", "sdxl-controlnet", *FOREIGN)
+WITH_USER_CODE = ("sdxl-processor", "sdxl-hook", "sdxl-offload")
+EXTRAS = ("sdxl-lora", "sdxl-controlnet", *WITH_USER_CODE)
 TRAINING = {
     "train-l1-kl": Training(49, 256, has_whole_loss=False),
     "train-17": Training(17, 256),
@@ -61,7 +61,7 @@ def peers_of(workload: str, asked: list[str]) -> list[str]:
         return []
     if workload in (*TRAINING, *SWITCHING, *TEXT):
         return [peer for peer in asked if peer == "eager"]
-    unfit = ["compile"] * (workload in FOREIGN) + [
+    unfit = ["compile"] * (workload in WITH_USER_CODE) + [
         peer for peer, fit in _ONLY_FOR.items() if workload not in fit
     ]
     return [peer for peer in asked if peer not in unfit]

@@ -33,14 +33,14 @@ def with_controlnet(unet: Any) -> Extended:
     nn.Module.to(controlnet, unet.dtype).eval().requires_grad_(False)
     # These start at zero, or from values that no seed of ours decides.
     _fill([weight for name, weight in controlnet.named_parameters() if name.startswith("controlnet_")])
-    pictures: dict[torch.Size, Tensor] = {}
+    images: dict[torch.Size, Tensor] = {}
 
     def step(sample: Tensor, **conditions: Any) -> Any:
-        if sample.shape not in pictures:
+        if sample.shape not in images:
             shape = (len(sample), 3, *(8 * side for side in sample.shape[2:]))
-            pictures[sample.shape] = noise(shape, sample.device, sample.dtype)
+            images[sample.shape] = noise(shape, sample.device, sample.dtype)
         down, middle = controlnet(
-            sample, controlnet_cond=pictures[sample.shape], conditioning_scale=0.5, **conditions
+            sample, controlnet_cond=images[sample.shape], conditioning_scale=0.5, **conditions
         )
         return unet(
             sample, down_block_additional_residuals=down, mid_block_additional_residual=middle, **conditions

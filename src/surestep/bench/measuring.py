@@ -12,13 +12,13 @@ from typing import Any
 import torch
 
 import surestep
-from surestep.bench.catalogue import BULKY, FOREIGN, PIPELINES, TEXT
+from surestep.bench.catalogue import BULKY, PIPELINES, TEXT, WITH_USER_CODE
 from surestep.bench.methods import apply_method
 from surestep.bench.models import usual_dtype
 from surestep.bench.pipelines import build_pipeline
 from surestep.bench.text import build_encoder
 from surestep.bench.workloads import Job, build_call
-from surestep.ops.distance import distance
+from surestep.utils.metrics import distance
 
 _FEWEST_REPEATS, _LEAST_SECONDS = 5, 1.0
 _PROFILE_ROWS = 25
@@ -67,7 +67,7 @@ class Subject:
     def save_reference(self, path: str) -> dict[str, Any]:
         """Plain diffusers in fp32, with TF32 off."""
         if self.device.type == "cuda" and self.workload not in BULKY:
-            # torch.compile is at work on the same card, and the allocator's cache would leave it no room.
+            # torch.compile is at work on the same GPU, and the allocator's cache would leave it no room.
             cap_memory(self.device, _MOST_REFERENCE_GIB)
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             torch.save(build_job(self.workload, self.device, torch.float32).result().cpu(), path)
@@ -80,7 +80,7 @@ class Subject:
         self._release()
 
         def first_call() -> None:
-            apply_method(method, self.job.target, strict=self.workload not in FOREIGN)
+            apply_method(method, self.job.target, strict=self.workload not in WITH_USER_CODE)
             self.output = self.job.result().cpu()
 
         figures = {"first_call_s": self._seconds(first_call)}
@@ -125,14 +125,14 @@ class Subject:
 
     def profile(self) -> dict[str, Any]:
         """The kernels (on a CPU, the operators) that take longest: name, launches and milliseconds."""
-        on_card = self.device.type == "cuda"
+        on_gpu = self.device.type == "cuda"
         kinds = torch.profiler.ProfilerActivity
-        with torch.profiler.profile(activities=[kinds.CUDA if on_card else kinds.CPU]) as profiler:
+        with torch.profiler.profile(activities=[kinds.CUDA if on_gpu else kinds.CPU]) as profiler:
             self._seconds(self.job.run)
         microseconds: Counter[str] = Counter()
         launches: Counter[str] = Counter()
         for event in profiler.key_averages():
-            microseconds[event.key] += event.self_device_time_total if on_card else event.self_cpu_time_total
+            microseconds[event.key] += event.self_device_time_total if on_gpu else event.self_cpu_time_total
             launches[event.key] += event.count
         self._release()
         longest = microseconds.most_common(_PROFILE_ROWS)

@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 import surestep
-from surestep.runtime.arguments import map_tensors, tensors_in
 from surestep.runtime.conventions import is_transformer
-from surestep.runtime.regions import repeated_blocks
-from surestep.torch_private import set_recompile_limit
+from surestep.runtime.guards.regions import repeated_blocks
+from surestep.utils.arguments import map_tensors, tensors_in
+from surestep.utils.torch_private import set_recompile_limit
 
 _MOST_RECOMPILATIONS = 256
 
@@ -48,7 +48,7 @@ def _models_in(target: Any) -> list[Any]:
 
 
 def _compile(model: Any) -> None:
-    """Default mode, channels-last, 1×1 convolutions as products, fused q/k/v, and UNets in a CUDA graph."""
+    """Default mode, channels-last, 1×1 convolutions as matmuls, fused q/k/v, and UNets in a CUDA graph."""
     if is_transformer(model):
         model.compile_repeated_blocks(fullgraph=True, dynamic=False)
         return

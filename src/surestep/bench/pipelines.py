@@ -1,4 +1,4 @@
-"""Whole sampling runs, from embeddings to pictures. Text and image encoders are left out."""
+"""Whole sampling runs, from embeddings to images. Text and image encoders are left out."""
 
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -102,10 +102,10 @@ def _cifar(device: torch.device, dtype: torch.dtype) -> Job:
 
     def sample() -> Tensor:
         scheduler.set_timesteps(50)
-        pictures = start
+        images = start
         for timestep in scheduler.timesteps:
-            predicted = unet(pictures, timestep.to(device), return_dict=False)[0]
-            pictures = scheduler.step(predicted, timestep, pictures).prev_sample
-        return pictures
+            predicted = unet(images, timestep.to(device), return_dict=False)[0]
+            images = scheduler.step(predicted, timestep, images).prev_sample
+        return images
 
     return Job(unet, sample, sample)

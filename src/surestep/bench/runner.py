@@ -62,7 +62,7 @@ def run_benchmarks(
 def _measure_alone(
     workloads: list[str], peers: list[str], device: str, announce: Callable[[str], None]
 ) -> Iterator[tuple[str, Figures]]:
-    """Each with the whole card to itself. The processes start together, since importing is slow."""
+    """Each with the whole GPU to itself. The processes start together, since importing is slow."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, ExitStack() as stack:
         workers = {
             name: {
@@ -133,7 +133,7 @@ class _Trial:
         return self._figures
 
     def run_in_turn(self, profile: bool) -> Figures:
-        """In place of all the steps above, with one model on the card at a time."""
+        """In place of all the steps above, with one model on the GPU at a time."""
         self._save_reference()
         for method, worker in self._workers.items():
             self._figures[method] |= worker.ask("start", method) | worker.ask("measure", self._reference)

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from surestep.blocks.side_stream import Result, SideStream
-from surestep.ops import Picture, fp8
+from surestep.ops import FeatureMap, fp8
 from surestep.ops.backend import HALVES
-from surestep.ops.channels_last import as_stored
-from surestep.ops.held_weights import HeldWeight
+from surestep.weights.channels_last import as_stored
+from surestep.weights.tensor import QuantizedWeight
 
 ScaleKey = tuple[nn.Module, Any]
-# A linear layer's weight may be an `ops.Narrow`.
+# A linear layer's weight may be an `ops.Quantized`.
 Weights = tuple[Any, Tensor | None]
 _TIDIED_AT = 32
 
@@ -25,14 +25,14 @@ class NotUnderstoodError(Exception):
 
 
 class Noise(tuple[int, ...]):
-    """The shape of a specimen's random input."""
+    """The shape of an example's random input."""
 
 
 def _call_once(forward: Any, inputs: dict[str, Any]) -> Any:
     return forward(**inputs)
 
 
-class Specimen(NamedTuple):
+class Example(NamedTuple):
     """How to build and call a block like a given one, to compare its rewrite with its own forward."""
 
     settings: dict[str, Any]
@@ -45,7 +45,7 @@ class Rewrite(NamedTuple):
     """`forward` takes the `Call`, the block, and then the arguments of the block's own forward."""
 
     forward: Callable[..., Any]
-    specimen: Callable[[Any], Specimen] | None = None
+    example: Callable[[Any], Example] | None = None
     applies: Callable[[Any], bool] = lambda block: True
     # Whether it hands images straight to the modules within it, and not through `layers`.
     calls_blocks: bool = False
@@ -56,9 +56,9 @@ class Call:
     """One call of a whole model."""
 
     # Layers that run code we do not know (a hook, a wrapper, a processor), each with the reason.
-    foreign: Mapping[nn.Module, str]
+    opaque: Mapping[nn.Module, str]
     # Blocks whose rewrite failed its probe, each with the reason.
-    barred: Mapping[nn.Module, str] = field(default_factory=dict)
+    failed_probe: Mapping[nn.Module, str] = field(default_factory=dict)
     # No unknown code runs in this call, so nothing changes between blocks behind our backs.
     trusted: bool = False
     scales: Mapping[ScaleKey, Tensor] = field(default_factory=dict)
@@ -67,24 +67,24 @@ class Call:
     # After running out of memory: about how many elements a slice of a large tensor may have.
     slice_elements: int = 0
     # Attention layers whose processor the user has declared safe to capture. Calling one is no fallback.
-    vouched: Collection[nn.Module] = ()
-    # Whether weights that are held in FP8 are also multiplied in it.
-    narrows: bool = False
+    capturable: Collection[nn.Module] = ()
+    # Whether weights that are stored in FP8 are also multiplied in it.
+    quantizes: bool = False
     # Whether a cache of frames is never read again by the code that handed it to a block.
     owns_caches: bool = False
     # Whether half-precision weights are read in fp32, after an overflow.
     upcasts: bool = False
     # Whether other code may look at the images between blocks, which are then contiguous as it expects.
     is_watched: bool = False
-    # Set by a rewrite that ran code which may wait for the card.
+    # Set by a rewrite that ran code which may wait for the GPU.
     why_no_graph: str | None = None
     _latest_input: Any = None
     _derived: dict[tuple[str, int], tuple[weakref.ref[Tensor], int, Any]] = field(default_factory=dict)
 
     def owns(self, layer: nn.Module, kind: type) -> bool:
         """Whether `layer` is a plain `kind`, whose work we may do ourselves instead of calling it."""
-        if layer in self.foreign:
-            self.fallbacks[layer] = self.foreign[layer]
+        if layer in self.opaque:
+            self.fallbacks[layer] = self.opaque[layer]
             return False
         return type(layer) is kind
 
@@ -102,9 +102,9 @@ class Call:
         value: Any = layer._parameters.get(name)
         if value is None:
             return vars(layer).get(name, layer._buffers.get(name))
-        if type(value) is HeldWeight:
+        if type(value) is QuantizedWeight:
             if self.takes_fp8(layer):
-                return value.stored.narrow
+                return value.stored.quantized
             value = value.stored.rounded()
         value = as_stored(value)
         return value.float() if self.upcasts and value.dtype in HALVES else value
@@ -115,20 +115,20 @@ class Call:
 
     def takes_fp8(self, *layers: Any) -> bool:
         """Whether all are plain linear layers that `ops.linear` multiplies in FP8."""
-        return self.narrows and all(type(layer) is nn.Linear and self.fits_fp8(layer) for layer in layers)
+        return self.quantizes and all(type(layer) is nn.Linear and self.fits_fp8(layer) for layer in layers)
 
     def fits_fp8(self, layer: Any) -> bool:
-        """Whether it is plain and held in FP8, with channels that FP8 products take."""
+        """Whether it is plain and stored in FP8, with channels that FP8 matmuls take."""
         return (
-            layer not in self.foreign
-            and type(weight := layer._parameters["weight"]) is HeldWeight
+            layer not in self.opaque
+            and type(weight := layer._parameters["weight"]) is QuantizedWeight
             and not any(side % fp8.ALIGNMENT for side in weight.shape[:2])
         )
 
     def require_plain(self, *layers: nn.Module) -> None:
         for layer in layers:
-            if layer in self.foreign:
-                raise NotUnderstoodError(f"its {type(layer).__name__} {self.foreign[layer]}")
+            if layer in self.opaque:
+                raise NotUnderstoodError(f"its {type(layer).__name__} {self.opaque[layer]}")
 
     def scale(self, key: ScaleKey, value: float) -> Tensor | float:
         """An adapter's strength: in a trusted call a tensor, so that a graph follows its changes."""
@@ -158,12 +158,12 @@ class Call:
         finally:
             self.is_watched = was_watched
 
-    def picture(self, x: Tensor) -> Picture:
+    def feature_map(self, x: Tensor) -> FeatureMap:
         """From diffusers' [samples, channels, height, width] to channels last."""
         values = x.permute(0, 2, 3, 1).contiguous()
         if self.is_watched:
             self._latest_input = weakref.ref(values), weakref.ref(x)
-        return Picture(values, self.recall("moments", x))
+        return FeatureMap(values, self.recall("moments", x))
 
     def write_back(self, values: Tensor, changed: Tensor) -> None:
         """A hook may have written into a copy of `values`, which residuals and skips must show."""
@@ -171,12 +171,12 @@ class Call:
         if self._latest_input and self._latest_input[0]() is values:
             self._latest_input[1]().copy_(changed)
 
-    def hand_on(self, picture: Picture) -> Tensor:
+    def hand_on(self, image: FeatureMap) -> Tensor:
         """An image or a clip, back in diffusers' order of axes. That takes no copy unless it is watched."""
-        x = picture.values.movedim(-1, 1)
+        x = image.values.movedim(-1, 1)
         if self.is_watched:
             return x.contiguous()
-        self.remember("moments", x, picture.moments)
+        self.remember("moments", x, image.moments)
         return x
 
 

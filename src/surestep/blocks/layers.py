@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from surestep import ops
 from surestep.blocks import lora
 from surestep.blocks.call import Call, Rewrite, Weights
-from surestep.ops import Picture
+from surestep.ops import FeatureMap
 
 # The size, padding, stride and dilation of each kind of convolution in a resnet.
 _RESNET_FILTERS: dict[type, Any] = {
@@ -22,24 +22,24 @@ def linear(call: Call, layer: Any, x: Tensor) -> Tensor:
 
 
 def linear_apart(call: Call, layer: Any, x: Tensor) -> tuple[Tensor, Tensor | None]:
-    """The product, and the bias that the caller still has to add."""
+    """The matmul, and the bias that the caller still has to add."""
     found = lora.projection(call, layer)
     return (found.add_terms(ops.linear(x, found.weight), x), found.bias) if found else (layer(x), None)
 
 
 def pointwise(call: Call, layer: Any, x: Tensor) -> Tensor:
-    """A linear layer or a 1×1 convolution, on a picture."""
+    """A linear layer or a 1×1 convolution, on an image."""
     weights = pointwise_weights(call, layer)
     return ops.linear(x, *weights) if weights else pointwise_apart(call, layer, x)[0]
 
 
 def pointwise_apart(call: Call, layer: Any, x: Tensor) -> tuple[Tensor, Tensor | None]:
-    """The product, which is our own to overwrite, and the bias still to add."""
+    """The matmul, which is our own to overwrite, and the bias still to add."""
     if weights := pointwise_weights(call, layer):
         return ops.linear(x, weights[0]), weights[1]
     # Wrappers such as LoRA's are told apart by what they wrap.
     if any(isinstance(inner, nn.Conv2d) for inner in layer.modules()):
-        return _call_on_picture(call, layer, x), None
+        return _call_on_image(call, layer, x), None
     return layer(x.flatten(1, 2)).unflatten(1, x.shape[1:3]).clone(), None
 
 
@@ -50,28 +50,28 @@ def pointwise_weights(call: Call, layer: Any) -> Weights | None:
     return call.weights(layer, nn.Linear)
 
 
-def conv(call: Call, layer: Any, x: Any, residual: Tensor | None = None) -> Picture:
+def conv(call: Call, layer: Any, x: Any, residual: Tensor | None = None) -> FeatureMap:
     """`layer(x) + residual`."""
-    if type(x) is ops.Narrow:
-        return ops.narrow_conv(x, layer.weight.stored.narrow, call.parameter(layer, "bias"), residual)
+    if type(x) is ops.Quantized:
+        return ops.fp8_conv(x, layer.weight.stored.quantized, call.parameter(layer, "bias"), residual)
     if weights := conv_weights(call, layer):
         return ops.conv(x, *weights, layer.stride, layer.padding, residual)
-    return ops.finish(_call_on_picture(call, layer, x), None, residual)
+    return ops.finish(_call_on_image(call, layer, x), None, residual)
 
 
-def conv_apart(call: Call, layer: Any, x: Any) -> tuple[Picture, Tensor | None]:
+def conv_apart(call: Call, layer: Any, x: Any) -> tuple[FeatureMap, Tensor | None]:
     """The convolution, which is our own to overwrite, and the bias still to add."""
-    if type(x) is not ops.Narrow and not ops.bias_is_free(x) and (weights := conv_weights(call, layer)):
+    if type(x) is not ops.Quantized and not ops.bias_is_free(x) and (weights := conv_weights(call, layer)):
         return ops.conv(x, weights[0], None, layer.stride, layer.padding), weights[1]
     return conv(call, layer, x), None
 
 
 def conv_over_frames(
     call: Call, layer: Any, x: Any, bias: Tensor | None, frames: int, *added: Tensor
-) -> Picture:
+) -> FeatureMap:
     """As `ops.conv_over_frames`, for a plain layer with a resnet's filter."""
-    if type(x) is ops.Narrow:
-        return ops.narrow_conv(x, layer.weight.stored.narrow, bias, *added, frames=frames)
+    if type(x) is ops.Quantized:
+        return ops.fp8_conv(x, layer.weight.stored.quantized, bias, *added, frames=frames)
     return ops.conv_over_frames(x, call.parameter(layer, "weight"), bias, frames, *added)
 
 
@@ -84,7 +84,7 @@ def has_resnet_filter(layer: Any) -> bool:
 def convolves_in_fp8(call: Call, layer: Any) -> bool:
     """Whether `conv` or `conv_over_frames` may be handed its `x` in FP8."""
     return (
-        call.narrows
+        call.quantizes
         and has_resnet_filter(layer)
         and call.fits_fp8(layer)
         and ops.has_fp8_convolutions(layer.weight.device)
@@ -92,7 +92,7 @@ def convolves_in_fp8(call: Call, layer: Any) -> bool:
 
 
 def conv_weights(call: Call, layer: Any, size: int | None = None) -> Weights | None:
-    """Those of a plain convolution. With `size`, only of one that wide that keeps a picture's size."""
+    """Those of a plain convolution. With `size`, only of one that wide that keeps an image's size."""
     weights = call.weights(layer, nn.Conv2d)
     if weights is None:
         return None
@@ -114,12 +114,12 @@ def affine_weights(call: Call, norm: Any, kind: type) -> tuple[Tensor, Tensor] |
 def group_norm(
     call: Call,
     norm: Any,
-    x: Picture,
+    x: FeatureMap,
     activation: nn.Module | None = None,
     bias: Tensor | None = None,
     time: Tensor | None = None,
     overwrite: bool = False,
-    joined: Picture | None = None,
+    joined: FeatureMap | None = None,
     reader: nn.Module | None = None,
 ) -> Any:
     """`activation(norm(x + bias + time))`, in FP8 where that suits the convolution that is its `reader`.
@@ -130,7 +130,7 @@ def group_norm(
     if weights := affine_weights(call, norm, nn.GroupNorm):
         fused = activation is not None and call.owns(activation, nn.SiLU)
         settings = (*weights, norm.num_groups, norm.eps)
-        narrows = fused and convolves_in_fp8(call, reader)
+        quantizes = fused and convolves_in_fp8(call, reader)
         out = ops.group_norm(
             x,
             *settings,
@@ -139,14 +139,14 @@ def group_norm(
             silu=fused,
             overwrite=overwrite,
             joined=joined,
-            narrows=narrows,
+            quantizes=quantizes,
         )
     else:
         channels, bias = x.values.shape[3], ops.add_biases(bias, time)
-        out = _call_on_picture(
+        out = _call_on_image(
             call, norm, x.values if bias is None else x.values + bias.view(-1, 1, 1, channels)
         )
-    return out if activation is None or fused else _call_on_picture(call, activation, out)
+    return out if activation is None or fused else _call_on_image(call, activation, out)
 
 
 def layer_norm(
@@ -157,16 +157,16 @@ def layer_norm(
     bias: Tensor | None = None,
     next_bias: Tensor | None = None,
     *,
-    narrows: bool = False,
+    quantizes: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """As `ops.layer_norm`. Only a plain norm narrows its result."""
     if weights := affine_weights(call, norm, nn.LayerNorm):
-        return ops.layer_norm(x, *weights, norm.eps, update, bias, next_bias, narrows)
+        return ops.layer_norm(x, *weights, norm.eps, update, bias, next_bias, quantizes)
     total = ops.add_terms(x, update, bias)
     return ops.add_terms(total, None, next_bias), norm(total)
 
 
-def _call_on_picture(call: Call, layer: Any, x: Tensor) -> Tensor:
+def _call_on_image(call: Call, layer: Any, x: Tensor) -> Tensor:
     given = x.permute(0, 3, 1, 2)
     if call.trusted:
         out = layer(given).permute(0, 2, 3, 1)
@@ -182,13 +182,13 @@ def _call_on_picture(call: Call, layer: Any, x: Tensor) -> Tensor:
 def _lone_conv(call: Call, layer: nn.Conv2d, input: Tensor) -> Tensor:
     if input.dim() != 4 or not conv_weights(call, layer):
         return type(layer).forward(layer, input)
-    return call.hand_on(conv(call, layer, call.picture(input).values))
+    return call.hand_on(conv(call, layer, call.feature_map(input).values))
 
 
 def _lone_group_norm(call: Call, norm: nn.GroupNorm, input: Tensor) -> Tensor:
     if input.dim() != 4 or not affine_weights(call, norm, nn.GroupNorm):
         return type(norm).forward(norm, input)
-    return call.hand_on(Picture(group_norm(call, norm, call.picture(input))))
+    return call.hand_on(FeatureMap(group_norm(call, norm, call.feature_map(input))))
 
 
 # For the layers that a model calls itself, so that data is channels-last from its first layer to its last.

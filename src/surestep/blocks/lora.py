@@ -17,7 +17,7 @@ class Projection(NamedTuple):
     terms: tuple[tuple[Tensor, Tensor, Tensor | float], ...] = ()
 
     def add_terms(self, out: Tensor, x: Tensor) -> Tensor:
-        """In place, to the product of `x` and the weight."""
+        """In place, to the matmul of `x` and the weight."""
         for down, up, scale in self.terms:
             ops.add_linear(out.view(-1, len(up)), ops.linear(x, down).mul_(scale).view(-1, len(down)), up)
         return out

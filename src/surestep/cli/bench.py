@@ -9,16 +9,16 @@ from rich.console import Console
 
 from surestep.bench import catalogue
 from surestep.bench.tables import describe_workload
-from surestep.cli.paths import require_writable
 from surestep.errors import SurestepError
-from surestep.support import require_support
+from surestep.generation.paths import require_writable
+from surestep.utils.support import require_support
 
 _CHOICES = ", ".join((*catalogue.PRESETS, *catalogue.WORKLOADS))
 
 
 def bench(
     workloads: Annotated[
-        list[str] | None, typer.Argument(help=f"{_CHOICES}. Default: main on a card, small on a CPU.")
+        list[str] | None, typer.Argument(help=f"{_CHOICES}. Default: main on a GPU, small on a CPU.")
     ] = None,
     against: Annotated[str, typer.Option(help=f"Any of {','.join(catalogue.PEERS)}.")] = "eager,compile",
     json_path: Annotated[Path | None, typer.Option("--json", help="Write the results here too.")] = None,
@@ -35,11 +35,11 @@ def bench(
 
     from surestep.bench.runner import run_benchmarks
 
-    has_card = torch.cuda.is_available()
-    names = names or list(catalogue.MAIN if has_card else catalogue.SMALL)
+    has_gpu = torch.cuda.is_available()
+    names = names or list(catalogue.MAIN if has_gpu else catalogue.SMALL)
     for name in names:
-        if not has_card and not catalogue.runs_on_a_cpu(name):
-            raise SurestepError(f"{name} needs a CUDA card; `surestep bench small` runs on a CPU")
+        if not has_gpu and not catalogue.runs_on_a_cpu(name):
+            raise SurestepError(f"{name} needs a CUDA GPU; `surestep bench small` runs on a CPU")
     failed = False
     progress = Console(stderr=True, log_path=False)
     with progress.status("starting") as status:

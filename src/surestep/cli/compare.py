@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 
 from surestep.cli import options
-from surestep.cli.paths import require_writable
-from surestep.cli.request import Request, parse_size
 from surestep.errors import SurestepError
-from surestep.support import require_support
+from surestep.generation.paths import require_writable
+from surestep.generation.request import Request, parse_size
+from surestep.utils.support import require_support
 
 _USUAL_INTERVALS = [2, 3, 5]
 
@@ -17,7 +17,7 @@ _USUAL_INTERVALS = [2, 3, 5]
 def compare(
     model: options.Model = options.DEFAULT_MODEL,
     prompt: Annotated[list[str] | None, typer.Option(help="What to draw. Repeat it for more.")] = None,
-    image: options.Picture = None,
+    image: options.FeatureMap = None,
     steps: options.Steps = None,
     size: options.Size = None,
     frames: options.Frames = None,
@@ -29,7 +29,7 @@ def compare(
     fp8: Annotated[bool, typer.Option("--fp8", help="Also try FP8.")] = False,
     out: Annotated[Path, typer.Option(help="The page to write.")] = Path("surestep-compare.html"),
 ) -> None:
-    """Show what each setting saves and how it changes the pictures, on one HTML page."""
+    """Show what each setting saves and how it changes the images, on one HTML page."""
     prompts: list[str | None] = list(dict.fromkeys(prompt or [])) or [None]
     requests = [
         Request(model, text, image, steps, parse_size(size), frames, number, count)

@@ -9,12 +9,12 @@ import diffusers
 import torch
 from rich.console import Console
 
-from surestep.cli import loading, sampling
-from surestep.cli.request import Request
 from surestep.compare import page
 from surestep.compare.scores import Clips
 from surestep.compare.trials import Media, run_trials
-from surestep.files import replacing
+from surestep.generation import loading, sampling
+from surestep.generation.request import Request
+from surestep.utils.files import replacing
 
 
 def run_comparison(requests: list[Request], settings: dict[str, dict[str, Any]], out: Path) -> str:

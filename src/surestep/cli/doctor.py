@@ -9,13 +9,13 @@ from typing import Any
 import typer
 
 from surestep.cli.onediff_variables import explain_variables
-from surestep.support import why_unsupported
+from surestep.utils.support import why_unsupported
 
 _PACKAGES = ("surestep", "torch", "triton", "diffusers", "transformers", "accelerate", "av")
 
 
 def doctor() -> None:
-    """Show the card and versions, check each kernel on this machine, and say what to do about problems."""
+    """Show the GPU and versions, check each kernel on this machine, and say what to do about problems."""
     import torch
 
     from surestep.ops.backend import why_no_kernels
@@ -24,19 +24,19 @@ def doctor() -> None:
     print(f"{'python':14}{platform.python_version()}")
     for name, version in versions.items():
         print(f"{name:14}{version or 'missing'}")
-    has_card = torch.cuda.is_available()
-    print(f"{'card':14}{_describe_card() if has_card else 'none'}")
-    advice = _advice(versions, has_card, built_for_cuda=torch.version.cuda is not None)
+    has_gpu = torch.cuda.is_available()
+    print(f"{'gpu':14}{_describe_gpu() if has_gpu else 'none'}")
+    advice = _advice(versions, has_gpu, built_for_cuda=torch.version.cuda is not None)
     if explanations := explain_variables(os.environ):
         print("\nOneDiff's variables:", *(f"  {line}" for line in explanations), sep="\n")
     if unsupported := why_unsupported():
         print("", *advice, f"surestep leaves every model as it is, since {unsupported}.", sep="\n")
         return
 
-    device = torch.device("cuda", torch.cuda.current_device()) if has_card else torch.device("cpu")
-    if not has_card and versions["triton"] and not os.environ.get("SURESTEP_KERNELS"):
+    device = torch.device("cuda", torch.cuda.current_device()) if has_gpu else torch.device("cpu")
+    if not has_gpu and versions["triton"] and not os.environ.get("SURESTEP_KERNELS"):
         advice.append(
-            "To check the kernels without a card, set TRITON_INTERPRET=1 and SURESTEP_KERNELS=triton."
+            "To check the kernels without a GPU, set TRITON_INTERPRET=1 and SURESTEP_KERNELS=triton."
         )
     reason = why_no_kernels(device)
     print(f"\nChecking the PyTorch forms, since {reason}:" if reason else "\nChecking the Triton kernels:")
@@ -45,8 +45,8 @@ def doctor() -> None:
         advice.append(
             "A check failed. Set SURESTEP_KERNELS=torch to do without the kernels, and report this output."
         )
-    if has_card and reason:
-        advice.append(f"For full speed surestep needs Triton 3.6 and an Ampere or newer card, but {reason}.")
+    if has_gpu and reason:
+        advice.append(f"For full speed surestep needs Triton 3.6 and an Ampere or newer GPU, but {reason}.")
     print("", *advice or ["All is well."], sep="\n")
     if not passed:
         raise typer.Exit(1)
@@ -59,19 +59,19 @@ def _version(package: str) -> str | None:
         return None
 
 
-def _describe_card() -> str:
+def _describe_gpu() -> str:
     import torch
 
-    card = torch.cuda.get_device_properties(torch.cuda.current_device())
+    gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
     libraries = f"CUDA {torch.version.cuda}, cuDNN {torch.backends.cudnn.version()}"
-    return f"{card.name}, sm_{card.major}{card.minor}, {card.total_memory / 2**30:.0f} GiB, {libraries}"
+    return f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB, {libraries}"
 
 
-def _advice(versions: dict[str, str | None], has_card: bool, built_for_cuda: bool) -> list[str]:
+def _advice(versions: dict[str, str | None], has_gpu: bool, built_for_cuda: bool) -> list[str]:
     advice = []
-    if not has_card:
+    if not has_gpu:
         cure = "check the driver with nvidia-smi" if built_for_cuda else "install a CUDA build of torch"
-        advice.append(f"No CUDA card is in use, so surestep runs on PyTorch ops. If you have one, {cure}.")
+        advice.append(f"No CUDA GPU is in use, so surestep runs on PyTorch ops. If you have one, {cure}.")
     elif not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
         advice.append("Triton needs a C compiler: install gcc, or name one in CC.")
     if os.environ.get("SURESTEP_DISABLE", "") not in ("", "0"):

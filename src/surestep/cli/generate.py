@@ -6,21 +6,21 @@ from typing import Annotated
 import typer
 
 from surestep.cli import options
-from surestep.cli.job_lists import read_jobs
-from surestep.cli.paths import require_writable
-from surestep.cli.request import Request, parse_size
 from surestep.errors import SurestepError
-from surestep.files import open_picture
+from surestep.generation.job_lists import read_jobs
+from surestep.generation.paths import require_writable
+from surestep.generation.request import Request, parse_size
+from surestep.utils.files import open_image
 
 
 def generate(
     model: options.Model = options.DEFAULT_MODEL,
     prompt: Annotated[str | None, typer.Option(help="What to draw.")] = None,
-    image: options.Picture = None,
+    image: options.FeatureMap = None,
     steps: options.Steps = None,
     size: options.Size = None,
     frames: options.Frames = None,
-    seed: Annotated[int, typer.Option(help="The same seed gives the same picture.")] = 0,
+    seed: Annotated[int, typer.Option(help="The same seed gives the same image.")] = 0,
     count: options.Count = None,
     out: Annotated[
         Path | None,
@@ -30,13 +30,13 @@ def generate(
         Path | None, typer.Option(help="A job on each line: a prompt, or in a .jsonl file an object.")
     ] = None,
     step_cache: Annotated[
-        int | None, typer.Option(help="Run the whole denoiser only every Nth step. It changes the picture.")
+        int | None, typer.Option(help="Run the whole denoiser only every Nth step. It changes the image.")
     ] = None,
     parallel: Annotated[
         bool, typer.Option("--parallel", help="Share one job among torchrun's processes.")
     ] = False,
 ) -> None:
-    """Make pictures or a video with an accelerated pipeline."""
+    """Make images or a video with an accelerated pipeline."""
     request = Request(model, prompt, image, steps, parse_size(size), frames, seed, count, step_cache)
     if prompts is not None:
         if prompt is not None:
@@ -44,23 +44,23 @@ def generate(
         if parallel:
             raise SurestepError("--prompts gives each process its own jobs: leave --parallel out")
         if image is not None:  # Or every job would report it.
-            open_picture(image)
+            open_image(image)
         jobs = read_jobs(prompts, request)
 
-        from surestep.cli.jobs import run_jobs
+        from surestep.generation.jobs import run_jobs
 
         run_jobs(model, jobs, out or Path("surestep-out"))
         return
     if out is not None and out.suffix.lower() not in (".png", ".mp4"):
         raise SurestepError(f"cannot write {out}: name a .png or an .mp4 file")
     if parallel:
-        from surestep.cli.together import sample_together
+        from surestep.generation.together import sample_together
 
         if written := sample_together(request, out):
             print(f"Wrote {written}")
         return
     require_writable(out or Path("surestep.png"))
 
-    from surestep.cli.sampling import sample
+    from surestep.generation.sampling import sample
 
     print(f"Wrote {sample(request, out)}")

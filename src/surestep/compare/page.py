@@ -26,9 +26,9 @@ img, video { width: 100%; }
 pre { overflow-x: auto; }
 """
 _METHOD = f"""Times are medians of whole generations, after a first run that also compiles. PSNR and SSIM
-compare 8-bit pictures with diffusers' own from the same seed: they show how much a picture changed, not
-whether it got worse. "Worst" is the lowest PSNR of a single picture or clip. Memory is the peak that PyTorch
-reserved on the card, and is not measured on a CPU. Beneath each result is its difference from diffusers',
+compare 8-bit images with diffusers' own from the same seed: they show how much an image changed, not
+whether it got worse. "Worst" is the lowest PSNR of a single image or clip. Memory is the peak that PyTorch
+reserved on the GPU, and is not measured on a CPU. Beneath each result is its difference from diffusers',
 {DIFFERENCE_GAIN} times as bright. Clips are compressed for this page after they are scored. Random weights
 prove nothing about quality."""
 

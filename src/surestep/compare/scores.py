@@ -1,4 +1,4 @@
-"""How far one run's pictures or clips lie from another's."""
+"""How far one run's images or clips lie from another's."""
 
 import math
 from collections.abc import Sequence
@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from PIL import Image, ImageChops
 
-from surestep.likeness import ssim
+from surestep.utils.metrics import ssim
 
-# A picture is a clip of one frame.
+# An image is a clip of one frame.
 Clips = Sequence[Sequence[Image.Image]]
 DIFFERENCE_GAIN = 4
 
 
 class Score(NamedTuple):
-    """Of one picture or clip, on the bytes that a user gets."""
+    """Of one image or clip, on the bytes that a user gets."""
 
     squared_error: float
     ssim: float
@@ -31,7 +31,7 @@ def score(reference: Clips, result: Clips) -> list[Score]:
 
 
 def psnr_of(scores: Sequence[Score]) -> float:
-    """From the mean error: a mean of decibels would be infinite if one picture were unchanged."""
+    """From the mean error: a mean of decibels would be infinite if one image were unchanged."""
     error = np.mean([each.squared_error for each in scores])
     return -10 * math.log10(error) if error else math.inf
 

@@ -78,5 +78,5 @@ def run_trials(
 def _timed(draw: Callable[[], Clips], device: torch.device) -> tuple[float, Clips]:
     torch.get_device_module(device).synchronize()
     start = perf_counter()
-    clips = draw()  # Bringing them to the host waits for the card.
+    clips = draw()  # Bringing them to the host waits for the GPU.
     return perf_counter() - start, clips

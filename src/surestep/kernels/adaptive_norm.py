@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from surestep.kernels.launch import Kernel, await_inputs, given, next_power_of_two, row_steps
-from surestep.kernels.narrowing import scale_for
+from surestep.kernels.quantize import scale_for
 
 
 @Kernel
@@ -43,7 +43,7 @@ def adaptive_norm_kernel(
     eps: float,
     ADDS: tl.constexpr,
     NORMS: tl.constexpr,
-    NARROWS: tl.constexpr,
+    QUANTIZES: tl.constexpr,
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
@@ -70,7 +70,7 @@ def adaptive_norm_kernel(
             shift += (sample * shift_step + row * shift_row_step) * channels
             value += value * tl.load(scale + channel, exists) + tl.load(shift + channel, exists)
         place = sample * out_step + row * out_row_step
-        if NARROWS:
+        if QUANTIZES:
             out_scale = scale_for(tl.max(tl.where(exists, tl.abs(value), 0.0)))
             tl.store(out_scales + place, out_scale)
             value *= 1.0 / out_scale

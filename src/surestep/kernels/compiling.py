@@ -9,7 +9,7 @@ from typing import Any
 
 import triton
 
-from surestep.context import set_to
+from surestep.utils.context import set_to
 
 skipped_launches: ContextVar[list[Any] | None] = ContextVar("surestep_skipped_launches", default=None)
 

@@ -1,5 +1,5 @@
-"""Stride-1 convolution as a matrix product over shifted tiles, with the residual and the next norm's moments
-in its epilogue. Tiles come through Hopper's copy engine, which supplies the zero padding."""
+"""Stride-1 convolution as a matmul over shifted tiles, with the residual and the next norm's moments
+in its epilogue. Tiles come through Hopper's TMA, which supplies the zero padding."""
 
 from typing import NamedTuple
 
@@ -64,7 +64,7 @@ def conv_kernel(
         tile_y, tile_x = tile // tiles_wide % tiles_high, tile % tiles_wide
     y, x_ = tile_y * HEIGHT, tile_x * WIDTH
 
-    # Channels are the product's rows: each channel's pixels then lie within four threads, cheap to sum.
+    # Channels are the matmul's rows: each channel's pixels then lie within four threads, cheap to sum.
     total = tl.zeros((CHANNELS, PIXELS), tl.float32)
     tap_y, tap_x, depth = 0, 0, 0
     tap_z = 0
@@ -130,7 +130,7 @@ def conv(
     """Write `conv(x, weight, bias) × scale + residual` to `out`, which has `x`'s height and width.
 
     Channels come last in every tensor. `padding` is above and to the left. `scale` is fp32, one for each row
-    of each sample, and needs tiles one row high. Where several launches fill one picture, `phase` is this
+    of each sample, and needs tiles one row high. Where several launches fill one image, `phase` is this
     one's number and their count. A weight with a fifth axis also spans samples, which are then frames:
     `x` has more of them than `out`.
     """

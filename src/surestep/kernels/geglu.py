@@ -1,4 +1,4 @@
-"""GEGLU: in the epilogue of its own matrix product on Hopper, and as a pass after cuBLAS's elsewhere."""
+"""GEGLU: in the epilogue of its own matmul on Hopper, and as a pass after cuBLAS's elsewhere."""
 
 import triton
 import triton.language as tl
@@ -7,7 +7,7 @@ from torch import Tensor
 from surestep.kernels.launch import Kernel, await_inputs, ceil_div, count_processors, tiles_of
 
 _ROWS, _DEPTH, _BAND = 128, 64, 16
-_SHALLOW = 384
+_SMALL_DEPTH = 384
 
 
 @triton.jit
@@ -89,10 +89,10 @@ def geglu(x: Tensor, weight: Tensor, bias: Tensor, *scales: Tensor) -> Tensor:
     rows, depth = x.shape
     columns = weight.shape[0] // 2
     out = bias.new_empty((rows, columns))
-    block_depth = 2 * _DEPTH if scales and depth > _SHALLOW else _DEPTH
-    # A shallow product spends much of its time in the epilogue: two programs on a processor overlap theirs.
+    block_depth = 2 * _DEPTH if scales and depth > _SMALL_DEPTH else _DEPTH
+    # A shallow matmul spends much of its time in the epilogue: two programs on a processor overlap theirs.
     block_columns, warps, stages, residents = (
-        (64, 4, 3 + bool(scales), 2) if depth <= _SHALLOW else (128, 8, 4, 1)
+        (64, 4, 3 + bool(scales), 2) if depth <= _SMALL_DEPTH else (128, 8, 4, 1)
     )
     tiles = ceil_div(rows, _ROWS) * ceil_div(columns, block_columns)
     geglu_kernel(

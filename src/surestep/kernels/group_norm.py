@@ -5,7 +5,7 @@ from torch import Tensor
 
 from surestep.kernels.launch import Kernel, await_inputs, ceil_div, next_power_of_two
 from surestep.kernels.moments import MOMENT_PADDING
-from surestep.kernels.narrowing import scale_for
+from surestep.kernels.quantize import scale_for
 
 _ROWS, _CHANNELS = 64, 64
 

@@ -61,7 +61,7 @@ def head_norm(
     gamma: Tensor | None,
     beta: Tensor | None,
     eps: float,
-    rotation: tuple[Tensor, ...] | None,
+    rope: tuple[Tensor, ...] | None,
 ) -> None:
     """See `ops.head_norm`. With `beta` the norm is a LayerNorm."""
     samples, rows, channels = x.shape
@@ -71,8 +71,8 @@ def head_norm(
     head_norm_kernel(
         x.device,
         samples * rows,
-        (x, x if gamma is None else gamma, x if beta is None else beta, *(rotation or (x, x))),
+        (x, x if gamma is None else gamma, x if beta is None else beta, *(rope or (x, x))),
         (*row_steps(x), rows),
-        (heads, eps, *kind, rotation is not None, width, *tile),
+        (heads, eps, *kind, rope is not None, width, *tile),
         warps=4 if tile[0] * tile[1] <= 4096 else 8,
     )

@@ -14,7 +14,7 @@ from triton.runtime.jit import JITFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from surestep.kernels.compiling import skipped_launches
-from surestep.torch_private import current_gpu, current_stream
+from surestep.utils.torch_private import current_gpu, current_stream
 
 _address_of, _dtype_of, _described_dtype_of = (
     torch.Tensor.data_ptr,
@@ -80,7 +80,7 @@ class Kernel:
                 self(device, programs, buffers, sizes, constants, warps, stages)
             return
         # Triton's own dispatch, and its check of each pointer, cost the host more than most of these kernels
-        # cost the card.
+        # cost the GPU.
         descriptors, tensors = buffers[: self._descriptors], buffers[self._descriptors :]
         addresses = list(map(_address_of, tensors))
         unaligned = reduce(or_, addresses) % 16 and tuple(address % 16 > 0 for address in addresses)
@@ -123,7 +123,7 @@ def row_steps(tokens: torch.Tensor) -> tuple[int, int]:
 
 
 def tiles_of(tensor: torch.Tensor, block: tuple[int, ...]) -> Any:
-    """Describe `tensor` to the copy engine, which reads zeros and drops writes beyond its edges."""
+    """Describe `tensor` to TMA, which reads zeros and drops writes beyond its edges."""
     # Past the constructor's slow checks. The driver refuses a misaligned tensor all the same.
     tiles = object.__new__(TensorDescriptor)
     tiles.base, tiles.block_shape = tensor, list(block)

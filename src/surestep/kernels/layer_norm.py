@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from surestep.kernels.launch import Kernel, await_inputs, ceil_div, given, next_power_of_two
-from surestep.kernels.narrowing import scale_for
+from surestep.kernels.quantize import scale_for
 
 
 @Kernel
@@ -27,7 +27,7 @@ def layer_norm_kernel(
     channels: int,
     eps: float,
     ADDS: tl.constexpr,
-    NARROWS: tl.constexpr,
+    QUANTIZES: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -49,7 +49,7 @@ def layer_norm_kernel(
     deviation = tl.where(exists, value - tl.sum(value, 1, keep_dims=True) / channels, 0.0)
     value = deviation * tl.rsqrt(tl.sum(deviation * deviation, 1, keep_dims=True) / channels + eps)
     value = value * scale + shift
-    if NARROWS:
+    if QUANTIZES:
         out_scale = scale_for(tl.max(tl.where(exists, tl.abs(value), 0.0), 1, keep_dims=True))
         tl.store(out_scales + row, out_scale, row < rows)
         value *= 1.0 / out_scale

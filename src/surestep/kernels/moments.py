@@ -136,8 +136,8 @@ def take_moments(
     samples, height, width, channels = x.shape
     rows, device = height * width, x.device
     channel_blocks = ceil_div(channels, _CHANNELS)
-    tiles_to_fill_card = ceil_div(_PROGRAMS_A_PROCESSOR * count_processors(device), samples * channel_blocks)
-    tile_rows = _ROWS * min(ceil_div(rows, _ROWS * tiles_to_fill_card), _MOST_STEPS)
+    tiles_to_fill_gpu = ceil_div(_PROGRAMS_A_PROCESSOR * count_processors(device), samples * channel_blocks)
+    tile_rows = _ROWS * min(ceil_div(rows, _ROWS * tiles_to_fill_gpu), _MOST_STEPS)
     tiles = ceil_div(rows, tile_rows)
     moments = empty_moments(samples, tiles, channels, device)
     flags = given(bias, scale, residual)

@@ -1,4 +1,4 @@
-"""GroupNorm in one launch, for small pictures: a program reads a few whole groups of one picture twice."""
+"""GroupNorm in one launch, for small images: a program reads a few whole groups of one image twice."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""A 3×3 convolution of a doubled picture as four 2×2 ones: their filters, and weaving their results."""
+"""A 3×3 convolution of a doubled image as four 2×2 ones: their filters, and weaving their results."""
 
 import triton
 import triton.language as tl

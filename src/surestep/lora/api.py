@@ -14,7 +14,7 @@ from surestep.lora import merging
 from surestep.lora.options import read_options
 from surestep.lora.reading import read_adapter
 from surestep.lora.state import Adapted, Loaded, Slot, states_of
-from surestep.runtime.names import parts_of
+from surestep.utils.names import parts_of
 
 _States = dict[Slot, Adapted]
 _lock = threading.RLock()
@@ -38,7 +38,7 @@ def load(
     if keep_on not in ("device", "cpu"):
         raise SurestepError(f'keep_on must be "device" or "cpu", not {keep_on!r}')
     with _lock:
-        modules, before = _survey(pipe)
+        modules, before = _scan(pipe)
         chosen = read_options(pipe, options)
         name = _name_for(name or chosen.adapter_name, _names_in(before), chosen.hotswap)
         merged = _scales_in(before)
@@ -58,7 +58,7 @@ def activate(pipe: Any, adapters: str | Iterable[str] | Mapping[str, float]) -> 
     """Merge exactly these adapters, each at its scale or at 1. With none, the weights are as they were."""
     scales = _checked(adapters) if isinstance(adapters, Mapping) else dict.fromkeys(_as_names(adapters), 1.0)
     with _lock:
-        modules, states = _survey(pipe)
+        modules, states = _scan(pipe)
         _require_loaded(scales, states)
         _switch(modules, states, states, scales)
 
@@ -66,7 +66,7 @@ def activate(pipe: Any, adapters: str | Iterable[str] | Mapping[str, float]) -> 
 def delete(pipe: Any, names: str | Iterable[str] | None = None) -> None:
     """Take these adapters, or all, out of the weights, and free them."""
     with _lock:
-        modules, states = _survey(pipe)
+        modules, states = _scan(pipe)
         doomed = set(_names_in(states) if names is None else _as_names(names))
         _require_loaded(doomed, states)
         merged = _scales_in(states)
@@ -77,16 +77,16 @@ def delete(pipe: Any, names: str | Iterable[str] | None = None) -> None:
 def active(pipe: Any) -> dict[str, float]:
     """The merged adapters, each with its scale."""
     with _lock:
-        return _scales_in(_survey(pipe)[1])
+        return _scales_in(_scan(pipe)[1])
 
 
 def loaded(pipe: Any) -> list[str]:
     """In the order of loading."""
     with _lock:
-        return _names_in(_survey(pipe)[1])
+        return _names_in(_scan(pipe)[1])
 
 
-def _survey(pipe: Any) -> tuple[list[nn.Module], _States]:
+def _scan(pipe: Any) -> tuple[list[nn.Module], _States]:
     if isinstance(pipe, nn.Module):
         raise SurestepError(f"expected a diffusers pipeline, not {type(pipe).__name__}")
     merging.roll_back()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from surestep.runtime.names import join_names
+from surestep.utils.names import join_names
 
 PEFT_PREFIX = "base_model.model."
 # Kohya and LyCORIS write underscores for dots, behind one of these prefixes.

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from surestep.errors import SurestepError
-from surestep.interrupts import uninterrupted
 from surestep.lora.state import Adapted, Slot, store
-from surestep.ops.held_weights import HeldWeight
+from surestep.utils.interrupts import uninterrupted
+from surestep.weights.tensor import QuantizedWeight
 
 _BITS = {torch.float16: torch.int16, torch.bfloat16: torch.int16, torch.float32: torch.int32}
 # While a switch is under way, the states to go back to. Emptying it is what completes the switch.
@@ -24,7 +24,7 @@ def require_mergeable(slots: Iterable[Slot], modules: Iterable[Any]) -> None:
         layers.add(slot.layer)
         if (tensor := slot.tensor).is_meta:
             raise SurestepError("LoRAs cannot be merged under sequential offloading; model offloading works")
-        if type(tensor) not in (Tensor, nn.Parameter, HeldWeight) or tensor.dtype not in _BITS:
+        if type(tensor) not in (Tensor, nn.Parameter, QuantizedWeight) or tensor.dtype not in _BITS:
             raise SurestepError(
                 "LoRAs can be merged only into plain fp16, bf16 or fp32 weights, not into a "
                 f"{type(tensor).__name__} of {tensor.dtype}; use load_lora_weights"

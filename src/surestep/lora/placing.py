@@ -27,14 +27,14 @@ def place(
 ) -> list[list[Target]]:
     """Each entry's targets. It has none if diffusers drops it, or if the pipeline lacks its layer."""
     direct = [layers.find(entry.name, torch.arange(entry.rows)) if entry.rows else [] for entry in entries]
-    foreign = [
+    opaque = [
         entry
         for entry, targets in zip(entries, direct, strict=True)
         if not (targets or layers.absent_part(entry.name))
     ]
     # For a few families, diffusers takes such a file without its settings, at a gain of 1.
     lacks_settings = not has_settings and any(entry.name.startswith(PEFT_PREFIX) for entry in entries)
-    if not foreign and not lacks_settings:
+    if not opaque and not lacks_settings:
         return direct
     needs_spelling = any(entry.has_factors and "up" not in entry.keys for entry in entries)
     results, failure = [], None
@@ -52,7 +52,7 @@ def place(
             raise unknown_key(unknown.name) from failure
         raise SurestepError(
             f"diffusers cannot convert its layout for a {type(pipe).__name__} ({one_line(failure)}). "
-            f"It has layers such as {foreign[0].name}: is it for another model?"
+            f"It has layers such as {opaque[0].name}: is it for another model?"
         ) from failure
     return max((_targets(layers, entries, result) for result in results), key=lambda it: sum(map(bool, it)))
 

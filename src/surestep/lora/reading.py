@@ -18,7 +18,7 @@ from surestep.lora.layers import Layers, Target
 from surestep.lora.options import Options
 from surestep.lora.placing import place
 from surestep.lora.state import Slot
-from surestep.runtime.names import join_names
+from surestep.utils.names import join_names
 
 _MATMULS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _NAMES_SHOWN = 5

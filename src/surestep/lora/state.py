@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from surestep.lora.changes import Change
-from surestep.ops.channels_last import as_stored
-from surestep.ops.held_weights import HeldWeight
+from surestep.weights.channels_last import as_stored
+from surestep.weights.tensor import QuantizedWeight
 
 
 class Slot(NamedTuple):
@@ -46,7 +46,7 @@ class Adapted(NamedTuple):
         return Adapted(self.adapters, self.scales, original, checksum, self.keeps_on_cpu)
 
     def home(self, weight: Tensor) -> torch.device:
-        is_away = self.keeps_on_cpu or weight.is_meta or type(weight) is HeldWeight
+        is_away = self.keeps_on_cpu or weight.is_meta or type(weight) is QuantizedWeight
         return torch.device("cpu") if is_away else weight.device
 
     def merged(self, device: torch.device) -> Tensor:

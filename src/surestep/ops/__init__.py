@@ -1,29 +1,29 @@
 """Tensor functions, each with a plain PyTorch form and a choice of kernel.
 
-Channels come last: pictures are [samples, height, width, channels], tokens [samples, positions, channels].
-The model and the card choose a kernel, never the input's size, so a new size compiles nothing.
+Channels come last: images are [samples, height, width, channels], tokens [samples, positions, channels].
+The model and the GPU choose a kernel, never the input's size, so a new size compiles nothing.
 """
 
-from surestep.ops.attend import attention
+from surestep.ops.adaptive_norm import Norm, Rope, adaptive_norm, gated_sum, head_norm
+from surestep.ops.attention import attention
 from surestep.ops.clips import conv_over_clip, pixel_norm
-from surestep.ops.convolve import bias_is_free, conv, conv_over_frames
-from surestep.ops.fp8 import narrow
+from surestep.ops.conv import bias_is_free, conv, conv_over_frames
+from surestep.ops.fp8 import quantize
+from surestep.ops.fp8_conv import fp8_conv, has_fp8_convolutions
 from surestep.ops.gating import gate, geglu
 from surestep.ops.groups import group_affine, group_norm
+from surestep.ops.linear import add_linear, joined_linear, linear, linear_gelu, linear_into
 from surestep.ops.modulation import modulate, modulation_gradients, unmodulate
 from surestep.ops.moments import group_statistics, take_moments
-from surestep.ops.narrow_pictures import has_fp8_convolutions, narrow_conv
 from surestep.ops.norms import add_biases, add_terms, finish, layer_norm
-from surestep.ops.products import add_linear, joined_linear, linear, linear_gelu, linear_into
-from surestep.ops.tokens import Norm, Rotation, adaptive_norm, gated_sum, head_norm
 from surestep.ops.upsample import upsample_conv
-from surestep.ops.values import Narrow, Picture
+from surestep.ops.values import FeatureMap, Quantized
 
 __all__ = [
-    "Narrow",
+    "FeatureMap",
     "Norm",
-    "Picture",
-    "Rotation",
+    "Quantized",
+    "Rope",
     "adaptive_norm",
     "add_biases",
     "add_linear",
@@ -34,6 +34,7 @@ __all__ = [
     "conv_over_clip",
     "conv_over_frames",
     "finish",
+    "fp8_conv",
     "gate",
     "gated_sum",
     "geglu",
@@ -49,9 +50,8 @@ __all__ = [
     "linear_into",
     "modulate",
     "modulation_gradients",
-    "narrow",
-    "narrow_conv",
     "pixel_norm",
+    "quantize",
     "take_moments",
     "unmodulate",
     "upsample_conv",

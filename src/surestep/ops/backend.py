@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from surestep import torch_private
-from surestep.context import set_to
 from surestep.errors import SurestepError
-from surestep.versions import release_of
+from surestep.utils import torch_private
+from surestep.utils.context import set_to
+from surestep.utils.versions import release_of
 
 HALVES = (torch.float16, torch.bfloat16)
 DTYPES = (*HALVES, torch.float32)
@@ -23,8 +23,8 @@ _OLDEST_TRITON = (3, 6)
 
 
 _pinned: ContextVar[str | None] = ContextVar("surestep_backend", default=None)
-_small: ContextVar[bool] = ContextVar("surestep_small_pictures", default=False)
-are_pictures_small = _small.get
+_small: ContextVar[bool] = ContextVar("surestep_small_images", default=False)
+are_images_small = _small.get
 # The devices on which a kernel has failed, each with the reason.
 kernel_failures: dict[torch.device, str] = {}
 
@@ -44,8 +44,8 @@ def pinned_backend(choice: str | None = None) -> AbstractContextManager[None]:
 
 
 @contextmanager
-def small_pictures(are_small: bool) -> Iterator[None]:
-    """Choose kernels for a model that was made for tiny pictures. They are right at any size."""
+def small_images(are_small: bool) -> Iterator[None]:
+    """Choose kernels for a model that was made for tiny images. They are right at any size."""
     with set_to(_small, are_small):
         yield
 
@@ -80,8 +80,8 @@ def rehearsal(device: torch.device) -> AbstractContextManager[list[Any]]:
     return kernels().compiling.rehearsal()
 
 
-def own_products(*tensors: Tensor) -> bool:
-    """Whether our matrix products, which load through Hopper's copy engine, may serve these tensors."""
+def own_matmuls(*tensors: Tensor) -> bool:
+    """Whether our matmuls, which load through Hopper's TMA, may serve these tensors."""
     x = tensors[0]
     if x.dtype not in HALVES or (x.is_cuda and not is_hopper(x.device)):
         return False
@@ -124,9 +124,9 @@ def _why_no_kernels(device: torch.device, forced: str) -> str | None:
 
 def _unfit_device(device: torch.device) -> str | None:
     if device.type != "cuda" or torch.version.hip:
-        return f"the {device.type} device is not an NVIDIA card"
+        return f"the {device.type} device is not an NVIDIA GPU"
     if torch.cuda.get_device_capability(device) < (8, 0):
-        return "the card is older than Ampere"
+        return "the GPU is older than Ampere"
     return None
 
 

@@ -4,17 +4,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from surestep.ops.backend import has_kernels, kernels, own_products, require
+from surestep.ops.backend import has_kernels, kernels, own_matmuls, require
 from surestep.ops.norms import check_finish, finish
 from surestep.ops.op import op
-from surestep.ops.values import Picture, dense
+from surestep.ops.values import FeatureMap, dense
 
 # cuDNN's fast kernels count in 32 bits.
 _MOST_ELEMENTS = 2**31 - 1
 _WIDEST_PIXEL = 8192
 # cuDNN has no kernel for Hopper at Wan's 96 channels, and is faster than ours on wide layers.
 _OWN_CHANNELS = range(96, 129, 8)
-_TILING, _SHALLOW_TILING = (16, 16, 128, 64, 8, 4), (16, 16, 128, 32, 8, 6)
+_TILING, _SMALL_DEPTH_TILING = (16, 16, 128, 64, 8, 4), (16, 16, 128, 32, 8, 6)
 _CLIP = (2, 2, 3, 5)
 
 
@@ -25,7 +25,7 @@ def conv_over_clip(
     residual: Tensor | None = None,
     *,
     frame_stride: int = 1,
-) -> Picture:
+) -> FeatureMap:
     """`conv3d(x) + residual`. Frames keep their size, and no frame is added before or after."""
     channels, depth, taps = weight.shape[:3]
     require(x.shape[4] == depth and x.shape[1] >= taps, "the convolution does not fit the clip")
@@ -45,10 +45,10 @@ def _clip_sizes(
 @op(sizes_of=_clip_sizes)
 def _conv_over_clip(
     x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, frame_stride: int
-) -> Picture:
+) -> FeatureMap:
     out = _library_conv(x, weight, frame_stride)
     values, moments = finish(out.flatten(0, 1), bias, None if residual is None else residual.flatten(0, 1))
-    return Picture(values.view(out.shape), moments)
+    return FeatureMap(values.view(out.shape), moments)
 
 
 def _suits_kernel(
@@ -59,20 +59,22 @@ def _suits_kernel(
         return False
     clips = [clip for clip in (x, residual) if clip is not None]
     is_dense = all(map(Tensor.is_contiguous, clips))
-    return is_dense and own_products(*clips, weight) and has_kernels(x, weight, bias, residual)
+    return is_dense and own_matmuls(*clips, weight) and has_kernels(x, weight, bias, residual)
 
 
 @_conv_over_clip.implementation("the kernel for a clip's convolution", _suits_kernel)
-def _triton_conv(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, _: int) -> Picture:
+def _triton_conv(
+    x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, _: int
+) -> FeatureMap:
     (channels, depth, taps), conv = weight.shape[:3], kernels().conv
     out = x.new_empty((len(x), x.shape[1] - taps + 1, *x.shape[2:4], channels))
-    tiling = conv.Tiling(*(_SHALLOW_TILING if depth % 64 else _TILING))
+    tiling = conv.Tiling(*(_SMALL_DEPTH_TILING if depth % 64 else _TILING))
     moments = conv.moments_for(out.flatten(0, 1), channels, tiling)
     filters = weight.permute(0, 2, 3, 4, 1).contiguous()
     for clip, record in enumerate(moments.chunk(len(x))):
         added = None if residual is None else residual[clip]
         conv.conv(x[clip], filters, dense(bias), (1, 1), out[clip], record, tiling, added)
-    return Picture(out, kernels().moments.coarsen(moments))
+    return FeatureMap(out, kernels().moments.coarsen(moments))
 
 
 def _library_conv(x: Tensor, weight: Tensor, frame_stride: int) -> Tensor:

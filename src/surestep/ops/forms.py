@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from surestep.ops.values import FORMAT, Narrow, Picture
+from surestep.ops.values import FORMAT, FeatureMap, Quantized
 
 # The small lengths of a tensor's first axes, or a small value for a count. A length or count of 1 is kept.
 Sizes = tuple[int, ...] | int
@@ -39,10 +39,10 @@ def form_of(value: Any, sizes: Sizes = ()) -> Hashable:
         return sizes if value and value > 1 else value
     if isinstance(value, Tensor):
         return _layout_of(value, sizes)
-    if isinstance(value, Narrow):
+    if isinstance(value, Quantized):
         return _Quantized(_layout_of(value.values, sizes), _layout_of(value.scales, sizes), value.dtype)
-    if isinstance(value, Picture):
-        return Picture(_layout_of(value.values, sizes), value.moments is not None)  # type: ignore[arg-type]
+    if isinstance(value, FeatureMap):
+        return FeatureMap(_layout_of(value.values, sizes), value.moments is not None)  # type: ignore[arg-type]
     return tuple(form_of(item, sizes) for item in value) if isinstance(value, tuple) else value
 
 
@@ -55,12 +55,12 @@ def example_of(form: Any, generator: torch.Generator, is_weight: bool = False) -
         scales /= 32 * (values.shape[1] ** 0.5 if is_weight else 1)
         if values.dim() == 4 and len(values) > 1:  # The frames of a clip share their scale.
             scales.copy_(scales[::FRAMES].repeat_interleave(FRAMES, 0))
-        return Narrow(values, scales, form.dtype)
-    if isinstance(form, Picture):
+        return Quantized(values, scales, form.dtype)
+    if isinstance(form, FeatureMap):
         from surestep.ops.moments import take_moments  # It is an op itself.
 
         values = example_of(form.values, generator)
-        return Picture(values, take_moments(values) if form.moments else None)
+        return FeatureMap(values, take_moments(values) if form.moments else None)
     return tuple(example_of(item, generator) for item in form) if isinstance(form, tuple) else form
 
 
@@ -68,10 +68,10 @@ def in_fp32_on_cpu(value: Any) -> Any:
     """A copy, for the reference."""
     if isinstance(value, Tensor):
         return value.to("cpu", torch.float32, copy=True)
-    if isinstance(value, Narrow):
-        return Narrow(value.values.to("cpu", copy=True), in_fp32_on_cpu(value.scales), torch.float32)
-    if isinstance(value, Picture):
-        return Picture(in_fp32_on_cpu(value.values))
+    if isinstance(value, Quantized):
+        return Quantized(value.values.to("cpu", copy=True), in_fp32_on_cpu(value.scales), torch.float32)
+    if isinstance(value, FeatureMap):
+        return FeatureMap(in_fp32_on_cpu(value.values))
     return tuple(map(in_fp32_on_cpu, value)) if isinstance(value, tuple) else value
 
 

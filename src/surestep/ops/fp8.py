@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from surestep import torch_private
 from surestep.ops.backend import HALVES, has_kernels, kernels, require, why_no_kernels
 from surestep.ops.forms import MATMUL
 from surestep.ops.op import failures, op
-from surestep.ops.values import Narrow, dense
+from surestep.ops.values import Quantized, dense
+from surestep.utils import torch_private
 
 _LARGEST = 448.0
 ALIGNMENT = 16
@@ -18,58 +18,60 @@ _WIDEST_ROW = 16384
 _MATMUL = "PyTorch's FP8 matmul"
 
 
-def narrow(x: Tensor | None, raw: Tensor | None = None) -> Narrow:
+def quantize(x: Tensor | None, raw: Tensor | None = None) -> Quantized:
     """The channels of `x`, followed by the GELU (by tanh) of those of `raw`."""
     parts = [part for part in (x, raw) if part is not None]
     require(parts[0].shape[:-1] == parts[-1].shape[:-1], "the joined rows differ in number")
-    out = Narrow.empty((*parts[0].shape[:-1], sum(part.shape[-1] for part in parts)), parts[0])
+    out = Quantized.empty((*parts[0].shape[:-1], sum(part.shape[-1] for part in parts)), parts[0])
     rows = (None if part is None else part.flatten(0, -2) for part in (x, raw))
-    _narrow(out.flatten(0, len(out.shape) - 2), *rows)
+    _quantize(out.flatten(0, len(out.shape) - 2), *rows)
     return out
 
 
 @op(out=(19,), x=(19,), raw=(19,), writes="out")
-def _narrow(out: Narrow, x: Tensor | None, raw: Tensor | None) -> None:
+def _quantize(out: Quantized, x: Tensor | None, raw: Tensor | None) -> None:
     parts = (x, None if raw is None else F.gelu(raw, approximate="tanh"))
-    narrow_into(out, torch.cat([part for part in parts if part is not None], -1))
+    quantize_into(out, torch.cat([part for part in parts if part is not None], -1))
 
 
-def _suits_kernel(out: Narrow, x: Tensor | None, raw: Tensor | None) -> bool:
+def _suits_kernel(out: Quantized, x: Tensor | None, raw: Tensor | None) -> bool:
     parts = [part for part in (x, raw) if part is not None]
     return all(part.shape[-1] <= _WIDEST_ROW for part in parts) and has_kernels(*parts)
 
 
-@_narrow.implementation("the kernel that quantizes rows", _suits_kernel)
-def _triton_narrow(out: Narrow, x: Tensor | None, raw: Tensor | None) -> None:
-    kernels().narrowing.narrow(dense(x), dense(raw), out.values, out.scales)
+@_quantize.implementation("the kernel that quantizes rows", _suits_kernel)
+def _triton_quantize(out: Quantized, x: Tensor | None, raw: Tensor | None) -> None:
+    kernels().quantize.quantize(dense(x), dense(raw), out.values, out.scales)
 
 
-def narrow_into(out: Narrow, x: Tensor) -> Narrow:
-    """By PyTorch's operations, which every card has."""
+def quantize_into(out: Quantized, x: Tensor) -> Quantized:
+    """By PyTorch's operations, which every GPU has."""
     peaks = torch.linalg.vector_norm(x, torch.inf, -1).float()
     out.scales.copy_(peaks.clamp_(min=1e-30) / _LARGEST)
     out.values.copy_((x / out.scales[..., None]).clamp_(-_LARGEST, _LARGEST))
     return out
 
 
-def narrow_pictures(x: Tensor, frames: int) -> Narrow:
+def quantize_images(x: Tensor, frames: int) -> Quantized:
     """With one scale for each run of `frames` samples."""
     clips = x.reshape(len(x) // frames, -1)
-    out = narrow_into(Narrow.empty(clips.shape, x), clips)
-    return Narrow(out.values.view(x.shape), out.scales.repeat_interleave(frames).view(-1, 1, 1), x.dtype)
+    out = quantize_into(Quantized.empty(clips.shape, x), clips)
+    return Quantized(out.values.view(x.shape), out.scales.repeat_interleave(frames).view(-1, 1, 1), x.dtype)
 
 
-def product(x: Tensor | Narrow, weight: Narrow, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
+def matmul(
+    x: Tensor | Quantized, weight: Quantized, bias: Tensor | None, out: Tensor | None = None
+) -> Tensor:
     """`linear`. `out` is [rows, channels]."""
-    rows = (x if isinstance(x, Narrow) else narrow(x)).flatten(0, len(x.shape) - 2)
-    result = _product(rows, weight, bias, out if out is not None and out.is_contiguous() else None)
+    rows = (x if isinstance(x, Quantized) else quantize(x)).flatten(0, len(x.shape) - 2)
+    result = _matmul(rows, weight, bias, out if out is not None and out.is_contiguous() else None)
     if out is not None and result is not out:
         result = out.copy_(result)
     return result.view(*x.shape[:-1], -1)
 
 
 @op(**MATMUL, writes="out")
-def _product(x: Narrow, weight: Narrow, bias: Tensor | None, out: Tensor | None) -> Tensor:
+def _matmul(x: Quantized, weight: Quantized, bias: Tensor | None, out: Tensor | None) -> Tensor:
     result = (x.values.float() @ weight.values.float().T) * x.scales[:, None] * weight.scales
     result = result if bias is None else result + bias
     return result.to(x.dtype) if out is None else out.copy_(result)
@@ -81,8 +83,8 @@ def has_scaled_mm(device: torch.device) -> bool:
     return is_there and torch.cuda.get_device_capability(device) >= (8, 9)
 
 
-@_product.implementation(_MATMUL, lambda x, *_: has_scaled_mm(x.values.device))
-def _scaled_mm(x: Narrow, weight: Narrow, bias: Tensor | None, out: Tensor | None) -> Tensor:
+@_matmul.implementation(_MATMUL, lambda x, *_: has_scaled_mm(x.values.device))
+def _scaled_mm(x: Quantized, weight: Quantized, bias: Tensor | None, out: Tensor | None) -> Tensor:
     # With no bias, the CUTLASS kernel writes bf16 bits into an fp16 output (pytorch#187569). It serves Ada,
     # Blackwell and CUDA before 12.9.
     if bias is None and x.dtype == torch.float16:
@@ -100,7 +102,7 @@ def _scaled_mm(x: Narrow, weight: Narrow, bias: Tensor | None, out: Tensor | Non
     )
 
 
-def has_fp8_products(device: torch.device, dtype: torch.dtype) -> bool:
+def has_fp8_matmuls(device: torch.device, dtype: torch.dtype) -> bool:
     """Without our kernels, quantizing would cost more than the matmuls save."""
     is_usable = has_scaled_mm(device) and (_MATMUL, device) not in failures
     return dtype in HALVES and is_usable and not why_no_kernels(device)

@@ -5,11 +5,11 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from surestep.ops.backend import has_kernels, kernels, own_products, require
-from surestep.ops.fp8 import narrow
+from surestep.ops.backend import has_kernels, kernels, own_matmuls, require
+from surestep.ops.fp8 import quantize
+from surestep.ops.linear import linear
 from surestep.ops.op import op
-from surestep.ops.products import linear
-from surestep.ops.values import Narrow
+from surestep.ops.values import Quantized
 
 
 def geglu(x: Any, weight: Any, bias: Tensor | None) -> Tensor:
@@ -17,8 +17,8 @@ def geglu(x: Any, weight: Any, bias: Tensor | None) -> Tensor:
     outputs, depth = weight.shape
     require(x.shape[1:] == (depth,), "the projection has other channels")
     require(bias is None or bias.shape == (outputs,), "the bias does not fit the channels")
-    if type(weight) is Narrow:
-        return _geglu(x if type(x) is Narrow else narrow(x), weight, bias)
+    if type(weight) is Quantized:
+        return _geglu(x if type(x) is Quantized else quantize(x), weight, bias)
     return _geglu(x.contiguous(), weight.contiguous(), bias)
 
 
@@ -30,14 +30,14 @@ def _geglu(x: Any, weight: Any, bias: Tensor | None) -> Tensor:
 def _suits_kernel(x: Any, weight: Any, bias: Tensor | None) -> bool:
     if bias is None or weight.shape[1] % 8 or weight.shape[0] % 16:
         return False
-    if type(weight) is Narrow:
-        return has_kernels(bias) and own_products(bias, x.values, weight.values)
-    return has_kernels(x, weight, bias) and own_products(x, weight)
+    if type(weight) is Quantized:
+        return has_kernels(bias) and own_matmuls(bias, x.values, weight.values)
+    return has_kernels(x, weight, bias) and own_matmuls(x, weight)
 
 
 @_geglu.implementation("the kernel for GEGLU's matmul", _suits_kernel)
 def _triton_geglu(x: Any, weight: Any, bias: Tensor) -> Tensor:
-    if type(weight) is Narrow:
+    if type(weight) is Quantized:
         return kernels().geglu.geglu(x.values, weight.values, bias.contiguous(), x.scales, weight.scales)
     return kernels().geglu.geglu(x, weight, bias.contiguous())
 

@@ -6,17 +6,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from surestep.ops.backend import are_pictures_small, has_kernels, kernels, require
+from surestep.ops.backend import are_images_small, has_kernels, kernels, require
 from surestep.ops.forms import FRAMES, IMAGE, SAMPLES
-from surestep.ops.fp8 import narrow_pictures
+from surestep.ops.fp8 import quantize_images
 from surestep.ops.moments import group_statistics, take_moments
 from surestep.ops.norms import add_biases
 from surestep.ops.op import op
-from surestep.ops.values import FORMAT, Narrow, Picture, buffers_of, dense
+from surestep.ops.values import FORMAT, FeatureMap, Quantized, buffers_of, dense
 
 
 def group_norm(
-    x: Picture,
+    x: FeatureMap,
     gamma: Tensor,
     beta: Tensor,
     groups: int,
@@ -27,18 +27,18 @@ def group_norm(
     frames: int = 1,
     silu: bool = False,
     overwrite: bool = False,
-    joined: Picture | None = None,
-    narrows: bool = False,
+    joined: FeatureMap | None = None,
+    quantizes: bool = False,
 ) -> Any:
     """Normalise `x + bias + time` over each group and each run of `frames` samples, then SiLU if asked.
 
     `joined`'s channels follow those of `x`. `bias` is [channels], and `time` [1 or samples, channels].
-    With `narrows`, the result is in FP8 for `narrow_conv`.
+    With `quantizes`, the result is in FP8 for `fp8_conv`.
     """
     values, others = x.values, None if joined is None else joined.values
     samples, height, width, channels = values.shape
     if others is not None:
-        require(others.shape[:3] == (samples, height, width), "the joined pictures differ in size")
+        require(others.shape[:3] == (samples, height, width), "the joined images differ in size")
         channels += others.shape[3]
     require(
         gamma.shape == beta.shape == (channels,) and channels % groups == 0, "the norm has other channels"
@@ -46,13 +46,13 @@ def group_norm(
     require(samples % frames == 0, "the batch is not a whole number of clips")
     require(bias is None or bias.shape == (channels,), "the bias does not fit the channels")
     require(time is None or time.shape in ((1, channels), (samples, channels)), "the time embedding is amiss")
-    return _group_norm(x, joined, gamma, beta, groups, eps, bias, time, frames, silu, overwrite, narrows)
+    return _group_norm(x, joined, gamma, beta, groups, eps, bias, time, frames, silu, overwrite, quantizes)
 
 
 @op(x=IMAGE, joined=IMAGE, time=(SAMPLES,), frames=FRAMES)
 def _group_norm(
-    x: Picture,
-    joined: Picture | None,
+    x: FeatureMap,
+    joined: FeatureMap | None,
     gamma: Tensor,
     beta: Tensor,
     groups: int,
@@ -62,7 +62,7 @@ def _group_norm(
     frames: int,
     silu: bool,
     overwrite: bool,
-    narrows: bool,
+    quantizes: bool,
 ) -> Any:
     values, bias = x.values, add_biases(bias, time)
     if joined is not None:
@@ -88,23 +88,25 @@ def _group_norm(
             F.group_norm(clips, groups, gamma, beta, eps).permute(0, 2, 3, 1).contiguous().view(values.shape)
         )
     out = F.silu(out, inplace=True) if silu else out
-    return narrow_pictures(out, frames) if narrows else out
+    return quantize_images(out, frames) if quantizes else out
 
 
-def _suits_kernels(x: Picture, joined: Picture | None, gamma: Tensor, beta: Tensor, *rest: Any) -> bool:
+def _suits_kernels(x: FeatureMap, joined: FeatureMap | None, gamma: Tensor, beta: Tensor, *rest: Any) -> bool:
     _, _, bias, time = rest[:4]
     return has_kernels(x.values, joined and joined.values, gamma, beta, bias, time)  # type: ignore[arg-type]
 
 
-def _is_small(x: Picture, joined: Picture | None, gamma: Tensor, beta: Tensor, *rest: Any) -> bool:
-    if not (are_pictures_small() and _suits_kernels(x, joined, gamma, beta, *rest)):
+def _is_small(x: FeatureMap, joined: FeatureMap | None, gamma: Tensor, beta: Tensor, *rest: Any) -> bool:
+    if not (are_images_small() and _suits_kernels(x, joined, gamma, beta, *rest)):
         return False
-    groups, *_, frames, _, _, narrows = rest
-    return frames == 1 and not narrows and len(gamma) // groups <= kernels().small_norm.WIDEST_GROUP
+    groups, *_, frames, _, _, quantizes = rest
+    return frames == 1 and not quantizes and len(gamma) // groups <= kernels().small_norm.WIDEST_GROUP
 
 
 @_group_norm.implementation("the kernel for a small image's GroupNorm", _is_small)
-def _small_group_norm(x: Picture, joined: Picture | None, gamma: Tensor, beta: Tensor, *rest: Any) -> Tensor:
+def _small_group_norm(
+    x: FeatureMap, joined: FeatureMap | None, gamma: Tensor, beta: Tensor, *rest: Any
+) -> Tensor:
     groups, eps, bias, time, _, silu, overwrite, _ = rest
     values, others, out = _buffers(x, joined, len(gamma), overwrite)
     settings = (gamma.contiguous(), beta.contiguous(), groups, eps, dense(bias), dense(time))
@@ -112,10 +114,12 @@ def _small_group_norm(x: Picture, joined: Picture | None, gamma: Tensor, beta: T
 
 
 @_group_norm.implementation("the kernels for GroupNorm", _suits_kernels)
-def _triton_group_norm(x: Picture, joined: Picture | None, gamma: Tensor, beta: Tensor, *rest: Any) -> Any:
-    groups, eps, bias, time, frames, silu, overwrite, narrows = rest
-    values, others, out = _buffers(x, joined, len(gamma), overwrite, narrows)
-    peaks = values.new_empty((len(values), groups), dtype=torch.float32) if narrows else None
+def _triton_group_norm(
+    x: FeatureMap, joined: FeatureMap | None, gamma: Tensor, beta: Tensor, *rest: Any
+) -> Any:
+    groups, eps, bias, time, frames, silu, overwrite, quantizes = rest
+    values, others, out = _buffers(x, joined, len(gamma), overwrite, quantizes)
+    peaks = values.new_empty((len(values), groups), dtype=torch.float32) if quantizes else None
     first = _moments_of(values, x.moments)
     second = first if joined is None else _moments_of(others, joined.moments)
     settings = (gamma.contiguous(), beta.contiguous(), groups, eps, dense(bias), dense(time))
@@ -125,19 +129,19 @@ def _triton_group_norm(x: Picture, joined: Picture | None, gamma: Tensor, beta: 
 
 
 def _buffers(
-    x: Picture, joined: Picture | None, channels: int, overwrite: bool, narrows: bool = False
+    x: FeatureMap, joined: FeatureMap | None, channels: int, overwrite: bool, quantizes: bool = False
 ) -> tuple[Tensor, Tensor, Any]:
     """Both inputs, and the output."""
     values = x.values.contiguous()
     others, shape = values if joined is None else joined.values.contiguous(), (*values.shape[:3], channels)
-    if narrows:
+    if quantizes:
         scales = values.new_empty((len(values), 1, 1), dtype=torch.float32)
-        return values, others, Narrow(values.new_empty(shape, dtype=FORMAT), scales, values.dtype)
+        return values, others, Quantized(values.new_empty(shape, dtype=FORMAT), scales, values.dtype)
     return values, others, values if overwrite and joined is None else values.new_empty(shape)
 
 
 def group_affine(
-    x: Picture, gamma: Tensor, beta: Tensor, groups: int, eps: float, bias: Tensor | None, frames: int
+    x: FeatureMap, gamma: Tensor, beta: Tensor, groups: int, eps: float, bias: Tensor | None, frames: int
 ) -> tuple[Tensor, Tensor]:
     """`group_norm` as a scale and a shift of `x`, each [runs, channels] in fp32 or wider."""
     samples, _, _, channels = x.values.shape
@@ -145,13 +149,13 @@ def group_affine(
         gamma.shape == beta.shape == (channels,) and channels % groups == 0, "the norm has other channels"
     )
     require(samples % frames == 0 and (bias is None or bias.shape == (channels,)), "the clip is amiss")
-    measured = x if x.moments is not None else Picture(x.values, take_moments(x.values))
+    measured = x if x.moments is not None else FeatureMap(x.values, take_moments(x.values))
     return _group_affine(measured, gamma, beta, bias, groups, eps, frames)
 
 
 @op(x=IMAGE, frames=FRAMES)
 def _group_affine(
-    x: Picture, gamma: Tensor, beta: Tensor, bias: Tensor | None, groups: int, eps: float, frames: int
+    x: FeatureMap, gamma: Tensor, beta: Tensor, bias: Tensor | None, groups: int, eps: float, frames: int
 ) -> tuple[Tensor, Tensor]:
     channels, moments = len(gamma), take_moments(x.values) if x.moments is None else x.moments
     mean, variance = (
@@ -166,7 +170,7 @@ def _group_affine(
     "the kernel for GroupNorm's scale and shift", lambda x, *rest: has_kernels(x.values, *rest[:3])
 )
 def _triton_group_affine(
-    x: Picture, gamma: Tensor, beta: Tensor, bias: Tensor | None, groups: int, eps: float, frames: int
+    x: FeatureMap, gamma: Tensor, beta: Tensor, bias: Tensor | None, groups: int, eps: float, frames: int
 ) -> tuple[Tensor, Tensor]:
     settings = (gamma.contiguous(), beta.contiguous(), groups, eps, dense(bias), None, frames)
     return kernels().group_norm.merge_moments(x.moments, x.moments, *settings)[::frames].unbind(1)

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from surestep.ops.backend import has_kernels, kernels, require
-from surestep.ops.moments import WIDENED_AT_ONCE
+from surestep.ops.moments import UPCAST_AT_ONCE
 from surestep.ops.op import op
 
 
@@ -104,7 +104,7 @@ def _through_silu(gradient: Tensor, before: Tensor) -> Tensor:
 def _by_cell(clips: list[Tensor], grids: list[Tensor]) -> Iterator[list[Tensor]]:
     """Views of a few frames at a time, in which the grids broadcast over their cells."""
     _, frames, high, wide, _ = grids[0].shape
-    step = max(1, WIDENED_AT_ONCE // clips[0][:, 0].numel())
+    step = max(1, UPCAST_AT_ONCE // clips[0][:, 0].numel())
     clips = [clip.unflatten(3, (wide, -1)).unflatten(2, (high, -1)) for clip in clips]
     grids = [grid[:, :, :, None, :, None] for grid in grids]
     for start in range(0, clips[0].shape[1], step):

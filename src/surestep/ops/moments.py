@@ -6,10 +6,10 @@ from torch import Tensor
 from surestep.ops.backend import has_kernels, kernels
 from surestep.ops.forms import IMAGE
 from surestep.ops.op import op
-from surestep.ops.values import Picture
+from surestep.ops.values import FeatureMap
 
 # The most elements of which a PyTorch form holds an fp32 copy.
-WIDENED_AT_ONCE = 2**23
+UPCAST_AT_ONCE = 2**23
 
 
 def take_moments(x: Tensor) -> Tensor:
@@ -18,9 +18,9 @@ def take_moments(x: Tensor) -> Tensor:
 
 
 @op(x=IMAGE)
-def _with_moments(x: Tensor) -> Picture:
+def _with_moments(x: Tensor) -> FeatureMap:
     samples, _, width, channels = x.shape
-    bands = x.split(max(1, WIDENED_AT_ONCE // (samples * width * channels)), 1)
+    bands = x.split(max(1, UPCAST_AT_ONCE // (samples * width * channels)), 1)
     dtype = torch.promote_types(x.dtype, torch.float32)
     # As wide as the kernels' moments, since a kernel may read these.
     moments = x.new_zeros((samples, len(bands), channels + 4, 2), dtype=dtype)
@@ -29,15 +29,15 @@ def _with_moments(x: Tensor) -> Picture:
         record[:, :channels, 0] = mean.flatten(1)
         record[:, :channels, 1] = (band - mean).square_().sum((1, 2))
         record[:, channels, 0] = band.shape[1] * width
-    return Picture(x, moments)
+    return FeatureMap(x, moments)
 
 
 @_with_moments.implementation("the kernel for GroupNorm's statistics", has_kernels)
-def _triton_moments(x: Tensor) -> Picture:
-    return Picture(x, kernels().moments.coarsen(kernels().moments.take_moments(x.contiguous())))
+def _triton_moments(x: Tensor) -> FeatureMap:
+    return FeatureMap(x, kernels().moments.coarsen(kernels().moments.take_moments(x.contiguous())))
 
 
-def channel_statistics(x: Picture) -> Tensor:
+def channel_statistics(x: FeatureMap) -> Tensor:
     """Each channel's mean and deviation, on the CPU. They come from the moments where there are any."""
     values = x.values.cpu().float().flatten(0, -4)
     moments = _with_moments.reference(values).moments if x.moments is None else x.moments.cpu()

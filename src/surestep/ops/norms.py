@@ -8,40 +8,42 @@ from torch import Tensor
 
 from surestep.ops.backend import has_kernels, kernels, require
 from surestep.ops.forms import IMAGE, SAMPLES, TOKENS
-from surestep.ops.fp8 import narrow
+from surestep.ops.fp8 import quantize
 from surestep.ops.op import op
-from surestep.ops.values import Narrow, Picture, buffers_of, dense
+from surestep.ops.values import FeatureMap, Quantized, buffers_of, dense
 
 _WIDEST_LAYER_NORM = 8192
 
 
 def finish(
     x: Tensor, bias: Tensor | None, residual: Tensor | None = None, scale: Tensor | None = None
-) -> Picture:
+) -> FeatureMap:
     """Overwrite `x` with `(x + bias) × scale + residual`. `scale` is fp32, one for each sample."""
     if bias is None and residual is None and scale is None:
-        return Picture(x)
+        return FeatureMap(x)
     check_finish(x.shape, bias, residual, scale)
     return _finish(x, bias, residual, scale)
 
 
 @op(x=IMAGE, residual=IMAGE, scale=(SAMPLES,))
-def _finish(x: Tensor, bias: Tensor | None, residual: Tensor | None, scale: Tensor | None) -> Picture:
+def _finish(x: Tensor, bias: Tensor | None, residual: Tensor | None, scale: Tensor | None) -> FeatureMap:
     if bias is not None:
         x += bias
     if scale is not None:
         x *= scale.view(-1, 1, 1, 1)
     if residual is not None:
         x += residual
-    return Picture(x.contiguous())
+    return FeatureMap(x.contiguous())
 
 
 @_finish.implementation(
     "the kernel for a bias and a residual", lambda x, bias, residual, _: has_kernels(x, bias, residual)
 )
-def _triton_finish(x: Tensor, bias: Tensor | None, residual: Tensor | None, scale: Tensor | None) -> Picture:
+def _triton_finish(
+    x: Tensor, bias: Tensor | None, residual: Tensor | None, scale: Tensor | None
+) -> FeatureMap:
     x = x.contiguous()
-    return Picture(x, kernels().moments.take_moments(x, dense(bias), dense(scale), dense(residual)))
+    return FeatureMap(x, kernels().moments.take_moments(x, dense(bias), dense(scale), dense(residual)))
 
 
 def check_finish(
@@ -60,7 +62,7 @@ def layer_norm(
     update: Tensor | None = None,
     bias: Tensor | None = None,
     next_bias: Tensor | None = None,
-    narrows: bool = False,
+    quantizes: bool = False,
 ) -> tuple[Tensor, Any]:
     """With `total = x + update + bias`, return `total + next_bias` and the norm of `total`, in FP8 if asked.
 
@@ -76,7 +78,7 @@ def layer_norm(
         "the bias does not fit the batch",
     )
     rows = None if bias is None else bias.view(-1, channels)
-    return _layer_norm(x, gamma, beta, update, rows, next_bias, eps, narrows)
+    return _layer_norm(x, gamma, beta, update, rows, next_bias, eps, quantizes)
 
 
 def _layer_norm_sizes(x: Tensor, *_: object) -> dict[str, tuple[int, ...]]:
@@ -93,11 +95,11 @@ def _layer_norm(
     bias: Tensor | None,
     next_bias: Tensor | None,
     eps: float,
-    narrows: bool,
+    quantizes: bool,
 ) -> tuple[Tensor, Any]:
     total = add_terms(x, update, bias)
     normed = F.layer_norm(total, gamma.shape, gamma, beta, eps)
-    return add_terms(total, None, next_bias), narrow(normed) if narrows else normed
+    return add_terms(total, None, next_bias), quantize(normed) if quantizes else normed
 
 
 @_layer_norm.implementation(
@@ -105,9 +107,9 @@ def _layer_norm(
     lambda x, *rest: x.shape[-1] <= _WIDEST_LAYER_NORM and has_kernels(x, *rest[:5]),
 )
 def _triton_layer_norm(x: Tensor, gamma: Tensor, beta: Tensor, *rest: Any) -> tuple[Tensor, Any]:
-    *terms, eps, narrows = rest
+    *terms, eps, quantizes = rest
     x = x.contiguous()
-    out = Narrow.empty(x.shape, x) if narrows else torch.empty_like(x)
+    out = Quantized.empty(x.shape, x) if quantizes else torch.empty_like(x)
     affine = dense(gamma), dense(beta), eps
     return kernels().layer_norm.layer_norm(x, *affine, *map(dense, terms), *buffers_of(out)), out
 

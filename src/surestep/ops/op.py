@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from surestep.context import set_to
 from surestep.errors import one_line
 from surestep.ops import forms
 from surestep.ops.backend import forced_backend
-from surestep.ops.distance import distance
-from surestep.ops.values import Narrow, Picture
+from surestep.ops.values import FeatureMap, Quantized
+from surestep.utils.context import set_to
+from surestep.utils.metrics import distance
 
 Function = Callable[..., Any]
 # A few roundings of the dtype. fp32 leaves room for TF32, and FP8 for two independent roundings.
@@ -134,7 +134,7 @@ def _disable(name: str, device: torch.device, fault: str) -> None:
 def _tensors_in(value: Any) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
-    elif isinstance(value, Narrow):
+    elif isinstance(value, Quantized):
         yield value.values
     elif isinstance(value, tuple):
         for item in value:
@@ -147,9 +147,9 @@ def _numbers_in(value: Any) -> Iterator[Tensor]:
 
     if isinstance(value, Tensor):
         yield value.cpu()
-    elif isinstance(value, Narrow):
-        yield forms.in_fp32_on_cpu(value).widen()
-    elif isinstance(value, Picture):
+    elif isinstance(value, Quantized):
+        yield forms.in_fp32_on_cpu(value).dequantize()
+    elif isinstance(value, FeatureMap):
         yield from (value.values.cpu(), channel_statistics(value))
     elif isinstance(value, tuple):
         for item in value:

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from surestep import ops
 from surestep.errors import one_line
-from surestep.ops.backend import small_pictures
-from surestep.ops.distance import distance
-from surestep.ops.fp8 import has_fp8_products, narrow_pictures
+from surestep.ops.backend import small_images
+from surestep.ops.fp8 import has_fp8_matmuls, quantize_images
 from surestep.ops.op import TOLERANCES, checking
+from surestep.utils.metrics import distance
 
 
 class KernelCheck(NamedTuple):
@@ -26,10 +26,10 @@ class KernelCheck(NamedTuple):
         return self.distance <= TOLERANCES[self.dtype]
 
 
-def _normed(picture: ops.Picture, gamma: Tensor) -> Tensor:
-    """The picture beside its norm, which shows whether the moments that came with it are right."""
-    norm = ops.group_norm(picture, gamma, gamma, 8, 1e-5, silu=True)
-    return torch.cat([picture.values / picture.values.abs().max(), norm / norm.abs().max()])
+def _normed(image: ops.FeatureMap, gamma: Tensor) -> Tensor:
+    """The image beside its norm, which shows whether the moments that came with it are right."""
+    norm = ops.group_norm(image, gamma, gamma, 8, 1e-5, silu=True)
+    return torch.cat([image.values / image.values.abs().max(), norm / norm.abs().max()])
 
 
 def _modulated(x: Tensor, gradient: Tensor, terms: Tensor) -> Tensor:
@@ -63,57 +63,57 @@ def _multiplied(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 
 def _in_fp8(multiply: Callable[..., Tensor], x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """On numbers that FP8 holds exactly. A card without its products takes the usual way."""
+    """On numbers that FP8 holds exactly. A GPU without its matmuls takes the usual way."""
     operands = [tensor.round().clamp(-2, 2) for tensor in (x, weight)]
-    narrows = x.is_cuda and has_fp8_products(x.device, x.dtype)
-    rows, matrix = map(ops.narrow, operands) if narrows else operands
+    quantizes = x.is_cuda and has_fp8_matmuls(x.device, x.dtype)
+    rows, matrix = map(ops.quantize, operands) if quantizes else operands
     return multiply(rows, matrix, bias)
 
 
 def _convolved_in_fp8(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """As `_in_fp8`."""
     x, weight = (tensor.round().clamp(-2, 2) for tensor in (x, weight))
-    if x.is_cuda and has_fp8_products(x.device, x.dtype) and ops.has_fp8_convolutions(x.device):
-        rows, filters = narrow_pictures(x, 1), ops.narrow(weight.movedim(1, 3).flatten(1))
-        return ops.narrow_conv(rows, filters, bias).values
+    if x.is_cuda and has_fp8_matmuls(x.device, x.dtype) and ops.has_fp8_convolutions(x.device):
+        rows, filters = quantize_images(x, 1), ops.quantize(weight.movedim(1, 3).flatten(1))
+        return ops.fp8_conv(rows, filters, bias).values
     return ops.conv(x, weight, bias).values
 
 
 _CLIP = (2, 3, 4, 6, 64)
-_PICTURE, _FILTER, _TOKENS = (2, 5, 7, 64), (128, 64, 3, 3), (2, 35, 64)
+_IMAGE, _FILTER, _TOKENS = (2, 5, 7, 64), (128, 64, 3, 3), (2, 35, 64)
 _CASES: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
-    "group norm": (lambda x, g: _normed(ops.Picture(x), g), [_PICTURE, (64,)]),
+    "group norm": (lambda x, g: _normed(ops.FeatureMap(x), g), [_IMAGE, (64,)]),
     "group norm in one launch": (
-        small_pictures(True)(lambda x, g: _normed(ops.Picture(x), g)),
-        [_PICTURE, (64,)],
+        small_images(True)(lambda x, g: _normed(ops.FeatureMap(x), g)),
+        [_IMAGE, (64,)],
     ),
-    "bias and residual": (lambda x, r, g: _normed(ops.finish(x, g, r), g), [_PICTURE, _PICTURE, (64,)]),
+    "bias and residual": (lambda x, r, g: _normed(ops.finish(x, g, r), g), [_IMAGE, _IMAGE, (64,)]),
     "layer norm": (
         lambda x, u, g: torch.cat(ops.layer_norm(x, g, g, 1e-5, u, g, g)),
         [_TOKENS, _TOKENS, (64,)],
     ),
-    "convolution": (lambda x, w, g: _normed(ops.conv(x, w, g), g), [_PICTURE, _FILTER, (128,)]),
-    "convolution in FP8": (_convolved_in_fp8, [_PICTURE, _FILTER, (128,)]),
+    "convolution": (lambda x, w, g: _normed(ops.conv(x, w, g), g), [_IMAGE, _FILTER, (128,)]),
+    "convolution in FP8": (_convolved_in_fp8, [_IMAGE, _FILTER, (128,)]),
     "convolution over frames": (
         lambda x, w, g: _normed(ops.conv_over_frames(x, w, g, 2, x), g),
-        [_PICTURE, (64, 64, 3, 1, 1), (64,)],
+        [_IMAGE, (64, 64, 3, 1, 1), (64,)],
     ),
     "convolution of a clip": (
         lambda x, w, g: ops.conv_over_clip(x, w, g).values,
         [(1, 4, 3, 5, 32), (96, 32, 3, 3, 3), (96,)],
     ),
-    "upsampling": (lambda x, w, g: _normed(ops.upsample_conv(x, w, g), g), [_PICTURE, _FILTER, (128,)]),
+    "upsampling": (lambda x, w, g: _normed(ops.upsample_conv(x, w, g), g), [_IMAGE, _FILTER, (128,)]),
     "upsampling by cuDNN": (
         lambda x, w, g: ops.upsample_conv(x, w, g).values,
-        [_PICTURE, (24, 64, 3, 3), (24,)],
+        [_IMAGE, (24, 64, 3, 3), (24,)],
     ),
     "group norm of a clip": (
-        lambda x, g: torch.cat(ops.group_affine(ops.Picture(x), g, g, 8, 1e-5, g, 2)),
-        [_PICTURE, (64,)],
+        lambda x, g: torch.cat(ops.group_affine(ops.FeatureMap(x), g, g, 8, 1e-5, g, 2)),
+        [_IMAGE, (64,)],
     ),
     "statistics of a clip": (
         lambda x: torch.cat(ops.group_statistics(ops.take_moments(x), 64, 8)),
-        [_PICTURE],
+        [_IMAGE],
     ),
     "modulation of a clip": (_modulated, [_CLIP, _CLIP, (2, 2, 3, 2, 3, 64)]),
     "norm of each pixel": (_normed_by_pixel, [_CLIP, (64,)]),

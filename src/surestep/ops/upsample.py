@@ -6,46 +6,44 @@ Each of the four pixels that a source pixel becomes (its phase) sees only 2×2 s
 import torch
 from torch import Tensor
 
-from surestep.ops import convolve
 from surestep.ops.backend import has_kernels, kernels, require
+from surestep.ops.conv import IMAGE_TILING, bias_is_free, conv, has_conv_kernel, library_conv, suits_images
 from surestep.ops.forms import IMAGE, SAMPLES
 from surestep.ops.op import op
-from surestep.ops.values import Picture, dense
+from surestep.ops.values import FeatureMap, dense
 
 
-def upsample_conv(x: Tensor, weight: Tensor, bias: Tensor | None) -> Picture:
+def upsample_conv(x: Tensor, weight: Tensor, bias: Tensor | None) -> FeatureMap:
     require(weight.shape[1:] == (x.shape[3], 3, 3), "the filter is not 3×3 over the image's channels")
     require(bias is None or bias.shape == weight.shape[:1], "the bias does not fit the channels")
     return _upsample_conv(x, weight, bias)
 
 
 @op(x=IMAGE)
-def _upsample_conv(x: Tensor, weight: Tensor, bias: Tensor | None) -> Picture:
+def _upsample_conv(x: Tensor, weight: Tensor, bias: Tensor | None) -> FeatureMap:
     if 2 * x.shape[:3].numel() < len(weight) and not has_kernels(x):  # Deriving filters would cost more.
-        return convolve.conv(x.repeat_interleave(2, 1).repeat_interleave(2, 2), weight, bias)
+        return conv(x.repeat_interleave(2, 1).repeat_interleave(2, 2), weight, bias)
     early_bias = None
-    if bias is not None and convolve.bias_is_free(x):
+    if bias is not None and bias_is_free(x):
         early_bias, bias = bias.repeat(4), None
     filters = _phase_filters(weight).flatten(0, 1).permute(0, 3, 1, 2)
-    return Picture(_weave(convolve.library_conv(x, filters, early_bias, (1, 1), (1, 1)), bias))
+    return FeatureMap(_weave(library_conv(x, filters, early_bias, (1, 1), (1, 1)), bias))
 
 
 @_upsample_conv.implementation(
     "the kernel for an upsampler's convolution",
-    lambda x, weight, bias: (
-        convolve.suits_pictures(weight) and convolve.has_conv_kernel(x, weight, bias, None)
-    ),
+    lambda x, weight, bias: suits_images(weight) and has_conv_kernel(x, weight, bias, None),
 )
-def _triton_upsample_conv(x: Tensor, weight: Tensor, bias: Tensor | None) -> Picture:
+def _triton_upsample_conv(x: Tensor, weight: Tensor, bias: Tensor | None) -> FeatureMap:
     (samples, height, width, _), kernel = x.shape, kernels().conv
     filters, out = _phase_filters(weight), x.new_empty((samples, 2 * height, 2 * width, len(weight)))
-    tiling = kernel.Tiling(*convolve.PICTURE_TILING)
+    tiling = kernel.Tiling(*IMAGE_TILING)
     moments = kernel.moments_for(x, len(weight), tiling, phases=4)
     for phase in range(4):
         down, across = divmod(phase, 2)
         place, padding = out[:, down::2, across::2], (1 - down, 1 - across)
         kernel.conv(x, filters[phase], dense(bias), padding, place, moments, tiling, phase=(phase, 4))
-    return Picture(out, kernels().moments.coarsen(moments))
+    return FeatureMap(out, kernels().moments.coarsen(moments))
 
 
 @op(weight=(8,))

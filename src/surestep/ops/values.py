@@ -9,7 +9,7 @@ from torch import Tensor
 FORMAT = torch.float8_e4m3fn
 
 
-class Picture(NamedTuple):
+class FeatureMap(NamedTuple):
     """Contiguous values, and perhaps the GroupNorm moments of the image that they are, or are a band of.
 
     A clip's moments are those of its frames.
@@ -20,7 +20,7 @@ class Picture(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Narrow:
+class Quantized:
     """Stands for `values × scales` in `dtype`. It has those of a tensor's methods that leave rows whole."""
 
     values: Tensor
@@ -28,7 +28,7 @@ class Narrow:
     dtype: torch.dtype
 
     @classmethod
-    def empty(cls, shape: tuple[int, ...], like: Tensor) -> "Narrow":
+    def empty(cls, shape: tuple[int, ...], like: Tensor) -> "Quantized":
         scales = like.new_empty(shape[:-1], dtype=torch.float32)
         return cls(like.new_empty(shape, dtype=FORMAT), scales, like.dtype)
 
@@ -39,26 +39,26 @@ class Narrow:
     def __len__(self) -> int:
         return len(self.values)
 
-    def __getitem__(self, index: Any) -> "Narrow":
-        return Narrow(self.values[index], self.scales[index], self.dtype)
+    def __getitem__(self, index: Any) -> "Quantized":
+        return Quantized(self.values[index], self.scales[index], self.dtype)
 
-    def flatten(self, first: int, last: int) -> "Narrow":
-        return Narrow(self.values.flatten(first, last), self.scales.flatten(first, last), self.dtype)
+    def flatten(self, first: int, last: int) -> "Quantized":
+        return Quantized(self.values.flatten(first, last), self.scales.flatten(first, last), self.dtype)
 
-    def chunk(self, count: int, axis: int = 0) -> list["Narrow"]:
+    def chunk(self, count: int, axis: int = 0) -> list["Quantized"]:
         pieces = zip(self.values.chunk(count, axis), self.scales.chunk(count, axis), strict=True)
-        return [Narrow(*piece, self.dtype) for piece in pieces]
+        return [Quantized(*piece, self.dtype) for piece in pieces]
 
     def new_empty(self, shape: tuple[int, ...]) -> Tensor:
         return self.values.new_empty(shape, dtype=self.dtype)
 
-    def widen(self) -> Tensor:
+    def dequantize(self) -> Tensor:
         wide = self.values.to(self.dtype)
         return torch.mul(wide, self.scales[..., None], out=wide)
 
 
-def buffers_of(x: Tensor | Narrow) -> tuple[Tensor, ...]:
-    return (x.values, x.scales) if isinstance(x, Narrow) else (x,)
+def buffers_of(x: Tensor | Quantized) -> tuple[Tensor, ...]:
+    return (x.values, x.scales) if isinstance(x, Quantized) else (x,)
 
 
 def dense(tensor: Tensor | None) -> Tensor | None:

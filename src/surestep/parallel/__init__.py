@@ -7,10 +7,10 @@ from typing import Any
 
 from surestep.parallel import batches, frames, tokens
 from surestep.runtime import conventions
-from surestep.runtime.names import parts_of
+from surestep.utils.names import parts_of
 
 
-def share_out(pipe: Any) -> list[str]:
+def shard(pipe: Any) -> list[str]:
     """Returns the names of the denoisers that each process will have to run whole."""
     unshared = []
     for name, part in parts_of(pipe).items():

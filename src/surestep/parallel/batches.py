@@ -7,9 +7,9 @@ import torch.distributed as dist
 from diffusers.models.autoencoders.vae import Decoder
 from torch import Tensor, nn
 
-from surestep.blocks.signatures import by_name
 from surestep.parallel.gathering import gather
-from surestep.runtime.arguments import map_tensors, tensors_in
+from surestep.utils.arguments import map_tensors, tensors_in
+from surestep.utils.signatures import by_name
 
 # Their samples do not affect each other. Each argument but `_COMMON` has a row for each, or one for all.
 _MODELS = (

@@ -21,21 +21,21 @@ def can_share(model: Any) -> bool:
 
 def share(model: Any) -> None:
     """Ulysses' exchange of heads for tokens, in the form that takes any number of tokens."""
-    count, has_card = dist.get_world_size(), torch.cuda.is_available()
+    count, has_gpu = dist.get_world_size(), torch.cuda.is_available()
     heads = model.config.get("num_attention_heads")
     if isinstance(heads, int) and -heads % count >= math.ceil(heads / count):  # The last would get none.
         raise SurestepError(
             f"{count} processes cannot share the {heads} heads of {type(model).__name__}: "
             "start a number that divides them"
         )
-    mesh = init_device_mesh("cuda" if has_card else "cpu", (1, count), mesh_dim_names=("ring", "ulysses"))
+    mesh = init_device_mesh("cuda" if has_gpu else "cpu", (1, count), mesh_dim_names=("ring", "ulysses"))
     config = diffusers.ContextParallelConfig(ulysses_degree=count, ulysses_anything=True, mesh=mesh)
     plan = dict(model._cp_plan)
     for name, entry in model._cp_plan.items():
         if isinstance(entry, ContextParallelOutput) and "*" not in name:
             del plan[name]
             model.get_submodule(name).register_forward_hook(partial(_join, entry.gather_dim))
-    # diffusers divides by the number of cards.
+    # diffusers divides by the number of GPUs.
     with mock.patch.object(torch.accelerator, "device_count", return_value=max(torch.cuda.device_count(), 1)):
         model.enable_parallelism(config=config, cp_plan=plan)
 

@@ -11,10 +11,10 @@ from torch import nn
 
 from surestep.errors import SurestepError
 from surestep.ops.backend import forced_backend
-from surestep.runtime.ledger import Options
-from surestep.runtime.names import is_within, join_names, parts_of
 from surestep.runtime.report import Fallback, Report
-from surestep.support import why_unsupported
+from surestep.runtime.stats import Options
+from surestep.utils.names import is_within, join_names, parts_of
+from surestep.utils.support import why_unsupported
 
 Target = TypeVar("Target")
 
@@ -35,7 +35,7 @@ def accelerate(
     when to use CUDA graphs: `"auto"` does where launches dominate. `strict` raises where the default would
     fall back to diffusers' own code. `capturable` names your own classes of attention processor that a graph
     may replay: they only compute, from their arguments and their own attributes. `step_cache=3` runs the
-    whole denoiser only at every third step, which changes the picture. So does `fp8`, which holds and
+    whole denoiser only at every third step, which changes the image. So does `fp8`, which holds and
     multiplies a denoiser's large matrices in eight bits.
     """
     if os.environ.get("SURESTEP_DISABLE", "") not in ("", "0"):
@@ -51,8 +51,8 @@ def accelerate(
             raise SurestepError(f"strict mode: {reason}")
         warnings.warn(f"surestep leaves every model as it is, since {reason}", stacklevel=1)
         return target
-    from surestep.runtime import attachment, complaints, conventions, pictures
-    from surestep.runtime.graphs import Pool
+    from surestep.runtime import attachment, complaints, conventions, postprocess
+    from surestep.runtime.executors.graphs import Pool
 
     attached, quantized_layers, pool = {}, 0, Pool()
     for part_name, part in parts.items():
@@ -67,7 +67,7 @@ def accelerate(
             quantized_layers += attachment.attach(model, own, pool)
             attached[name] = model, own
     complaints.complain(parts, attached, replace(options, ignored=ignored), quantized_layers)
-    pictures.attach(target)
+    postprocess.attach(target)
     return target
 
 
@@ -76,13 +76,13 @@ def restore(target: Target) -> Target:
     parts = parts_of(target)
     if why_unsupported():
         return target
-    from surestep.runtime import attachment, patching, pictures
+    from surestep.runtime import attachment, patching, postprocess
 
     for part in parts.values():
         for module in part.modules():
             attachment.detach(module)
             patching.uninstall_everywhere(module)
-    pictures.detach(target)
+    postprocess.detach(target)
     return target
 
 

@@ -10,16 +10,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from surestep.blocks import is_self_contained
-from surestep.context import set_to
-from surestep.runtime import layout, narrowing, patching
+from surestep.models.rewrites import is_self_contained
+from surestep.runtime import patching
 from surestep.runtime.conventions import CAUSAL_VAES, MODELS, is_transformer
 from surestep.runtime.dispatch import STAND_IN, ReplacedForward
 from surestep.runtime.engine import Engine
-from surestep.runtime.graphs import Pool
-from surestep.runtime.ledger import Options
-from surestep.runtime.names import join_names, parts_of
-from surestep.runtime.text_encoders import TextEngine, is_text_encoder
+from surestep.runtime.executors.graph_only import TextEngine, is_text_encoder
+from surestep.runtime.executors.graphs import Pool
+from surestep.runtime.stats import Options
+from surestep.utils.context import set_to
+from surestep.utils.names import join_names, parts_of
+from surestep.weights import layout, quantize
 
 _HALVES = {"_encode": "encoder", "_decode": "decoder"}
 _wrapper: ContextVar[Any] = ContextVar("surestep_wrapper", default=None)
@@ -100,7 +101,7 @@ def engine_of(model: nn.Module) -> Engine | TextEngine | None:
 def attach(model: nn.Module, options: Options, pool: Pool) -> int:
     """Returns how many layers are quantized. After an interrupt, the old options or the new hold in full."""
     if not options.fp8:
-        narrowing.settle(model, options)
+        quantize.settle(model, options)
     forward: Any = vars(model).get("_surestep") or ModelForward(model, options=asdict(options))
     if isinstance(model, CAUSAL_VAES):
         methods = [vars(model)[name] for name in _HALVES if name in vars(model)]
@@ -118,15 +119,15 @@ def attach(model: nn.Module, options: Options, pool: Pool) -> int:
         patching.install_or_wrap(model, forward, AroundForward)
     forward.engine.configure(options, pool)
     # At once: the GPU may have room only for the quantized weights.
-    return narrowing.settle(model, options) if options.fp8 else 0
+    return quantize.settle(model, options) if options.fp8 else 0
 
 
 def detach(model: nn.Module) -> None:
     """The engine goes last. Until then it takes back what an interrupt has left undone."""
     if (forward := vars(model).get("_surestep")) is None:
         return
-    device = forward.engine.ledger.device
-    narrowing.settle(model, Options())
+    device = forward.engine.stats.device
+    quantize.settle(model, Options())
     forward.engine.configure(Options(), Pool())
     layout.migrate(model.modules())
     layout.disarrange(model.modules())
@@ -143,16 +144,16 @@ def detach(model: nn.Module) -> None:
 
 def note_entry_points(model: nn.Module) -> None:
     """Whatever is now in the place of the model's methods has led to us."""
-    ledger = engine_of(model).ledger  # type: ignore[union-attr]
+    stats = engine_of(model).stats  # type: ignore[union-attr]
     for name in _entry_points(model):
         with suppress(TypeError):  # Our own patches take no weak reference, and need none.
-            ledger.entry_points[name] = weakref.ref(vars(model).get(name))
+            stats.entry_points[name] = weakref.ref(vars(model).get(name))
 
 
 def bypassed_entry_point(model: nn.Module) -> str | None:
     """A method that other code has replaced since a call last reached us."""
     for name in _entry_points(model):
-        method, known = vars(model).get(name), engine_of(model).ledger.entry_points.get(name)  # type: ignore[union-attr]
+        method, known = vars(model).get(name), engine_of(model).stats.entry_points.get(name)  # type: ignore[union-attr]
         is_ours = isinstance(method, patching.Patch) or (
             patching.is_library_wrapper(method) and patching.installed(model)
         )
@@ -165,7 +166,7 @@ def forget_overflows(target: Any) -> None:
     """Models that were upcast after an overflow try half precision again."""
     for part in parts_of(target).values():
         for engine in filter(None, map(engine_of, models_in(part).values())):
-            engine.ledger.overflows = False
+            engine.stats.overflows = False
 
 
 def _entry_points(model: nn.Module) -> tuple[str, ...]:

@@ -6,11 +6,14 @@ from collections.abc import Iterator, Mapping
 from torch import nn
 
 from surestep.errors import SurestepError
-from surestep.runtime import attachment, conventions, coverage, narrowing, step_cache
-from surestep.runtime.foreign import ATTENTION
-from surestep.runtime.ledger import Options
-from surestep.runtime.names import is_within
-from surestep.runtime.text_encoders import is_text_encoder
+from surestep.runtime import attachment, conventions
+from surestep.runtime.executors.graph_only import is_text_encoder
+from surestep.runtime.guards import coverage
+from surestep.runtime.guards.opaque import ATTENTION
+from surestep.runtime.stats import Options
+from surestep.runtime.step_cache import schedule
+from surestep.utils.names import is_within
+from surestep.weights import quantize
 
 # By name. The options are each model's own.
 Attached = Mapping[str, tuple[nn.Module, Options]]
@@ -49,14 +52,14 @@ def _slow_denoisers(parts: Mapping[str, nn.Module], denoisers: Attached, options
 
 
 def _why_no_fp8(denoisers: Attached) -> str:
-    causes = [f"{name or 'the model'} {narrowing.why_none(model)}" for name, (model, _) in denoisers.items()]
+    causes = [f"{name or 'the model'} {quantize.why_none(model)}" for name, (model, _) in denoisers.items()]
     return ", and ".join(causes) or "no denoiser that surestep knows is being accelerated"
 
 
 def _idle_options(attached: Attached, options: Options) -> Iterator[str]:
     models = [model for model, _ in attached.values()]
     obstacles = {
-        name or "the model": step_cache.why_never(model, own)
+        name or "the model": schedule.why_never(model, own)
         for name, (model, own) in attached.items()
         if options.step_cache and conventions.is_denoiser(model)
     }

@@ -24,10 +24,9 @@ from diffusers.models.cache_utils import CacheMixin
 from diffusers.utils import USE_PEFT_BACKEND, scale_lora_layers, unscale_lora_layers
 from torch import Tensor, nn
 
-from surestep import torch_private
-from surestep.runtime import arguments
 from surestep.runtime.dispatch import STAND_IN, ReplacedForward
-from surestep.runtime.foreign import REPLACED, is_from_library
+from surestep.runtime.guards.opaque import REPLACED, is_from_library
+from surestep.utils import arguments, torch_private
 
 DENOISERS = (UNet2DModel, UNet2DConditionModel, ControlNetModel, UNetSpatioTemporalConditionModel)
 # Guarded as a whole, from `_encode` and `_decode`: their halves advance caches, so a rerun must start there.
@@ -47,9 +46,9 @@ _SCALED_THROUGH = {
     "attention_kwargs": (CogVideoXTransformer3DModel, WanTransformer3DModel),
 }
 
-# Four guided SDXL pictures of 1024². Beyond it the card is the bottleneck, and a graph only holds memory.
+# Four guided SDXL images of 1024². Beyond it the GPU is the bottleneck, and a graph only holds memory.
 _MOST_LAUNCH_BOUND_POSITIONS = 8 * 128 * 128
-# Four of FLUX's pictures of 1024², or two guided ones of SD3's.
+# Four of FLUX's images of 1024², or two guided ones of SD3's.
 _MOST_LAUNCH_BOUND_LATENTS = 2**20
 _LARGEST_SMALL_SIDE = 32
 
@@ -69,7 +68,7 @@ def is_compiled(model: nn.Module) -> bool:
 
 
 def takes_graphs(model: nn.Module) -> bool:
-    """A causal VAE keeps the card busy with few launches."""
+    """A causal VAE keeps the GPU busy with few launches."""
     return not isinstance(model, CAUSAL_VAES)
 
 
@@ -122,7 +121,7 @@ def why_eager_here(device_type: str) -> str | None:
 
 
 def launches_dominate(model: nn.Module, named: dict[str, Any]) -> bool:
-    """VAEs are left out: they make few launches, and run once for a picture."""
+    """VAEs are left out: they make few launches, and run once for an image."""
     if isinstance(model, _REWRITTEN_TRANSFORMERS):
         latents = named.get("hidden_states")
         return isinstance(latents, Tensor) and latents.numel() <= _MOST_LAUNCH_BOUND_LATENTS
@@ -132,8 +131,8 @@ def launches_dominate(model: nn.Module, named: dict[str, Any]) -> bool:
     return sample.numel() <= _MOST_LAUNCH_BOUND_POSITIONS * sample.shape[-3]
 
 
-def has_small_pictures(model: nn.Module) -> bool:
-    """Going by what it was trained on. Its launches then cost the host more than the card."""
+def has_small_images(model: nn.Module) -> bool:
+    """Going by what it was trained on. Its launches then cost the host more than the GPU."""
     if not isinstance(model, UNet2DModel):
         return False
     size = model.config.sample_size

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from surestep.blocks.call import Call, NotUnderstoodError, Rewrite
-from surestep.context import set_to
-from surestep.ops.channels_last import in_fast_call
-from surestep.runtime import arguments
 from surestep.runtime.patching import Patch
+from surestep.utils import arguments
+from surestep.utils.context import set_to
+from surestep.weights.channels_last import in_fast_call
 
 # A keyword argument of a model's call: a function of the model and the other arguments, to run in its place.
 STAND_IN = "_surestep_forward"
@@ -62,7 +62,7 @@ def run_block(
     """`part` is a copy of `module` with fewer layers, which runs in its place."""
     state, body = _running.get(), module if part is None else part
     if state is not None and module in state.rewrites and not torch.is_grad_enabled():
-        reason = state.call.barred.get(module)
+        reason = state.call.failed_probe.get(module)
         if reason is None:
             try:
                 return state.rewrites[module].forward(state.call, body, *args, **kwargs)

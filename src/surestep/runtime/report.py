@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from surestep.runtime.names import join_names
+from surestep.utils.names import join_names
 
 
 class Fallback(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from surestep.errors import SurestepError
-from surestep.sliced.families import family_of
+from surestep.recompute.families import family_of
 from surestep.train.config.settings import ClipSettings, Settings
 from surestep.train.data.entries import Entry
 from surestep.train.learner import STEPS_AN_UPDATE
@@ -70,7 +70,7 @@ def describe_length(settings: Settings, updates: int | None, batches_an_epoch: i
 
 
 def describe_memory(vae: Any, settings: Settings, entries: list[Entry], room: int | None, say: Say) -> None:
-    """`room` is the card's free memory."""
+    """`room` is the GPU's free memory."""
     model, clips, batch_size = MemoryModel(vae, settings), settings.train, settings.loader.batch_size
     shapes = {(clips.video_len, clips.video_size) if entry.is_video else (1, clips.size) for entry in entries}
     peak, frames, side = max((model.peak(batch_size, *shape), *shape) for shape in shapes)
@@ -102,7 +102,7 @@ def describe_memory(vae: Any, settings: Settings, entries: list[Entry], room: in
         else "Nothing would."
     )
     hint = " --precision=bf16 nearly halves it." if settings.trainer.precision == "32" else ""
-    say(f"That may not fit the {room / GIB:.1f} GiB free on this card. {advice}{hint}")
+    say(f"That may not fit the {room / GIB:.1f} GiB free on this GPU. {advice}{hint}")
 
 
 def free_memory(device: torch.device) -> int | None:

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from surestep.errors import SurestepError, one_line
-from surestep.files import replacing
 from surestep.train.weights import WEIGHTS_NAME, read_pickle
+from surestep.utils.files import replacing
 
 CHECKPOINT_FORMAT = 1
 

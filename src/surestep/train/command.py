@@ -51,7 +51,7 @@ def train(flags: Namespace, settings: Settings, say: Callable[[str], None]) -> i
             return training.run()
         except torch.OutOfMemoryError as error:
             raise SurestepError(
-                "the card ran out of memory; lower batch_size, video_len or video_size"
+                "the GPU ran out of memory; lower batch_size, video_len or video_size"
             ) from error
 
 

@@ -1,4 +1,4 @@
-"""What a run shows as it goes: a progress bar, TensorBoard, and pictures."""
+"""What a run shows as it goes: a progress bar, TensorBoard, and images."""
 
 import time
 from datetime import timedelta
@@ -13,9 +13,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
-from surestep.files import replacing
 from surestep.train.config.settings import Settings
 from surestep.train.learner import STEPS_AN_UPDATE
+from surestep.utils.files import replacing
 
 _FRAMES_A_ROW = 4
 
@@ -47,7 +47,7 @@ class Journal:
         self._board.close()
 
     def note_update(self, updates: int, scalars: dict[str, float], real: Tensor, fake: Tensor) -> None:
-        trainer, pictures = self._settings.trainer, self._settings.pictures
+        trainer, images = self._settings.trainer, self._settings.images
         status = (
             f"loss {scalars['total_loss']:,.1f}  error {scalars['rec_loss']:.4f}{self._memory(real.device)}"
         )
@@ -59,10 +59,8 @@ class Journal:
             self._write("train", updates, scalars)
             if trainer.enable_progress_bar and not self._has_bar:
                 print(f"step {updates * STEPS_AN_UPDATE}  {status}", flush=True)
-        is_early = (
-            pictures.increase_log_steps and updates.bit_count() == 1 and updates < pictures.batch_frequency
-        )
-        if is_early or updates % pictures.batch_frequency == 0:
+        is_early = images.increase_log_steps and updates.bit_count() == 1 and updates < images.batch_frequency
+        if is_early or updates % images.batch_frequency == 0:
             self._draw("train", updates, real, fake)
 
     def note_validation(
@@ -83,8 +81,8 @@ class Journal:
 
     def _draw(self, part: str, updates: int, real: Tensor, fake: Tensor) -> None:
         """A row for each clip, in which each input frame has its reconstruction to its right."""
-        most, step = self._settings.pictures.max_images, updates * STEPS_AN_UPDATE
-        if self._settings.pictures.disabled or not most:
+        most, step = self._settings.images.max_images, updates * STEPS_AN_UPDATE
+        if self._settings.images.disabled or not most:
             return
         frames = torch.linspace(0, real.shape[2] - 1, min(_FRAMES_A_ROW, real.shape[2])).long().tolist()
         pairs = torch.cat([clips[:most, :, frames].float().cpu() for clips in (real, fake)], -1)

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from surestep.sliced import layer
-from surestep.sliced.families import family_of
+from surestep.recompute import layer
+from surestep.recompute.families import family_of
 from surestep.train.config.settings import Settings
 from surestep.train.losses.lpips import PIXELS_AT_ONCE
 

@@ -17,8 +17,8 @@ class Optimiser:
         """`scale` is where fp16's loss scale starts."""
         self.weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         self._trainer, self._ranks = trainer, ranks
-        on_card = ranks.device.type == "cuda"
-        self._adam = torch.optim.AdamW(self.weights.values(), rate, weight_decay=0.05, fused=on_card or None)
+        on_gpu = ranks.device.type == "cuda"
+        self._adam = torch.optim.AdamW(self.weights.values(), rate, weight_decay=0.05, fused=on_gpu or None)
         self.scaler = torch.amp.GradScaler(ranks.device.type, scale, enabled=trainer.precision == "16")
         self.skipped = 0
 

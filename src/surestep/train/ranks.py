@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from surestep.cards import take_card
 from surestep.errors import SurestepError
 from surestep.train.config.settings import TrainerSettings
+from surestep.utils.distributed import take_gpu
 
 Result = TypeVar("Result")
 _BUCKET_ELEMENTS = 2**24
@@ -65,11 +65,11 @@ class Ranks:
 def joined(trainer: TrainerSettings, say: Callable[[str], None]) -> Iterator[Ranks]:
     count, rank = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0))
     on_this_node = int(os.environ.get("LOCAL_WORLD_SIZE", count))
-    listed = _listed_cards(trainer.devices if trainer.gpus is None else trainer.gpus)
-    device = take_card(on_this_node, listed) if torch.cuda.device_count() else torch.device("cpu")
+    listed = _listed_gpus(trainer.devices if trainer.gpus is None else trainer.gpus)
+    device = take_gpu(on_this_node, listed) if torch.cuda.device_count() else torch.device("cpu")
     if listed and (len(listed) != on_this_node or max(listed) >= torch.cuda.device_count()):
         say(
-            f"gpus lists {len(listed)} cards and this machine has {torch.cuda.device_count()}. The launcher "
+            f"gpus lists {len(listed)} GPUs and this machine has {torch.cuda.device_count()}. The launcher "
             f"decides how many processes train, and it started {on_this_node} here."
         )
     if trainer.num_nodes != count // on_this_node:
@@ -83,15 +83,15 @@ def joined(trainer: TrainerSettings, say: Callable[[str], None]) -> Iterator[Ran
             dist.destroy_process_group()
 
 
-def _listed_cards(gpus: Any) -> list[int]:
+def _listed_gpus(gpus: Any) -> list[int]:
     """Lightning's forms: a count, a list, or a list within a string."""
     if gpus is None or str(gpus) in ("auto", "-1"):
         return []
     try:
         if isinstance(gpus, list):
-            return [int(card) for card in gpus]
+            return [int(gpu) for gpu in gpus]
         if "," in str(gpus):
-            return [int(card) for card in gpus.split(",") if card.strip()]
+            return [int(gpu) for gpu in gpus.split(",") if gpu.strip()]
         return list(range(int(gpus)))
     except (TypeError, ValueError) as error:
         raise SurestepError(f'gpus must be a count or a list like "0,1", not {gpus}') from error

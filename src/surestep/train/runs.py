@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from surestep.errors import SurestepError
-from surestep.files import replacing
+from surestep.utils.files import replacing
 
 RUN_FORMAT = 1
 _MARK = "run.json"

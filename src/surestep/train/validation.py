@@ -6,13 +6,13 @@ from contextlib import closing
 import torch
 from torch import Tensor
 
-from surestep.likeness import psnr, ssim
 from surestep.train.config.settings import ClipSettings
 from surestep.train.data.loading import Tally, read_batches
 from surestep.train.data.schedule import Ticket
 from surestep.train.learner import Learner
 from surestep.train.losses.lpips import frames_in_pieces
 from surestep.train.ranks import Ranks
+from surestep.utils.metrics import psnr, ssim
 
 
 @torch.no_grad()

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from surestep.errors import SurestepError, one_line
-from surestep.sliced.families import FAMILIES
+from surestep.recompute.families import FAMILIES
 from surestep.train.config.settings import ModelSettings
 from surestep.train.config.targets import read_config
 

@@ -7,31 +7,31 @@ from torch import nn
 
 from surestep.runtime.attachment import engine_of, models_in
 from surestep.runtime.engine import Engine
-from surestep.runtime.foreign import has_library_hook
-from surestep.runtime.names import join_names, parts_of
-from surestep.runtime.outlines import made_up
-from surestep.runtime.survey import Survey
+from surestep.runtime.guards.opaque import has_library_hook
+from surestep.runtime.guards.scan import Scan
+from surestep.utils.call_shapes import made_up
+from surestep.utils.names import join_names, parts_of
 
 
 def collect(target: Any) -> dict[str, list[Any]]:
-    return {name: list(engine.ledger.calls.values()) for name, (_, engine) in _engines(target).items()}
+    return {name: list(engine.stats.calls.values()) for name, (_, engine) in _engines(target).items()}
 
 
 def repeat(target: Any, calls: dict[str, list[Any]]) -> None:
     """Only those that were made on this kind of device, in this type, and never through a user's code."""
     generator = torch.Generator().manual_seed(0)
     for name, (model, engine) in _engines(target).items():
-        survey = engine.survey(model)
-        if has_library_hook(model) or not (isinstance(survey, Survey) and survey.is_trusted):
+        scan = engine.scan(model)
+        if has_library_hook(model) or not (isinstance(scan, Scan) and scan.is_trusted):
             continue
-        weight, overflows = next(model.parameters()), engine.ledger.overflows
+        weight, overflows = next(model.parameters()), engine.stats.overflows
         for call in calls.get(name, ()):
             if (call["device"], call["dtype"]) == (weight.device.type, str(weight.dtype)):
                 args, kwargs = made_up(call["arguments"], weight.device, generator)
                 with torch.no_grad():
                     for _ in range(1 + weight.is_cuda):  # The second call captures the graph.
                         engine.guard(model, args, kwargs)
-                engine.ledger.overflows = overflows  # Noise says nothing of real inputs.
+                engine.stats.overflows = overflows  # Noise says nothing of real inputs.
 
 
 def _engines(target: Any) -> dict[str, tuple[nn.Module, Engine]]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from importlib import import_module
 from pathlib import Path
 
-from surestep.files import replacing
+from surestep.utils.files import replacing
 
 # By folder and file name.
 Entries = Mapping[str, Mapping[str, bytes]]

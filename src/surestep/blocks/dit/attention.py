@@ -18,9 +18,9 @@ from torch import Tensor, nn
 
 from surestep import ops
 from surestep.blocks import layers, lora
-from surestep.blocks.attention import HAS_PROCESSOR
 from surestep.blocks.call import Call
-from surestep.blocks.packing import joint_layers, packed
+from surestep.blocks.unet.attention import HAS_PROCESSOR
+from surestep.weights.packing import joint_layers, packed
 
 JOINT_PROCESSORS = (JointAttnProcessor2_0, FusedJointAttnProcessor2_0)
 COGVIDEOX_PROCESSORS = (CogVideoXAttnProcessor2_0, FusedCogVideoXAttnProcessor2_0)
@@ -30,14 +30,14 @@ _NORM_NAMES = ("norm_q", "norm_k", "norm_added_q", "norm_added_k")
 
 class Stream(NamedTuple):
     x: Tensor
-    rotation: ops.Rotation | None = None
+    rope: ops.Rope | None = None
     # Whether it takes the layer's second set of projections and norms.
     is_added: bool = False
 
 
 def understands(call: Call, attn: Any, kind: type, processors: tuple[type, ...], extras: Any = None) -> bool:
     """Whether we may do this layer's work. If not, the report says why."""
-    if attn in call.vouched or not call.owns(attn, kind):
+    if attn in call.capturable or not call.owns(attn, kind):
         return False
     inner = attn._modules
     norms = [norm for name in _NORM_NAMES if (norm := inner.get(name)) is not None]
@@ -58,7 +58,7 @@ def understands(call: Call, attn: Any, kind: type, processors: tuple[type, ...],
 
 def takes_fp8(call: Call, attn: Any, is_added: bool = False) -> bool:
     """Whether a stream may come in FP8, for a layer that we understand."""
-    return call.narrows and call.takes_fp8(*joint_layers(attn, is_added, _is_fused(attn)))
+    return call.quantizes and call.takes_fp8(*joint_layers(attn, is_added, _is_fused(attn)))
 
 
 def attend(call: Call, attn: Any, *streams: Stream) -> Tensor:
@@ -66,10 +66,10 @@ def attend(call: Call, attn: Any, *streams: Stream) -> Tensor:
     groups = [joint_layers(attn, stream.is_added, _is_fused(attn)) for stream in streams]
     joint = project(call, [(group, stream.x) for group, stream in zip(groups, streams, strict=True)])
     width, start = attn.inner_dim // attn.heads, 0
-    for x, rotation, is_added in streams:
+    for x, rope, is_added in streams:
         q, k, _ = joint[:, start : start + x.shape[1]].chunk(3, 2)
         for name, heads in zip(_NORM_NAMES[2 * is_added :], (q, k), strict=False):
-            ops.head_norm(heads, width, settings_of(call, getattr(attn, name)), rotation)
+            ops.head_norm(heads, width, settings_of(call, getattr(attn, name)), rope)
         start += x.shape[1]
     return mix(call, attn, *joint.chunk(3, 2), is_shared=True)
 

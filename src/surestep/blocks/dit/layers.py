@@ -37,21 +37,21 @@ def modulation(call: Call, adaptive: Any, time: Tensor, count: int) -> tuple[Ten
     return terms[:, None].chunk(count, 2)
 
 
-def room_for(x: Tensor, narrows: bool, rows: int | None = None) -> Any:
-    """For the norm of `x`, which is in FP8 where only products in FP8 will read it."""
+def room_for(x: Tensor, quantizes: bool, rows: int | None = None) -> Any:
+    """For the norm of `x`, which is in FP8 where only matmuls in FP8 will read it."""
     shape = (len(x), rows or x.shape[1], x.shape[2])
-    return ops.Narrow.empty(shape, x) if narrows else x.new_empty(shape)
+    return ops.Quantized.empty(shape, x) if quantizes else x.new_empty(shape)
 
 
 def normalise_jointly(
-    norm: ops.Norm, text: tuple[Any, ...], picture: tuple[Any, ...], narrows: bool
+    norm: ops.Norm, text: tuple[Any, ...], image: tuple[Any, ...], quantizes: bool
 ) -> tuple[Tensor, Tensor, Any]:
     """`ops.adaptive_norm` of two streams, each given by its other arguments: both totals, then one norm."""
     words = text[0].shape[1]
-    joint = room_for(text[0], narrows, words + picture[0].shape[1])
+    joint = room_for(text[0], quantizes, words + image[0].shape[1])
     first, second = (
         ops.adaptive_norm(x, norm, *terms, out=place)[0]
-        for (x, *terms), place in ((text, joint[:, :words]), (picture, joint[:, words:]))
+        for (x, *terms), place in ((text, joint[:, :words]), (image, joint[:, words:]))
     )
     return first, second, joint
 
@@ -59,7 +59,7 @@ def normalise_jointly(
 def through_gelu(call: Call, first: Any, last: Any, x: Tensor, beside: Tensor | None = None) -> Tensor:
     """`last` of the channels of `beside`, followed by those of `gelu(first(x))`. The GELU is by tanh."""
     if call.takes_fp8(last):
-        return layers.linear(call, last, ops.narrow(beside, layers.linear(call, first, x)))  # type: ignore[arg-type]
+        return layers.linear(call, last, ops.quantize(beside, layers.linear(call, first, x)))  # type: ignore[arg-type]
     if weights := call.weights(first, nn.Linear):
         wide = ops.linear_gelu(x, *weights)
     else:
@@ -81,7 +81,7 @@ def feed_forward(call: Call, ff: Any, x: Tensor, in_chunks: bool = False) -> Ten
 
 
 def feeds_in_fp8(call: Call, ff: Any) -> bool:
-    return call.narrows and (linears := _usual_layers(call, ff)) is not None and call.takes_fp8(linears[0])
+    return call.quantizes and (linears := _usual_layers(call, ff)) is not None and call.takes_fp8(linears[0])
 
 
 def add_feed_forward(

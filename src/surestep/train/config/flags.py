@@ -74,7 +74,7 @@ def _parser() -> argparse.ArgumentParser:
     add("-f", "--postfix", default="", help="appended to that name")
     add("-l", "--logdir", default="logs", help="where runs are kept (default: logs)")
     add("-s", "--seed", type=int, default=23)
-    add("--scale_lr", **switch, help="by accumulation, cards and batch size (default: true with a config)")
+    add("--scale_lr", **switch, help="by accumulation, GPUs and batch size (default: true with a config)")
     add("--vgg-weights", metavar="FILE", help="VGG16 for LPIPS; `random` is for trying the trainer out")
     for names in (["--no-test"], ["-d", "--debug"]):
         add(*names, **switch, help=argparse.SUPPRESS)

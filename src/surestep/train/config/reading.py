@@ -19,9 +19,9 @@ from surestep.train.config.settings import (
     AverageSettings,
     CheckpointSettings,
     ClipSettings,
+    ImageSettings,
     LoaderSettings,
     LossSettings,
-    PictureSettings,
     Settings,
     TrainerSettings,
 )
@@ -39,7 +39,7 @@ def read_settings(flags: Namespace, say: Say) -> Settings:
     params, callbacks = model.section("params"), lightning.section("callbacks")
     loss = params.section("lossconfig").params(_LOSS)
     checkpoints = lightning.section("modelcheckpoint").params()
-    pictures = callbacks.section("image_logger").params("train_vae.ImageLogger")
+    images = callbacks.section("image_logger").params("train_vae.ImageLogger")
     rate = model.need("base_learning_rate")
     if not isinstance(rate, int | float) or not rate >= 0:
         raise SurestepError(f"model.base_learning_rate must be a number from 0 up, not {rate!r}")
@@ -51,7 +51,7 @@ def read_settings(flags: Namespace, say: Say) -> Settings:
         loader=data.build(LoaderSettings),
         trainer=_read_trainer(lightning.section("trainer"), flags, say),
         checkpoints=checkpoints.build(CheckpointSettings),
-        pictures=pictures.build(PictureSettings),
+        images=images.build(ImageSettings),
         average=callbacks.section("ema").params().build(AverageSettings),
         base_learning_rate=rate,
         scale_lr=bool(flags.base) if flags.scale_lr is None else flags.scale_lr,
@@ -61,7 +61,7 @@ def read_settings(flags: Namespace, say: Say) -> Settings:
     loss.allow("pixelloss_weight")
     lightning.allow("logger")
     data.allow("wrap", "use_worker_init_fn", "shuffle_val_dataloader", "shuffle_test_loader")
-    pictures.allow("clamp", "rescale", "log_on_batch_idx", "log_first_step", "log_images_kwargs")
+    images.allow("clamp", "rescale", "log_on_batch_idx", "log_first_step", "log_images_kwargs")
     for section, keys in (
         (data, ("test", "predict")),
         (checkpoints, ("filename", "dirpath", "monitor", "verbose", "save_last")),

@@ -99,7 +99,7 @@ class CheckpointSettings:
 
 
 @dataclass
-class PictureSettings:
+class ImageSettings:
     batch_frequency: int = _at_least(1, 750)
     max_images: int = _at_least(0, 4)
     increase_log_steps: bool = True
@@ -120,7 +120,7 @@ class Settings:
     loader: LoaderSettings
     trainer: TrainerSettings
     checkpoints: CheckpointSettings
-    pictures: PictureSettings
+    images: ImageSettings
     average: AverageSettings
     base_learning_rate: float
     scale_lr: bool

@@ -8,10 +8,10 @@ import av
 import numpy as np
 from PIL import Image
 
-from surestep.files import open_picture
 from surestep.train.config.settings import ClipSettings
 from surestep.train.data.entries import Entry
-from surestep.versions import release_of
+from surestep.utils.files import open_image
+from surestep.utils.versions import release_of
 
 _LONGEST_RANDOM_STRIDE = 8
 # Before PyAV 19, which has no such option, a title that is not UTF-8 would make a file unreadable.
@@ -56,11 +56,11 @@ def cut_clip(entry: Entry, settings: ClipSettings, seed: int) -> Cut:
     choice = _Choice(settings, seed)
     if entry.is_video:
         return _cut_video(entry.path, choice, settings.video_size)
-    picture = open_picture(entry.path)
-    left, top, across, down = choice.box(*picture.size)
+    image = open_image(entry.path)
+    left, top, across, down = choice.box(*image.size)
     filtering = Image.Resampling.BOX if down >= settings.size else Image.Resampling.BILINEAR
-    square = picture.resize((settings.size,) * 2, filtering, (left, top, left + across, top + down))
-    return Cut(np.asarray(square)[None], False, min(picture.size) < settings.size)
+    square = image.resize((settings.size,) * 2, filtering, (left, top, left + across, top + down))
+    return Cut(np.asarray(square)[None], False, min(image.size) < settings.size)
 
 
 def _cut_video(path: str, choice: _Choice, side: int) -> Cut:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from surestep.errors import SurestepError, one_line
-from surestep.sliced.inlets import widened
+from surestep.recompute.prologues import upcast
 from surestep.train.weights import read_tensors
 
 TRUNK_URL = "https://download.pytorch.org/models/vgg16-397923af.pth"
@@ -27,7 +27,7 @@ class Lpips(nn.Module):
     scale: Tensor
 
     def __init__(self, trunk: Mapping[str, Tensor] | None) -> None:
-        """With no `trunk` it is a seeded random one, which says nothing of how pictures look."""
+        """With no `trunk` it is a seeded random one, which says nothing of how images look."""
         super().__init__()
         self.features = nn.Sequential()
         self._taps: list[int] = []
@@ -49,8 +49,8 @@ class Lpips(nn.Module):
         self.requires_grad_(False)
 
     def forward(self, first: Tensor, second: Tensor) -> Tensor:
-        """One distance for each pair of pictures."""
-        first, second = ((pictures - self.shift) / self.scale for pictures in (first, second))
+        """One distance for each pair of images."""
+        first, second = ((images - self.shift) / self.scale for images in (first, second))
         distances: list[Tensor] = []
         for index, layer in enumerate(self.features):
             first, second = layer(first), layer(second)
@@ -69,20 +69,20 @@ class Lpips(nn.Module):
 
 
 def frames_in_pieces(clips: Tensor) -> tuple[Tensor, ...]:
-    """As pictures, few enough at a time for LPIPS."""
+    """As images, few enough at a time for LPIPS."""
     return clips.transpose(1, 2).flatten(0, 1).split(max(1, PIXELS_AT_ONCE // clips[0, 0, 0].numel()))
 
 
 def _unit(features: Tensor) -> Tensor:
     # `vector_norm` has a finite gradient at zero, where the root of a sum of squares has none.
-    features = widened(features)
+    features = upcast(features)
     return features / (torch.linalg.vector_norm(features, dim=1, keepdim=True) + 1e-10)
 
 
 def load_lpips(choice: str | None, start: Mapping[str, Tensor], say: Callable[[str], None]) -> Lpips:
     """With the trunk that is named, or that `start`, the starting weights, hold, or else torchvision's."""
     if choice == "random":
-        say("LPIPS has a random VGG16, so it says nothing of how pictures look.")
+        say("LPIPS has a random VGG16, so it says nothing of how images look.")
         return Lpips(None)
     source = choice or ("the starting weights" if _trunk_in(start) else _downloaded_trunk())
     trunk = _trunk_in(start if not choice and _trunk_in(start) else read_tensors(Path(source)))

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from surestep.sliced.inlets import widened
+from surestep.recompute.prologues import upcast
 from surestep.train.config.settings import LossSettings
 from surestep.train.losses.lpips import Lpips, frames_in_pieces
 
@@ -19,7 +19,7 @@ ADVERSARIAL_GAIN = 1024.0
 
 def split_moments(moments: Tensor) -> tuple[Tensor, Tensor]:
     """The posterior's mean and log-variance."""
-    mean, log_variance = widened(moments).chunk(2, 1)
+    mean, log_variance = upcast(moments).chunk(2, 1)
     return mean, log_variance.clamp(-30, 20)
 
 
@@ -41,7 +41,7 @@ def reconstruction_error(
     errors: list[Tensor] = []
     gradients: list[Tensor] = []
     for target, piece in zip(frames_in_pieces(real), frames_in_pieces(fake.detach()), strict=True):
-        piece = widened(piece).detach().requires_grad_()
+        piece = upcast(piece).detach().requires_grad_()
         difference = piece - target
         error = (
             settings.l1_loss_weight * difference.abs() + settings.l2_loss_weight * difference.square()
@@ -57,11 +57,11 @@ def reconstruction_error(
 
 def adversarial_error(fake: Tensor, judges: Iterable[nn.Module], autocast: Autocast) -> tuple[Tensor, Tensor]:
     """How little the judges are fooled, and `ADVERSARIAL_GAIN` times its gradient."""
-    fake = widened(fake).detach().requires_grad_()
+    fake = upcast(fake).detach().requires_grad_()
     total = fake.new_zeros(())
     for judge in judges:
         with autocast():
-            error = -widened(judge(fake)).mean()
+            error = -upcast(judge(fake)).mean()
         (ADVERSARIAL_GAIN * error).backward(inputs=[fake])
         total += error.detach()
     assert fake.grad is not None
@@ -70,5 +70,5 @@ def adversarial_error(fake: Tensor, judges: Iterable[nn.Module], autocast: Autoc
 
 def judging_error(logits: Tensor, is_real: bool, kind: str) -> Tensor:
     """One half of a discriminator's loss."""
-    doubt = -widened(logits) if is_real else widened(logits)
+    doubt = -upcast(logits) if is_real else upcast(logits)
     return (F.relu(1 + doubt) if kind == "hinge" else F.softplus(doubt)).mean() / 2

@@ -1,0 +1,1 @@
+"""The blocks of UNets and of 2-D VAEs."""

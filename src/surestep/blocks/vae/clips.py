@@ -1,0 +1,87 @@
+"""Clips with their channels last, and the convolution that reads earlier frames beside its input."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from surestep import ops
+from surestep.blocks import layers
+from surestep.blocks.call import Call, NotUnderstoodError
+
+
+class Prologue(NamedTuple):
+    """What a convolution reads: `write` puts it, for some of the clips, where it is needed."""
+
+    like: Tensor
+    write: Callable[[slice, Tensor], Any]
+
+
+def as_clip(x: Tensor) -> Tensor:
+    """From diffusers' [clips, channels, frames, height, width]."""
+    return x.permute(0, 2, 3, 4, 1).contiguous()
+
+
+def from_clip(clip: Tensor) -> Tensor:
+    return clip.permute(0, 4, 1, 2, 3)
+
+
+def unchanged(clip: Tensor) -> Prologue:
+    return Prologue(clip, lambda clips, out: out.copy_(clip[clips]))
+
+
+def with_room(prologue: Prologue, lead: int) -> Tensor:
+    """The prologue's frames, after `lead` frames that the caller has to fill."""
+    clips, frames, *rest = prologue.like.shape
+    padded = prologue.like.new_empty((clips, lead + frames, *rest))
+    for some in [slice(index, index + 1) for index in range(clips)] if lead else [slice(None)]:
+        prologue.write(some, padded[some, lead:])
+    return padded
+
+
+def hand_on(call: Call, clip: Tensor) -> Tensor:
+    return call.hand_on(ops.FeatureMap(clip))
+
+
+def pointwise(call: Call, conv: Any, clip: Tensor) -> Tensor:
+    weight, bias = call.weight_and_bias(conv)
+    return ops.linear(clip, weight.flatten(1), bias)
+
+
+def as_output(clip: Tensor, bias: Tensor) -> Tensor:
+    """Contiguous in diffusers' order of axes, since chunks of so few channels are slow to join otherwise."""
+    x = from_clip(clip)
+    return torch.add(x, bias.view(-1, 1, 1, 1), out=x.new_empty(x.shape))
+
+
+def halve(call: Call, conv: Any, clip: Tensor) -> Tensor:
+    """A strided convolution of each frame, padded below and to the right."""
+    padded = F.pad(clip.flatten(0, 1), (0, 0, 0, 1, 0, 1))
+    return layers.conv(call, conv, padded).values.unflatten(0, clip.shape[:2])
+
+
+def double(call: Call, conv: Any, clip: Tensor) -> Tensor:
+    doubled = ops.upsample_conv(clip.flatten(0, 1), *call.weight_and_bias(conv))
+    return doubled.values.unflatten(0, clip.shape[:2])
+
+
+def require_doubling(call: Call, conv: Any) -> None:
+    if not layers.conv_weights(call, conv, size=3):
+        call.require_plain(conv)
+        raise NotUnderstoodError("has an unusual convolution")
+
+
+def require_kinds(call: Call, *pairs: tuple[Any, Any]) -> None:
+    """Each layer is plain, and of exactly its class or one of its classes."""
+    for layer, kinds in pairs:
+        call.require_plain(layer)
+        if type(layer) not in (kinds if isinstance(kinds, tuple) else (kinds,)):
+            raise NotUnderstoodError(f"has a {type(layer).__name__} among its layers")
+
+
+def require_geometry(conv: nn.Conv3d, size: tuple[int, ...], padding: Any, frame_stride: int = 1) -> None:
+    found = conv.kernel_size, conv.padding, conv.stride, conv.dilation, conv.groups, conv.padding_mode
+    if found != (size, padding, (frame_stride, 1, 1), (1, 1, 1), 1, "zeros") or conv.bias is None:
+        raise NotUnderstoodError("has an unusual convolution")

@@ -1,0 +1,100 @@
+"""The block of Stable Diffusion 3 and 3.5."""
+
+from typing import Any
+
+from diffusers.models.attention import JointTransformerBlock
+from diffusers.models.attention_processor import Attention
+from diffusers.models.normalization import AdaLayerNormContinuous, AdaLayerNormZero, SD35AdaLayerNormZeroX
+from torch import Tensor
+
+from surestep import ops
+from surestep.blocks.call import Call, Example, Noise, Rewrite
+from surestep.blocks.dit import attention, layers
+from surestep.blocks.dit.attention import Stream
+from surestep.blocks.layers import linear
+
+
+def _block(
+    call: Call,
+    block: Any,
+    hidden_states: Tensor,
+    encoder_hidden_states: Tensor,
+    temb: Tensor,
+    joint_attention_kwargs: dict[str, Any] | None = None,
+) -> tuple[Tensor | None, Tensor]:
+    x, text, extras = hidden_states, encoder_hidden_states, joint_attention_kwargs or {}
+    is_dual, is_last = block.use_dual_attention, block.context_pre_only
+    norm = layers.norm_within(call, block.norm1, SD35AdaLayerNormZeroX if is_dual else AdaLayerNormZero)
+    text_kind = AdaLayerNormContinuous if is_last else AdaLayerNormZero
+    text_norm = layers.norm_within(call, block.norm1_context, text_kind)
+    last_norm = layers.plain_norm(call, block.norm2)
+    last_text_norm = None if is_last else layers.plain_norm(call, block.norm2_context)
+
+    shift, scale, gate, *terms = layers.modulation(call, block.norm1, temb, 9 if is_dual else 6)
+    if is_last:
+        text_scale, text_shift, *text_terms = layers.modulation(call, block.norm1_context, temb, 2)
+    else:
+        text_shift, text_scale, *text_terms = layers.modulation(call, block.norm1_context, temb, 6)
+    quantizes = _takes_fp8(call, block.attn, extras) and attention.takes_fp8(call, block.attn, is_added=True)
+    _, hidden_text = ops.adaptive_norm(
+        text, text_norm, text_scale, text_shift, out=layers.room_for(text, quantizes)
+    )
+    _, hidden = ops.adaptive_norm(x, norm, scale, shift, out=layers.room_for(x, quantizes))
+    update, text_update = _attend_jointly(call, block.attn, hidden, hidden_text, extras)
+    if is_dual:
+        *terms, shift, scale, second_gate = terms
+        room = layers.room_for(x, _takes_fp8(call, block.attn2, extras))
+        _, hidden = ops.adaptive_norm(x, norm, scale, shift, out=room)
+        x = ops.gated_sum(x, update, gate)
+        update, gate = _attend_alone(call, block.attn2, hidden, extras), second_gate
+    in_chunks = block._chunk_size is not None
+    x = layers.add_feed_forward(call, last_norm, block.ff, x, update, (gate, *terms), in_chunks)
+    if last_text_norm is None:
+        return None, x
+    ff = block.ff_context
+    return layers.add_feed_forward(call, last_text_norm, ff, text, text_update, text_terms, in_chunks), x
+
+
+def _understands(call: Call, attn: Any, extras: dict[str, Any]) -> bool:
+    return attention.understands(call, attn, Attention, attention.JOINT_PROCESSORS, extras)
+
+
+def _takes_fp8(call: Call, attn: Any, extras: dict[str, Any]) -> bool:
+    return call.quantizes and _understands(call, attn, extras) and attention.takes_fp8(call, attn)
+
+
+def _attend_jointly(call: Call, attn: Any, x: Tensor, text: Tensor, extras: dict[str, Any]) -> Any:
+    if not _understands(call, attn, extras):
+        return attn(hidden_states=x, encoder_hidden_states=text, **extras)
+    mixed = attention.attend(call, attn, Stream(x), Stream(text, is_added=True))
+    x, text = mixed.split_with_sizes((x.shape[1], text.shape[1]), 1)
+    if not attn.context_pre_only:
+        text = linear(call, attn.to_add_out, text)
+    return linear(call, attn.to_out[0], x), text
+
+
+def _attend_alone(call: Call, attn: Any, x: Tensor, extras: dict[str, Any]) -> Tensor:
+    if not _understands(call, attn, extras):
+        return attn(hidden_states=x, **extras)
+    return linear(call, attn.to_out[0], attention.attend(call, attn, Stream(x)))
+
+
+def _example(block: Any) -> Example:
+    heads, channels = block.attn.heads, block.attn.inner_dim
+    settings = {
+        "dim": channels,
+        "num_attention_heads": heads,
+        "attention_head_dim": channels // heads,
+        "context_pre_only": block.context_pre_only,
+        "qk_norm": block.attn.norm_q and "rms_norm",
+        "use_dual_attention": block.use_dual_attention,
+    }
+    inputs = {
+        "hidden_states": Noise((2, 30, channels)),
+        "encoder_hidden_states": Noise((2, 7, channels)),
+        "temb": Noise((2, channels)),
+    }
+    return Example(settings, inputs)
+
+
+REWRITES = {JointTransformerBlock: Rewrite(_block, _example)}

@@ -1,0 +1,110 @@
+"""Wan's block. Its modulation is in fp32, and may differ from token to token."""
+
+from typing import Any
+
+from diffusers.models.transformers import transformer_wan as source
+from torch import Tensor, nn
+
+from surestep import ops
+from surestep.blocks.call import Call, Example, Noise, Rewrite
+from surestep.blocks.dit import attention, layers
+from surestep.blocks.layers import linear
+from surestep.weights.packing import joint_layers
+
+# The context ends with this many tokens of text. Any before them describe an image.
+_WORDS = 512
+
+
+def _block(
+    call: Call,
+    block: Any,
+    hidden_states: Tensor,
+    encoder_hidden_states: Tensor,
+    temb: Tensor,
+    rotary_emb: Any,
+) -> Tensor:
+    first, last = (layers.plain_norm(call, each) for each in (block.norm1, block.norm3))
+    middle = None if call.owns(block.norm2, nn.Identity) else layers.plain_norm(call, block.norm2)
+    table = call.parameter(block, "scale_shift_table") + (temb if temb.dim() == 4 else temb[:, None]).float()
+    shift, scale, gate, *terms = table.unbind(2)
+
+    quantizes = call.quantizes and _understands(call, block.attn1) and attention.takes_fp8(call, block.attn1)
+    x, hidden = ops.adaptive_norm(
+        hidden_states, first, scale, shift, out=layers.room_for(hidden_states, quantizes)
+    )
+    update = _attend_to_itself(call, block.attn1, hidden, rotary_emb)
+    if middle is None:
+        x = hidden = ops.gated_sum(x, update, gate)
+    else:
+        quantizes = call.quantizes and _understands(call, block.attn2) and call.takes_fp8(block.attn2.to_q)
+        x, hidden = ops.adaptive_norm(x, middle, update=update, gate=gate, out=layers.room_for(x, quantizes))
+    del update
+    update = _attend_to_context(call, block.attn2, hidden, encoder_hidden_states)
+    del hidden
+    return layers.add_feed_forward(call, last, block.ffn, x, update, (None, *terms))
+
+
+def _attend_to_itself(call: Call, attn: Any, x: Tensor, tables: Any) -> Tensor:
+    if not _understands(call, attn):
+        return attn(x, None, None, tables)
+    stream = attention.Stream(x, tables and _rope(call, *tables))
+    return linear(call, attn.to_out[0], attention.attend(call, attn, stream))
+
+
+def _attend_to_context(call: Call, attn: Any, x: Tensor, context: Tensor) -> Tensor:
+    if not _understands(call, attn):
+        return attn(x, context, None, None)
+    width = attn.inner_dim // attn.heads
+    q = attention.project(call, [([attn.to_q], x)])
+    ops.head_norm(q, width, attention.settings_of(call, attn.norm_q), None)
+
+    def read(tokens: Tensor, norm: Any, is_added: bool) -> Tensor:
+        projections = joint_layers(attn, is_added, attn.fused_projections)
+        k, v = attention.project(call, [(projections, tokens)]).chunk(2, 2)
+        ops.head_norm(k, width, attention.settings_of(call, norm), None)
+        return attention.mix(call, attn, q, k, v)
+
+    if attn.add_k_proj is None:
+        mixed = read(context, attn.norm_k, False)
+    else:
+        cut = context.shape[1] - _WORDS
+        mixed = read(context[:, cut:], attn.norm_k, False) + read(context[:, :cut], attn.norm_added_k, True)
+    return linear(call, attn.to_out[0], mixed)
+
+
+def _understands(call: Call, attn: Any) -> bool:
+    return attention.understands(call, attn, source.WanAttention, (source.WanAttnProcessor,))
+
+
+def _rope(call: Call, cosines: Tensor, sines: Tensor) -> ops.Rope:
+    """Wan reads one cosine and one sine for each pair of channels."""
+
+    def spread(table: Tensor, start: int) -> Tensor:
+        if (both := call.recall(f"pairs from {start}", table)) is None:
+            both = table.flatten(0, 2)[:, start::2].float().repeat_interleave(2, 1)
+            call.remember(f"pairs from {start}", table, both)
+        return both
+
+    return spread(cosines, 0), spread(sines, 1)
+
+
+def _example(block: Any) -> Example:
+    heads, channels = block.attn1.heads, block.attn1.inner_dim
+    sees_images = block.attn2.add_k_proj is not None
+    settings = {
+        "dim": channels,
+        "ffn_dim": 64,
+        "num_heads": heads,
+        "cross_attn_norm": True,
+        "added_kv_proj_dim": channels if sees_images else None,
+    }
+    inputs = {
+        "hidden_states": Noise((2, 30, channels)),
+        "encoder_hidden_states": Noise((2, 7 + _WORDS * sees_images, channels)),
+        "temb": Noise((2, 6, channels)),
+        "rotary_emb": (Noise((1, 30, 1, channels // heads)),) * 2,
+    }
+    return Example(settings, inputs)
+
+
+REWRITES = {source.WanTransformerBlock: Rewrite(_block, _example)}

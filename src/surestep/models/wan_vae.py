@@ -1,0 +1,220 @@
+"""The VAEs of Wan 2.1, Wan 2.2 and Qwen-Image, which differ in their classes' names.
+
+Each convolution over frames has a place in `feat_cache`, and `feat_idx` counts through those.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from diffusers.models.autoencoders import autoencoder_kl_qwenimage, autoencoder_kl_wan
+from torch import Tensor, nn
+
+from surestep import ops
+from surestep.blocks.call import Call, Example, Noise, NotUnderstoodError, Rewrite
+from surestep.blocks.vae import clips
+from surestep.blocks.vae.clips import Prologue, as_clip, from_clip
+
+
+def _classes(name: str) -> tuple[type, ...]:
+    return getattr(autoencoder_kl_wan, f"Wan{name}"), getattr(autoencoder_kl_qwenimage, f"QwenImage{name}")
+
+
+CONVOLUTIONS, _NORMS, _UPSAMPLERS = map(_classes, ("CausalConv3d", "RMS_norm", "Upsample"))
+HALVES = (*_classes("Encoder3d"), *_classes("Decoder3d"))
+_CUBE, _POINT, _LINE = (3, 3, 3), (1, 1, 1), (3, 1, 1)
+# What an upsampler leaves in its place after the first frame, which it does not double.
+_FIRST_PASSED = "Rep"
+
+
+class _Cache(NamedTuple):
+    places: Any
+    cursor: Any
+
+    def peek(self) -> Any:
+        return None if self.places is None else self.places[self.cursor[0]]
+
+    def keep(self, value: Any) -> None:
+        if self.places is not None:
+            self.places[self.cursor[0]] = value
+            self.cursor[0] += 1
+
+
+def _cache_of(feat_cache: Any, feat_idx: Any) -> _Cache:
+    if feat_cache is not None and feat_idx is None:
+        raise NotUnderstoodError("was given a cache without its counter")
+    return _Cache(feat_cache, feat_idx)
+
+
+def _convolve(call: Call, conv: Any, prologue: Prologue, cache: _Cache, *added: Tensor) -> Tensor:
+    """With the bias, and then a residual, only if they are `added`. Zeros come before the first frame."""
+    weight, earlier = call.parameter(conv, "weight"), cache.peek()
+    known = earlier.shape[2] if isinstance(earlier, Tensor) else 0
+    if not known and prologue.like.shape[1] == 1:  # Only the last tap sees anything: a third of the work.
+        frame = clips.with_room(prologue, 0)
+        cache.keep(from_clip(frame))
+        return ops.conv_over_clip(frame, weight[:, :, 2:], *added).values
+    padded = clips.with_room(prologue, 2)
+    if known < 2:
+        padded[:, : 2 - known] = 0
+    if known:
+        padded[:, 2 - known : 2] = earlier.permute(0, 2, 3, 4, 1)
+    del earlier
+    cache.keep(from_clip(padded[:, -2:].clone()))
+    return ops.conv_over_clip(padded, weight, *added).values
+
+
+def _normalised(call: Call, norm: Any, x: Tensor, bias: Tensor | None = None, silu: bool = True) -> Prologue:
+    gamma = call.parameter(norm, "gamma").flatten()
+    return Prologue(x, lambda some, out: ops.pixel_norm(x[some], bias, gamma, float(norm.scale), silu, out))
+
+
+def _resnet(call: Call, block: Any, x: Tensor, feat_cache: Any = None, feat_idx: Any = None) -> Tensor:
+    cache, projection = _cache_of(feat_cache, feat_idx), block.conv_shortcut
+    clips.require_kinds(call, (block.nonlinearity, nn.SiLU), (block.dropout, nn.Dropout))
+    for norm, conv in ((block.norm1, block.conv1), (block.norm2, block.conv2)):
+        _require_norm(call, norm)
+        _require_conv(call, conv, _CUBE)
+    is_projected = not call.owns(projection, nn.Identity)
+    if is_projected:
+        _require_conv(call, projection, _POINT)
+    clip = as_clip(x)
+    hidden = _convolve(call, block.conv1, _normalised(call, block.norm1, clip), cache)
+    prologue = _normalised(call, block.norm2, hidden, call.parameter(block.conv1, "bias"))
+    shortcut = clips.pointwise(call, projection, clip) if is_projected else clip
+    bias = call.parameter(block.conv2, "bias")
+    return clips.hand_on(call, _convolve(call, block.conv2, prologue, cache, bias, shortcut))
+
+
+def _attention(call: Call, block: Any, x: Tensor) -> Tensor:
+    _require_norm(call, block.norm)
+    for conv in (block.to_qkv, block.proj):
+        clips.require_kinds(call, (conv, nn.Conv2d))
+        if (conv.kernel_size, conv.stride, conv.padding, conv.groups) != ((1, 1), (1, 1), (0, 0), 1):
+            raise NotUnderstoodError("has an unusual convolution")
+    clip = as_clip(x)
+    tokens = clips.with_room(_normalised(call, block.norm, clip, silu=False), 0).flatten(2, 3).flatten(0, 1)
+    q, k, v = clips.pointwise(call, block.to_qkv, tokens).chunk(3, 2)
+    update = clips.pointwise(call, block.proj, ops.attention(q, k, v, heads=1))
+    return clips.hand_on(call, update.view(clip.shape).add_(clip))
+
+
+def _resample(call: Call, block: Any, x: Tensor, feat_cache: Any = None, feat_idx: Any = None) -> Tensor:
+    cache = _cache_of(feat_cache, feat_idx)
+    clips.require_kinds(call, (block.resample, nn.Sequential))
+    if block.mode not in ("upsample2d", "upsample3d", "downsample2d", "downsample3d") or (
+        len(block.resample) != 2
+    ):
+        raise NotUnderstoodError("resamples in an unusual way")
+    over_frames = block.mode.endswith("3d") and feat_cache is not None
+    resample = _upsample if block.mode.startswith("up") else _downsample
+    return clips.hand_on(call, resample(call, block, as_clip(x), cache if over_frames else None))
+
+
+def _upsample(call: Call, block: Any, clip: Tensor, cache: _Cache | None) -> Tensor:
+    enlarge, conv = block.resample
+    clips.require_kinds(call, (enlarge, _UPSAMPLERS))
+    clips.require_doubling(call, conv)
+    if (enlarge.scale_factor, enlarge.mode) != ((2.0, 2.0), "nearest-exact"):
+        raise NotUnderstoodError("resamples in an unusual way")
+    if cache is not None:
+        _require_conv(call, block.time_conv, _LINE)
+        if cache.peek() is None:
+            cache.keep(_FIRST_PASSED)
+        else:  # Each half of the channels becomes a frame.
+            halves = _convolve(call, block.time_conv, clips.unchanged(clip), cache).unflatten(4, (2, -1))
+            halves = halves.permute(0, 1, 4, 2, 3, 5)
+            bias = call.parameter(block.time_conv, "bias").view(2, 1, 1, -1)
+            clip = torch.add(halves, bias, out=halves.new_empty(halves.shape)).flatten(1, 2)
+    return clips.double(call, conv, clip)
+
+
+def _downsample(call: Call, block: Any, clip: Tensor, cache: _Cache | None) -> Tensor:
+    pad, conv = block.resample
+    clips.require_kinds(call, (pad, nn.ZeroPad2d))
+    if (pad.padding, pad.value) != ((0, 1, 0, 1), 0):
+        raise NotUnderstoodError("resamples in an unusual way")
+    if cache is None:
+        return clips.halve(call, conv, clip)
+    _require_conv(call, block.time_conv, _LINE, frame_stride=2)
+    clip, earlier = clips.halve(call, conv, clip), cache.peek()
+    cache.keep(from_clip(clip[:, -1:].clone()))
+    if earlier is None:
+        return clip
+    joined = torch.cat([as_clip(earlier[:, :, -1:]), clip], 1)
+    return ops.conv_over_clip(joined, *call.weight_and_bias(block.time_conv), frame_stride=2).values
+
+
+def _encoder(call: Call, model: Any, x: Tensor, feat_cache: Any = None, feat_idx: Any = None) -> Tensor:
+    cache = _cache_of(feat_cache, feat_idx)
+    cached = {} if feat_cache is None else {"feat_cache": feat_cache, "feat_idx": feat_idx}
+    x = _enter(call, model, x, cache)
+    for block in (*model.down_blocks, model.mid_block):
+        x = block(x, **cached)
+    return _leave(call, model, x, cache)
+
+
+def _decoder(
+    call: Call, model: Any, x: Tensor, feat_cache: Any = None, feat_idx: Any = None, first_chunk: bool = False
+) -> Tensor:
+    cache = _cache_of(feat_cache, feat_idx)
+    cached = {} if feat_cache is None else {"feat_cache": feat_cache, "feat_idx": feat_idx}
+    x = model.mid_block(_enter(call, model, x, cache), **cached)
+    if isinstance(model, autoencoder_kl_wan.WanDecoder3d):
+        cached["first_chunk"] = first_chunk
+    for block in model.up_blocks:
+        x = block(x, **cached)
+    return _leave(call, model, x, cache)
+
+
+def _enter(call: Call, model: Any, x: Tensor, cache: _Cache) -> Tensor:
+    """Also checks what `_leave` needs, while the cache is untouched."""
+    clips.require_kinds(call, (model.nonlinearity, nn.SiLU))
+    _require_norm(call, model.norm_out)
+    for conv in (model.conv_in, model.conv_out):
+        _require_conv(call, conv, _CUBE)
+    prologue = clips.unchanged(x.permute(0, 2, 3, 4, 1))
+    bias = call.parameter(model.conv_in, "bias")
+    return clips.hand_on(call, _convolve(call, model.conv_in, prologue, cache, bias))
+
+
+def _leave(call: Call, model: Any, x: Tensor, cache: _Cache) -> Tensor:
+    clip = _convolve(call, model.conv_out, _normalised(call, model.norm_out, as_clip(x)), cache)
+    return clips.as_output(clip, call.parameter(model.conv_out, "bias"))
+
+
+def _require_norm(call: Call, norm: Any) -> None:
+    clips.require_kinds(call, (norm, _NORMS))
+    if not norm.channel_first or isinstance(norm.bias, Tensor) or norm.bias:
+        raise NotUnderstoodError("has an unusual norm")
+
+
+def _require_conv(call: Call, conv: Any, size: tuple[int, ...], frame_stride: int = 1) -> None:
+    clips.require_kinds(call, (conv, CONVOLUTIONS))
+    clips.require_geometry(conv, size, (0, 0, 0), frame_stride)
+    if conv._padding != (*[size[1] // 2] * 4, size[0] - 1 if frame_stride == 1 else 0, 0):
+        raise NotUnderstoodError("has an unusual convolution")
+
+
+def _in_chunks(forward: Callable[..., Tensor], inputs: dict[str, Any]) -> list[Tensor]:
+    places = [None] * 32
+    return [forward(x, feat_cache=places, feat_idx=[0]) for x in inputs["x"].split([1, 2, 2], 2)]
+
+
+def _chunked_example(channels: int, **settings: Any) -> Example:
+    return Example(settings, {"x": Noise((2, channels, 5, 4, 6))}, _in_chunks)
+
+
+_TINY = {"dim": 16, "z_dim": 16, "dim_mult": [1], "num_res_blocks": 0}
+_BY_NAME = {
+    "ResidualBlock": Rewrite(
+        _resnet, lambda block: _chunked_example(block.in_dim, in_dim=block.in_dim, out_dim=block.out_dim)
+    ),
+    "AttentionBlock": Rewrite(
+        _attention, lambda block: Example({"dim": block.dim}, {"x": Noise((2, block.dim, 2, 4, 6))})
+    ),
+    "Resample": Rewrite(_resample, lambda block: _chunked_example(block.dim, dim=block.dim, mode=block.mode)),
+    "Encoder3d": Rewrite(_encoder, lambda model: _chunked_example(3, **_TINY), calls_blocks=True),
+    "Decoder3d": Rewrite(_decoder, lambda model: _chunked_example(16, **_TINY), calls_blocks=True),
+}
+REWRITES = {kind: rewrite for name, rewrite in _BY_NAME.items() for kind in _classes(name)}

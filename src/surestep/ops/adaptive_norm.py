@@ -1,0 +1,175 @@
+"""The passes over a diffusion transformer's tokens, which may be slices of a longer or wider tensor."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from surestep.ops.backend import has_kernels, kernels, require
+from surestep.ops.forms import TOKENS
+from surestep.ops.fp8 import quantize_into
+from surestep.ops.op import op
+from surestep.ops.values import Quantized, buffers_of, dense
+
+_WIDEST_ROW = 8192
+# Cosines and sines, each [positions, a head's width].
+Rope = tuple[Tensor, Tensor]
+
+
+class Norm(NamedTuple):
+    gamma: Tensor | None
+    beta: Tensor | None
+    eps: float
+
+
+def gated_sum(x: Tensor, update: Tensor, gate: Tensor | None = None) -> Tensor:
+    """`x + update × gate`, in a new tensor. A gate may serve all samples or all positions."""
+    _check_terms(x, update, gate)
+    return _gated_sum(x, update, gate)
+
+
+@op(x=TOKENS, update=TOKENS, gate=TOKENS)
+def _gated_sum(x: Tensor, update: Tensor, gate: Tensor | None) -> Tensor:
+    total = x.new_empty(x.shape)
+    return torch.add(x, update, out=total) if gate is None else torch.addcmul(x, update, gate, out=total)
+
+
+@_gated_sum.implementation("the kernel for a gated sum", lambda *args: _suits_kernels(*args))
+def _triton_gated_sum(x: Tensor, update: Tensor, gate: Tensor | None) -> Tensor:
+    return kernels().adaptive_norm.adaptive_norm(*map(_in_rows, (x, update, gate)))
+
+
+def adaptive_norm(
+    x: Tensor,
+    norm: Norm,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    update: Tensor | None = None,
+    gate: Tensor | None = None,
+    *,
+    out: Tensor | Quantized | None = None,
+) -> tuple[Tensor, Any]:
+    """`total = x + update × gate`, and `layer_norm(total) × (1 + scale) + shift`, which goes to `out`."""
+    gamma, beta, eps = norm
+    out = x.new_empty(x.shape) if out is None else out
+    _check_terms(x, update, gate, scale, shift)
+    require((scale is None) == (shift is None), "a scale needs a shift")
+    values = buffers_of(out)[0]
+    require(
+        (out.shape, out.dtype) == (x.shape, x.dtype) and _in_rows(values) is values, "the output is amiss"
+    )
+    require(
+        all(weight is None or weight.shape == x.shape[2:] for weight in (gamma, beta))
+        and (beta is None or gamma is not None),
+        "the norm has other channels",
+    )
+    return _adaptive_norm(x, update, gate, scale, shift, gamma, beta, eps, out), out
+
+
+@op(**dict.fromkeys(("x", "update", "gate", "scale", "shift", "out"), TOKENS), writes="out")  # type: ignore[arg-type]
+def _adaptive_norm(
+    x: Tensor,
+    update: Tensor | None,
+    gate: Tensor | None,
+    scale: Tensor | None,
+    shift: Tensor | None,
+    gamma: Tensor | None,
+    beta: Tensor | None,
+    eps: float,
+    out: Tensor | Quantized,
+) -> Tensor:
+    total = x if update is None else gated_sum(x, update, gate)
+    normed = F.layer_norm(_upcast(total), x.shape[2:], _upcast(gamma), _upcast(beta), eps)
+    if scale is not None and shift is not None:
+        normed.addcmul_(normed, scale).add_(shift)
+    if isinstance(out, Quantized):
+        quantize_into(out, normed)
+    else:
+        out.copy_(normed)
+    return total
+
+
+@_adaptive_norm.implementation("the kernel for an adaptive norm", lambda *args: _suits_kernels(*args[:7]))
+def _triton_adaptive_norm(*args: Any) -> Tensor:
+    x, update, gate, scale, shift, gamma, beta, eps, out = args
+    summed, terms = map(_in_rows, (x, update, gate)), map(_in_rows, (scale, shift))
+    affine = dense(gamma), dense(beta), eps
+    return kernels().adaptive_norm.adaptive_norm(*summed, *affine, *terms, *buffers_of(out))
+
+
+def head_norm(x: Tensor, width: int, norm: Norm | None, rope: Rope | None) -> None:
+    """Normalise queries or keys in place, then rotate each pair of neighbouring channels.
+
+    A norm with a `beta` is a LayerNorm of each head. Any other is an RMS norm, as wide as its `gamma`.
+    """
+    gamma, beta, eps = norm or (None, None, 0.0)
+    if gamma is None and rope is None:
+        return
+    _, rows, channels = x.shape
+    require(channels % width == 0 and _in_rows(x) is x, "the heads are amiss")
+    spans = ((width,),) if beta is not None else ((width,), (channels,))
+    require(
+        all(weight is None or weight.shape in spans for weight in (gamma, beta)),
+        "the norm has other channels",
+    )
+    require(
+        rope is None or (width % 2 == 0 and all(table.shape == (rows, width) for table in rope)),
+        "the rotary embedding does not fit",
+    )
+    _head_norm(x, gamma, beta, rope, width, eps)
+
+
+@op(x=TOKENS, rope=TOKENS[1:], writes="x")
+def _head_norm(
+    x: Tensor, gamma: Tensor | None, beta: Tensor | None, rope: Rope | None, width: int, eps: float
+) -> None:
+    value = _upcast(x)
+    if gamma is not None:
+        value = value.unflatten(2, (-1, len(gamma)))
+        if beta is None:
+            value = F.rms_norm(value, gamma.shape, _upcast(gamma), eps)
+        else:
+            value = F.layer_norm(value, gamma.shape, _upcast(gamma), _upcast(beta), eps)
+    if rope is not None:
+        real, imaginary = value.reshape(*x.shape[:2], -1, width // 2, 2).unbind(4)
+        turned = torch.stack([-imaginary, real], 4).flatten(3)
+        value = (turned * rope[1][:, None]).addcmul_(value.reshape(turned.shape), rope[0][:, None])
+    x.copy_(value.reshape(x.shape))
+
+
+@_head_norm.implementation(
+    "the kernel for the heads' norm and RoPE",
+    lambda x, gamma, beta, rope, *_: _suits_kernels(x, None, gamma, beta, *rope or ()),
+)
+def _triton_head_norm(
+    x: Tensor, gamma: Tensor | None, beta: Tensor | None, rope: Rope | None, width: int, eps: float
+) -> None:
+    tables = rope and tuple(table.float().contiguous() for table in rope)
+    kernels().head_norm.head_norm(x, width, dense(gamma), dense(beta), eps, tables)
+
+
+def _suits_kernels(x: Tensor, update: Tensor | None, *terms: Tensor | None) -> bool:
+    """The terms may have types of their own, as Wan's have fp32."""
+    require(all(term is None or term.device == x.device for term in terms), "a term is on another device")
+    return x.shape[2] <= _WIDEST_ROW and has_kernels(x, update)
+
+
+def _check_terms(x: Tensor, update: Tensor | None, *terms: Tensor | None) -> None:
+    samples, rows, channels = x.shape
+    require(update is None or update.shape == x.shape, "the update has another shape")
+    shapes = (samples, 1, channels), (1, 1, channels), (samples, rows, channels), (1, rows, channels)
+    require(all(term is None or term.shape in shapes for term in terms), "a modulation has another shape")
+
+
+def _in_rows(tokens: Any) -> Any:
+    """With every step a whole number of rows, as the kernels count them."""
+    if tokens is None:
+        return None
+    (samples, rows, channels), (step, row_step, last_step) = tokens.shape, tokens.stride()
+    is_even = (samples == 1 or step % channels == 0) and (rows == 1 or row_step % channels == 0)
+    return tokens if is_even and last_step == 1 else tokens.new_empty(tokens.shape).copy_(tokens)
+
+
+def _upcast(x: Any) -> Any:
+    return None if x is None else x.to(torch.promote_types(x.dtype, torch.float32))

@@ -1,0 +1,118 @@
+"""Unmasked attention over tokens whose heads lie side by side in the last dimension."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from surestep.ops.backend import HALVES, has_kernels, is_hopper, kernels, require
+from surestep.ops.op import op
+from surestep.utils import torch_private
+
+_WIDEST_FUSED_HEAD = 256
+LARGEST_LIBRARY_BATCH = 65_535  # PyTorch's attention kernels put the batch on a short grid axis.
+_MOST_SCORES = 2**26
+
+
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, heads: int, *, few_keys: bool = False, lanes: int | None = None
+) -> Tensor:
+    """Attend within each sample. `few_keys` marks a layer that reads a prompt.
+
+    With `lanes`, positions are [frames, lanes], and each lane attends along its own frames.
+    """
+    samples, rows, channels = q.shape
+    width = channels // heads
+    require(
+        k.shape == v.shape and (k.shape[0], k.shape[2]) == (samples, heads * width), "keys do not fit queries"
+    )
+    require(rows % (lanes or 1) == 0 and k.shape[1] % (lanes or 1) == 0, "the lanes are uneven")
+    return _attention(q, k, v, heads, few_keys, lanes)
+
+
+@op(q=(2, 18), k=(2, 21), v=(2, 21), lanes=3)
+def _attention(q: Tensor, k: Tensor, v: Tensor, heads: int, few_keys: bool, lanes: int | None) -> Tensor:
+    if lanes is not None:
+        by_lane = (t.unflatten(1, (-1, lanes)).transpose(1, 2).flatten(0, 1) for t in (q, k, v))
+        mixed = _attention.reference(*by_lane, heads, few_keys, None)
+        return mixed.unflatten(0, (len(q), lanes)).transpose(1, 2).flatten(1, 2)
+    if len(q) > LARGEST_LIBRARY_BATCH:
+        slices = zip(*(t.split(LARGEST_LIBRARY_BATCH) for t in (q, k, v)), strict=True)
+        return torch.cat([_attention.reference(*piece, heads, few_keys, None) for piece in slices])
+    out = F.scaled_dot_product_attention(_by_head(q, heads), _by_head(k, heads), _by_head(v, heads))
+    return out.transpose(1, 2).flatten(2)
+
+
+def _is_short(q: Tensor, k: Tensor, v: Tensor, heads: int, few_keys: bool, lanes: int | None) -> bool:
+    return bool(few_keys or lanes) and q.shape[2] <= _WIDEST_FUSED_HEAD * heads and _suits_kernels(q, k, v)
+
+
+@_attention.implementation("the kernel for attention to few keys", _is_short)
+def _short_attention(q: Tensor, k: Tensor, v: Tensor, heads: int, _: bool, lanes: int | None) -> Tensor:
+    if k.stride() != v.stride():
+        k, v = k.contiguous(), v.contiguous()
+    return kernels().attention.attention(_even_rows(q), _even_rows(k), _even_rows(v), heads, lanes)
+
+
+def _is_wide(q: Tensor, k: Tensor, v: Tensor, heads: int, _: bool, lanes: int | None) -> bool:
+    is_wide = heads == 1 and not lanes and q.shape[2] > _WIDEST_FUSED_HEAD
+    return is_wide and (torch_private.mm_takes_out_dtype or not q.is_cuda) and _suits_kernels(q, k, v)
+
+
+@_attention.implementation("the kernel for attention with one wide head", _is_wide)
+def _wide_attention(q: Tensor, k: Tensor, v: Tensor, *_: object) -> Tensor:
+    """Two plain matmuls, a slice of the queries at a time: fused kernels are slow on one very wide head."""
+    keys, softmax = k.shape[1], kernels().softmax
+    if padding := -keys % softmax.ALIGNMENT:
+        k, v = F.pad(k, (0, 0, 0, padding)), F.pad(v, (0, 0, 0, padding))
+    out = q.new_empty(q.shape)
+    step = max(128, _MOST_SCORES // keys // 128 * 128)
+    for sample in range(len(q)):
+        for queries, mixed in zip(q[sample].split(step), out[sample].split(step), strict=True):
+            scores = _matmul_in_fp32(queries, k[sample].T)
+            shares = softmax.softmax(scores, keys, q.shape[2] ** -0.5, q.dtype)
+            del scores
+            torch.div(_matmul_in_fp32(shares, v[sample]), softmax.GAIN, out=mixed)
+    return out
+
+
+def _suits_cudnn(q: Tensor, k: Tensor, v: Tensor, heads: int, _: bool, lanes: int | None) -> bool:
+    samples, rows, channels = q.shape
+    return (
+        q.dtype in HALVES
+        and is_hopper(q.device)
+        and lanes is None
+        and channels % (8 * heads) == 0
+        and channels <= _WIDEST_FUSED_HEAD * heads
+        and samples <= LARGEST_LIBRARY_BATCH
+        and min(rows, k.shape[1]) > 1
+        and torch_private.cudnn_attention is not None
+        and torch.backends.cuda.cudnn_sdp_enabled()
+    )
+
+
+@_attention.implementation("cuDNN's attention", _suits_cudnn)
+def _cudnn_attention(q: Tensor, k: Tensor, v: Tensor, heads: int, *_: object) -> Tensor:
+    q, k, v = _by_head(q, heads), _by_head(k, heads), _by_head(v, heads)
+    return torch_private.cudnn_attention(q, k, v, None, False)[0].transpose(1, 2).flatten(2)
+
+
+def _suits_kernels(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    return q.dtype in HALVES and k.numel() > 0 and has_kernels(q, k, v)
+
+
+def _even_rows(tokens: Tensor) -> Tensor:
+    samples, rows, channels = tokens.shape
+    if tokens.stride(2) == 1 and tokens.stride(0) == rows * tokens.stride(1):
+        return tokens
+    # Not `contiguous`, which leaves any stride on an axis of length one.
+    return tokens.new_empty((samples, rows, channels)).copy_(tokens)
+
+
+def _by_head(tokens: Tensor, heads: int) -> Tensor:
+    (samples, rows, channels), (sample_step, row_step, step) = tokens.shape, tokens.stride()
+    width = channels // heads
+    return tokens.as_strided((samples, heads, rows, width), (sample_step, width * step, row_step, step))
+
+
+def _matmul_in_fp32(left: Tensor, right: Tensor) -> Tensor:
+    return torch.mm(left, right, out_dtype=torch.float32) if left.is_cuda else left.float() @ right.float()

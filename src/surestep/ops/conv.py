@@ -1,0 +1,136 @@
+"""Convolutions over images and over frames. Weights have PyTorch's shapes, in any layout."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from surestep.ops.backend import are_images_small, has_kernels, kernels, own_matmuls, require
+from surestep.ops.forms import FRAMES, IMAGE, SAMPLES
+from surestep.ops.norms import check_finish, finish
+from surestep.ops.op import op
+from surestep.ops.values import FeatureMap, dense
+
+Pair = tuple[int, ...]
+# Our kernel wins where saving passes over the image matters most. cuDNN is faster on wider layers.
+_WIDEST_IMAGE, _WIDEST_CLIP = 512, 1024
+IMAGE_TILING = (16, 16, 128, 64, 8, 4)
+_THIN_CLIP_TILING, _CLIP_TILING = (1, 128, 128, 64, 4, 3), (1, 256, 128, 64, 8, 4)
+
+
+def conv(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Pair = (1, 1),
+    padding: Pair = (1, 1),
+    residual: Tensor | None = None,
+) -> FeatureMap:
+    """`conv2d(x) + residual`."""
+    return _conv(x, weight, bias, stride, padding, residual)
+
+
+@op(x=IMAGE, residual=IMAGE)
+def _conv(
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Pair, padding: Pair, residual: Tensor | None
+) -> FeatureMap:
+    if bias_is_free(x) or weight.shape[0] % 8:  # Such few channels are a model's output: no norm follows.
+        return finish(library_conv(x, weight, bias, stride, padding), None, residual)
+    return finish(library_conv(x, weight, None, stride, padding), bias, residual)
+
+
+def _suits_kernel(
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Pair, padding: Pair, residual: Tensor | None
+) -> bool:
+    is_usual = suits_images(weight) and (weight.shape[2:], stride, padding) == ((3, 3), (1, 1), (1, 1))
+    return is_usual and has_conv_kernel(x, weight, bias, residual)
+
+
+@_conv.implementation("the kernel for an image's convolution", _suits_kernel)
+def _triton_conv(
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Pair, padding: Pair, residual: Tensor | None
+) -> FeatureMap:
+    out, moments = _launch(x, weight, bias, padding, IMAGE_TILING, residual, None)
+    return FeatureMap(out, kernels().moments.coarsen(moments))
+
+
+def bias_is_free(x: Tensor) -> bool:
+    """Whether PyTorch adds a bias within the convolution. After cuDNN it takes a pass of its own."""
+    return not x.is_cuda and not has_kernels(x)
+
+
+def conv_over_frames(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    frames: int,
+    residual: Tensor | None = None,
+    scale: Tensor | None = None,
+) -> FeatureMap:
+    """`conv3d(x) × scale + residual` for a (3, 1, 1) filter, over each run of `frames` samples."""
+    check_finish((*x.shape[:3], len(weight)), bias, residual, scale)
+    return _conv_over_frames(x, weight.squeeze(4), bias, frames, residual, scale)
+
+
+@op(x=IMAGE, frames=FRAMES, residual=IMAGE, scale=(SAMPLES,))
+def _conv_over_frames(
+    x: Tensor, weight: Tensor, bias: Tensor | None, frames: int, residual: Tensor | None, scale: Tensor | None
+) -> FeatureMap:
+    out = library_conv(_frames_as_rows(x, frames), weight, None, (1, 1), (1, 0))
+    return finish(out.view(*x.shape[:3], -1), bias, residual, scale)
+
+
+@_conv_over_frames.implementation(
+    "the kernel for a convolution over frames",
+    lambda x, weight, bias, frames, residual, scale: (
+        len(weight) <= _WIDEST_CLIP and has_conv_kernel(x, weight, bias, residual)
+    ),
+)
+def _triton_conv_over_frames(
+    x: Tensor, weight: Tensor, bias: Tensor | None, frames: int, residual: Tensor | None, scale: Tensor | None
+) -> FeatureMap:
+    tiling = _THIN_CLIP_TILING if len(weight) <= 128 else _CLIP_TILING
+    added = None if residual is None else _frames_as_rows(residual, frames)
+    out, moments = _launch(_frames_as_rows(x, frames), weight, bias, (1, 0), tiling, added, dense(scale))
+    moments = kernels().moments.coarsen(moments.view(len(x), -1, *moments.shape[2:]))
+    return FeatureMap(out.view(*x.shape[:3], -1), moments)
+
+
+def suits_images(weight: Tensor) -> bool:
+    if are_images_small():  # They do not fill our tiles, and our launch costs the host more than cuDNN's.
+        return False
+    return weight.shape[0] % 128 == 0 and weight.shape[0] <= _WIDEST_IMAGE and weight.shape[1] % 64 == 0
+
+
+def has_conv_kernel(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None) -> bool:
+    """For a convolution that keeps the size. Shapes that would take the kernel out of bounds raise."""
+    require(x.shape[3] == weight.shape[1], "the convolution has other channels")
+    check_finish((*x.shape[:3], len(weight)), bias, residual, None)
+    images = (x,) if residual is None else (x, residual)
+    if weight.shape[0] % 8 or x.shape[3] % 8 or not all(image.is_contiguous() for image in images):
+        return False
+    return own_matmuls(*images, weight) and has_kernels(x, weight, bias, residual)
+
+
+def library_conv(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Pair, padding: Pair) -> Tensor:
+    return F.conv2d(x.permute(0, 3, 1, 2), weight, bias, stride, padding).permute(0, 2, 3, 1).contiguous()
+
+
+def _frames_as_rows(x: Tensor, frames: int) -> Tensor:
+    return x.reshape(len(x) // frames, frames, -1, x.shape[3])
+
+
+def _launch(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    padding: Pair,
+    tile_shape: tuple[int, ...],
+    residual: Tensor | None,
+    scale: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    kernel = kernels().conv
+    tiling = kernel.Tiling(*tile_shape)
+    out = x.new_empty((*x.shape[:3], weight.shape[0]))
+    moments = kernel.moments_for(x, weight.shape[0], tiling)
+    filters = weight.permute(0, 2, 3, 1).contiguous()
+    kernel.conv(x, filters, dense(bias), padding, out, moments, tiling, residual, scale)
+    return out, moments

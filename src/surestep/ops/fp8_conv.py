@@ -1,0 +1,84 @@
+"""Convolutions in FP8. An image has one scale for each sample, since a filter sums over its pixels."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from surestep.ops import fp8
+from surestep.ops.backend import has_kernels, is_hopper, kernels, require
+from surestep.ops.forms import FRAMES, IMAGE, SAMPLES
+from surestep.ops.norms import check_finish, finish
+from surestep.ops.op import failures, op
+from surestep.ops.values import FeatureMap, Quantized, buffers_of, dense
+
+_KERNEL = "the kernel for a convolution in FP8"
+
+
+def fp8_conv(
+    x: Quantized,
+    weight: Quantized,
+    bias: Tensor | None,
+    residual: Tensor | None = None,
+    share: Tensor | None = None,
+    *,
+    frames: int | None = None,
+) -> FeatureMap:
+    """As `conv` with a 3×3 filter or, given `frames`, as `conv_over_frames` with `share` for its scale.
+
+    `weight` has a row for each filter, with the channels last. The frames of a clip have the same scale.
+    """
+    samples, height, width, depth = x.shape
+    channels, taps_wide = len(weight), 1 if frames else 3
+    require(weight.shape[1] == 3 * taps_wide * depth, "the convolution has other channels")
+    require(not depth % fp8.ALIGNMENT and not channels % fp8.ALIGNMENT, "FP8 does not take these channels")
+    require(not samples % frames if frames else share is None, "the batch is not a whole number of clips")
+    check_finish((samples, height, width, channels), bias, residual, share)
+    return _fp8_conv(x, weight, bias, residual, share, frames)
+
+
+@op(x=IMAGE, residual=IMAGE, share=(SAMPLES,), frames=FRAMES)
+def _fp8_conv(
+    x: Quantized,
+    weight: Quantized,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    share: Tensor | None,
+    frames: int | None,
+) -> FeatureMap:
+    filters = weight.dequantize().view(len(weight), 3, -1, x.shape[3]).permute(0, 3, 1, 2)
+    grid = _as_grid(x.dequantize(), frames).permute(0, 3, 1, 2)
+    result = F.conv2d(grid, filters, padding=(1, 0 if frames else 1)).permute(0, 2, 3, 1)
+    return finish(result.contiguous().view(*x.shape[:3], -1), bias, residual, share)
+
+
+def _suits_kernel(
+    x: Quantized, weight: Quantized, bias: Tensor | None, residual: Tensor | None, *_: object
+) -> bool:
+    return has_fp8_convolutions(x.values.device) and has_kernels(x.new_empty((1,)), bias, residual)
+
+
+@_fp8_conv.implementation(_KERNEL, _suits_kernel)
+def _triton_conv(
+    x: Quantized,
+    weight: Quantized,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    share: Tensor | None,
+    frames: int | None,
+) -> FeatureMap:
+    if residual is not None and (residual.data_ptr() % 16 or not residual.is_contiguous()):
+        residual = residual.clone(memory_format=torch.contiguous_format)
+    out = x.new_empty((*x.shape[:3], len(weight)))
+    operands = _as_grid(x.values, frames), x.scales.flatten()[:: frames or 1].contiguous()
+    kernels().fp8_conv.conv(*operands, *buffers_of(weight), dense(bias), out, residual, dense(share))
+    return FeatureMap(out)
+
+
+def has_fp8_convolutions(device: torch.device) -> bool:
+    """For a device that has FP8 matmuls."""
+    return (device.type != "cuda" or is_hopper(device)) and (_KERNEL, device) not in failures
+
+
+def _as_grid(x: Tensor, frames: int | None) -> Tensor:
+    """Frames are the rows of an image whose filter is one pixel wide."""
+    return x.view(len(x) // frames, frames, -1, x.shape[3]) if frames else x

@@ -1,0 +1,20 @@
+"""`low_memory`."""
+
+from typing import TypeVar
+
+from surestep.utils.support import require_support
+
+Vae = TypeVar("Vae")
+
+
+def low_memory(vae: Vae) -> Vae:
+    """Make a video VAE train in a fraction of the memory, in place, and return it.
+
+    `encode`, `decode`, `encoder` and `decoder` give the outputs and gradients that they did before. It takes
+    diffusers' `AutoencoderKLCogVideoX`, `AutoencoderKLMagvit` and `AutoencoderKLWan`. `restore` undoes it.
+    """
+    require_support("low_memory")
+    from surestep.recompute.patches import slice_methods
+
+    slice_methods(vae)
+    return vae

@@ -1,0 +1,58 @@
+"""The classes of VAE that can be sliced, each checked once against the diffusers that is installed."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from diffusers import AutoencoderKLCogVideoX, AutoencoderKLMagvit, AutoencoderKLWan
+
+from surestep.errors import SurestepError, one_line
+from surestep.recompute import cogvideox, magvit, wan
+from surestep.recompute.family import Family
+from surestep.utils.arguments import tensors_in
+from surestep.utils.metrics import distance
+
+FAMILIES: dict[Any, Family] = {
+    AutoencoderKLCogVideoX: cogvideox.FAMILY,
+    AutoencoderKLMagvit: magvit.FAMILY,
+    AutoencoderKLWan: wan.FAMILY,
+}
+
+
+def family_of(kind: type) -> Family:
+    if kind not in FAMILIES:
+        names = ", ".join(known.__name__ for known in FAMILIES)
+        raise SurestepError(f"only these VAEs can be trained in little memory: {names}; not {kind.__name__}")
+    if reason := _why_changed(kind):
+        raise SurestepError(f"{kind.__name__} in this release of diffusers {reason}")
+    return FAMILIES[kind]
+
+
+@cache
+def _why_changed(kind: Any) -> str | None:
+    family = FAMILIES[kind]
+    with torch.random.fork_rng(devices=[]), torch.no_grad(), torch.device("cpu"):
+        torch.default_generator.manual_seed(0)
+        try:
+            differences = [_compare(kind(**settings).double(), family) for settings in family.examples]
+        except Exception as error:
+            return f"failed its probe with {one_line(error)}"
+    # Wan's upsampler rounds to fp32 whatever it is given.
+    return None if all(difference < 1e-5 for difference in differences) else "differs from our form of it"
+
+
+def _compare(vae: Any, family: Family) -> float:
+    for weight in vae.parameters():
+        if weight.squeeze().dim() == 1:  # At its initial value, leaving it out would not show.
+            weight += 0.2 * torch.randn_like(weight)
+    side = 2 * family.size_step(vae)
+    x = torch.randn(1, 3, 9, side, side, dtype=torch.float64)
+    total = 0.0
+    for path, method in family.methods.items():  # The encoder's, then the decoder's.
+        owner, _, name = path.rpartition(".")
+        module = vae.get_submodule(owner)
+        # Ours first: diffusers' may leave frames behind in the model.
+        ours, expected = (tensors_in(out)[0] for out in (method(module, x), getattr(module, name)(x)))
+        total += distance(ours, expected)
+        x = expected[:, : expected.shape[1] // 2]
+    return total

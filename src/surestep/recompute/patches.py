@@ -1,0 +1,75 @@
+"""Put the sliced forms in the place of a VAE's own methods."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import nn
+
+from surestep.blocks.call import NotUnderstoodError
+from surestep.errors import SurestepError
+from surestep.recompute.families import FAMILIES, family_of
+from surestep.recompute.family import Family
+from surestep.runtime import attachment, patching
+from surestep.runtime.guards.opaque import why_opaque
+
+_TORCH_CLASSES = {
+    *(nn.ModuleList, nn.Sequential, nn.Identity, nn.Dropout, nn.SiLU),
+    *(nn.GroupNorm, nn.ZeroPad2d, nn.Conv2d, nn.Conv3d),
+}
+
+
+def slice_methods(model: Any) -> None:
+    methods = family_of(type(model)).methods
+    attachment.detach(model)  # The two would want the same places.
+    for path in methods:
+        owner, _, name = path.rpartition(".")
+        module = model.get_submodule(owner)
+        patch = SlicedMethod(module, patching.PICKLE_FORMAT, type(model), path)
+        if not patching.install(module, patch, name):
+            raise SurestepError(f"other code has replaced this VAE's {path}")
+
+
+class SlicedMethod(patching.MethodPatch):
+    __slots__ = ("_kind",)
+
+    def __init__(self, module: nn.Module, pickle_format: int, kind: type, path: str) -> None:
+        super().__init__(module, pickle_format, path)
+        self._kind = kind
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        module, family = self.module, FAMILIES[self._kind]
+        if not torch.compiler.is_compiling():
+            try:
+                _require_plain(module, family)
+                return family.methods[self._path](module, *args, **kwargs)
+            except NotUnderstoodError as error:
+                warnings.warn(
+                    f"surestep saves no memory in {type(module).__name__}: it {error}", stacklevel=1
+                )
+        return self.own_method(module)(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.module, patching.PICKLE_FORMAT, self._kind, self._path)
+
+
+def _require_plain(model: nn.Module, family: Family) -> None:
+    """We read its modules' weights and never call them, so anything else that they would do rules us out."""
+    for name, module in list(model.named_modules())[1:]:
+        if reason := _why_unusual(module, family):
+            raise NotUnderstoodError(f"holds {name}, which {reason}")
+
+
+def _why_unusual(module: nn.Module, family: Family) -> str | None:
+    if type(module) not in family.classes and type(module) not in _TORCH_CLASSES:
+        return f"is a {type(module).__module__}.{type(module).__name__}"
+    if module._backward_hooks or module._backward_pre_hooks:
+        return "has a backward hook"
+    if isinstance(module, nn.Conv2d | nn.Conv3d) and (
+        module.padding_mode != "zeros"
+        or module.groups != 1
+        or max(module.dilation) != 1
+        or module.bias is None
+    ):
+        return "is an unusual convolution"
+    return why_opaque(module)

@@ -1,0 +1,1 @@
+"""What the fast path may assume about a model. Nothing here changes one."""

@@ -1,0 +1,1 @@
+"""Skip work in some denoising steps: DeepCache for UNets, TaylorSeer for transformers."""

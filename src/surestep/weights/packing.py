@@ -1,0 +1,61 @@
+"""Weights laid end to end in one buffer, so that one matmul serves several layers.
+
+Each weight keeps a storage of its own over its part. With plain views, code that saves a model takes the
+weights for tied ones and drops all but the first.
+"""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from surestep.ops import Quantized
+from surestep.weights import tensor
+
+# By the storage of the first weight, so that a matrix is let go together with the weights that lie in it.
+_matrices: weakref.WeakKeyDictionary[torch.UntypedStorage, Tensor] = weakref.WeakKeyDictionary()
+
+
+def joint_layers(attn: Any, is_added: bool, is_fused: bool = False) -> list[nn.Module]:
+    """The projections that read the same input. A cross-attention's queries do not."""
+    letters = "kv" if getattr(attn, "is_cross_attention", False) else "qkv"
+    if is_fused:
+        names = [f"to_added_{letters}" if is_added else f"to_{letters}"]
+    else:
+        names = [f"add_{letter}_proj" if is_added else f"to_{letter}" for letter in letters]
+    return [getattr(attn, name, None) for name in names]  # type: ignore[misc]
+
+
+def pack(weights: Sequence[Tensor]) -> None:
+    matrix = torch.cat([weight.detach() for weight in weights])
+    buffer, start = matrix.untyped_storage(), 0
+    for weight in weights:
+        weight.data = weight.new_empty(0).set_(
+            buffer[start : start + weight.nbytes], 0, weight.shape, (matrix.shape[1], 1)
+        )
+        start += weight.nbytes
+    _matrices[weights[0].untyped_storage()] = matrix
+
+
+def packed(weights: Sequence[Any]) -> Any:
+    """The weights as one matrix, if they lie end to end. Copying or moving a model unpacks them."""
+    if Quantized in map(type, weights):
+        return tensor.joined(weights) if set(map(type, weights)) == {Quantized} else None
+    matrix = _matrices.get(weights[0].untyped_storage())
+    if matrix is None:
+        return None
+    address, (rows, depth) = matrix.data_ptr(), matrix.shape
+    shape, step = (rows // len(weights), depth), matrix.nbytes // len(weights)
+    for weight in weights:
+        if weight.data_ptr() != address or weight.shape != shape or not weight.is_contiguous():
+            return None
+        address += step
+    return matrix
+
+
+def unpack(weights: Sequence[Tensor]) -> None:
+    if packed(weights) is not None:
+        for weight in weights:
+            weight.data = weight.data.clone()

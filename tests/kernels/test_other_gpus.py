@@ -1,0 +1,29 @@
+"""Kernels compile for each supported GPU, and fit its shared memory. Nothing is run."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227}
+EVERYWHERE = {"moments", "merge_moments", "affine", "layer_norm", "gate", "attention", "softmax"}
+EVERYWHERE |= {"phase_filters", "weave", "coarsen", "small_norm", "modulate", "modulation_sums", "unmodulate"}
+EVERYWHERE |= {"adaptive_norm", "head_norm", "pixel_norm"}
+ONLY_ON = {89: {"quantize"}, 90: {"quantize", "fp8_conv", "conv", "geglu"}}
+
+
+@pytest.mark.parametrize("capability", SHARED_KIB)
+def test_kernels_compile_and_fit(capability, tmp_path):
+    pytest.importorskip("triton")
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, Path(__file__).with_name("compile_ahead.py"), str(capability)]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    variants = json.loads(done.stdout)
+    assert {name.removesuffix("_kernel") for name, _ in variants} == EVERYWHERE | ONLY_ON.get(
+        capability, set()
+    )
+    assert [variant for variant in variants if variant[1] > 1024 * SHARED_KIB[capability]] == []
