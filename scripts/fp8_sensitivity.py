@@ -16,8 +16,8 @@ from diffusers import DDIMPipeline
 import surestep
 from surestep.bench.pipelines import CIFAR_MODEL
 from surestep.compare.scores import psnr_of, score, ssim_of
+from surestep.runtime import quantizing
 from surestep.runtime.executors import rewritten
-from surestep.weights import quantize
 
 IMAGES, STEPS = 64, 50
 LEVELS = {"Inner": r"down_blocks\.[123]|mid_block|up_blocks\.[012]", "All": r".*"}
@@ -36,7 +36,7 @@ def main() -> None:
         pipe, pattern = copy.deepcopy(plain), re.compile(rf"({levels})\.resnets\.\d\.conv[12]")
         layers = [layer for path, layer in pipe.unet.named_modules() if pattern.fullmatch(path)]
         with (
-            patch.object(quantize, "_large_layers", return_value=layers),
+            patch.object(quantizing, "chosen_layers", return_value=layers),
             patch.object(rewritten, "has_fp8_matmuls", return_value=True),
         ):
             scores = score(reference, draw(surestep.accelerate(pipe, fp8=True, strict=True)))

@@ -71,7 +71,6 @@ def unchecked(monkeypatch):
     monkeypatch.setattr(op, "_sound", set())
     yield
     op.failures.clear()
-    backend.kernel_failures.clear()
     backend._why_no_kernels.cache_clear()
 
 

@@ -65,10 +65,10 @@ def main(capability):
         x, weight, norm = blank(1, 4, 640), ops.quantize(blank(256, 640)), blank(640)
         ops.quantize(blank(1, 3072), blank(1, 12288))
         ops.adaptive_norm(x, ops.Norm(None, None, 1e-6), out=ops.Quantized.empty(x.shape, x))
-        ops.geglu(ops.layer_norm(x, norm, norm, 1e-5, x, quantizes=True)[1][0], weight, blank(256))
+        ops.geglu(ops.layer_norm(x, norm, norm, 1e-5, x, out_format=ops.FP8)[1][0], weight, blank(256))
     if is_hopper:
         x = ops.FeatureMap(blank(1, 2, 2, 640))
-        hidden = ops.group_norm(x, norm, norm, 32, 1e-5, quantizes=True)
+        hidden = ops.group_norm(x, norm, norm, 32, 1e-5, out_format=ops.FP8)
         ops.fp8_conv(hidden, ops.quantize(blank(320, 9 * 640)), None)
     print(json.dumps(list(variants.values())))
 

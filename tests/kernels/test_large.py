@@ -40,7 +40,9 @@ def test_fp8_images_past_two_to_the_31_elements(frames):
     weight, gamma = ops.quantize(x[0, :128, : 3 if frames else 9].flatten(1) / 34), x[1, 0, 0]
 
     def last_clip(x):
-        hidden = ops.group_norm(ops.FeatureMap(x), gamma, gamma, 32, 1e-5, frames=frames or 1, quantizes=True)
+        hidden = ops.group_norm(
+            ops.FeatureMap(x), gamma, gamma, 32, 1e-5, frames=frames or 1, out_format=ops.FP8
+        )
         return ops.fp8_conv(hidden, weight, gamma, x, frames=frames).values[-2:].clone()
 
     assert x[:-2].numel() > 2**31

@@ -66,7 +66,7 @@ def test_zeros_stay_zeros(draw):
 def test_the_norms_quantize_in_their_own_pass(draw, launches):
     x, update, (gamma, beta), term = draw(2, 5, 48), draw(2, 5, 48), draw(2, 48), draw(2, 1, 48)
     expected = F.layer_norm(x.double() + update, (48,), gamma.double(), beta.double(), 1e-5)
-    assert_quantized(ops.layer_norm(x, gamma, beta, 1e-5, update, quantizes=True)[1], expected)
+    assert_quantized(ops.layer_norm(x, gamma, beta, 1e-5, update, out_format=ops.FP8)[1], expected)
     joint = ops.Quantized.empty((2, 8, 48), x)
     ops.adaptive_norm(x, ops.Norm(gamma, beta, 1e-5), term, term, update, out=joint[:, 3:])
     assert_quantized(joint[:, 3:], expected * (1 + term.double()) + term)
@@ -96,7 +96,7 @@ def test_group_norm_narrows_without_saturating(frames, joined, spike, draw, laun
     expected = F.group_norm(clips, 6, gamma.double(), beta.double()).mT.reshape(x.shape)
     first, second = (ops.FeatureMap(part.contiguous()) for part in x.split([48 - joined, joined], 3))
     options = {"time": time, "frames": frames, "joined": second if joined else None}
-    result = ops.group_norm(first, gamma, beta, 6, 1e-5, quantizes=True, **options)
+    result = ops.group_norm(first, gamma, beta, 6, 1e-5, out_format=ops.FP8, **options)
     peaks, limits = expected.abs().reshape(6 // frames, -1).amax(1), 448 * result.scales.view(-1, frames)
     assert (limits == limits[:, :1]).all()
     assert (peaks < 1.001 * limits[:, 0]).all() and (limits[:, 0] < 16 * peaks).all()

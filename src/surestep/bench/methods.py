@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import surestep
-from surestep.runtime.conventions import is_transformer
+from surestep.models import spec_for
 from surestep.runtime.guards.regions import repeated_blocks
 from surestep.utils.arguments import map_tensors, tensors_in
 from surestep.utils.torch_private import set_recompile_limit
@@ -25,14 +25,14 @@ def apply_method(method: str, target: Any, strict: bool) -> None:
     elif method == "fp8":
         surestep.accelerate(target, fp8=True, strict=strict)
     elif method == "torchao":
-        _quantise_by_torchao(target)
+        _quantize_by_torchao(target)
         _compile(target)
     elif method == "compile":
         for model in _models_in(target):
             _compile(model)
 
 
-def _quantise_by_torchao(model: Any) -> None:
+def _quantize_by_torchao(model: Any) -> None:
     """Every linear layer of the blocks, with a dynamic scale for each row."""
     from torchao import quantization
 
@@ -49,7 +49,7 @@ def _models_in(target: Any) -> list[Any]:
 
 def _compile(model: Any) -> None:
     """Default mode, channels-last, 1×1 convolutions as matmuls, fused q/k/v, and UNets in a CUDA graph."""
-    if is_transformer(model):
+    if spec_for(model).is_transformer:
         model.compile_repeated_blocks(fullgraph=True, dynamic=False)
         return
     # Fusing would leave a LoRA's terms out.

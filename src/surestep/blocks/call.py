@@ -1,7 +1,8 @@
 """What a rewrite is, and what it may know of the model call that it runs in."""
 
+import re
 import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -9,10 +10,10 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from surestep.blocks.side_stream import Result, SideStream
-from surestep.ops import FeatureMap, fp8
+from surestep.ops import FeatureMap, Format, Quantized
 from surestep.ops.backend import HALVES
-from surestep.weights.channels_last import as_stored
-from surestep.weights.tensor import QuantizedWeight
+from surestep.utils.reasons import Reason
+from surestep.weights.source import Resident, WeightSource
 
 ScaleKey = tuple[nn.Module, Any]
 # A linear layer's weight may be an `ops.Quantized`.
@@ -22,6 +23,10 @@ _TIDIED_AT = 32
 
 class NotUnderstoodError(Exception):
     """Sends a block down diffusers' own forward. Raise it before calling any layer."""
+
+    def __init__(self, reason: Reason | str) -> None:
+        super().__init__(str(reason))
+        self.reason = Reason(reason) if isinstance(reason, str) else reason
 
 
 class Noise(tuple[int, ...]):
@@ -49,6 +54,12 @@ class Rewrite(NamedTuple):
     applies: Callable[[Any], bool] = lambda block: True
     # Whether it hands images straight to the modules within it, and not through `layers`.
     calls_blocks: bool = False
+    # Matches the names, within the block, of the layers that `fp8=True` quantizes.
+    quantizes: re.Pattern[str] | None = None
+    # The block's groups of linear layers that read the same input. Each group's weights are packed together.
+    packs: Callable[[Any], Iterable[Sequence[nn.Module]]] = lambda block: ()
+    # Whether it also stands in for a subclass that inherits the forward.
+    serves_subclasses: bool = False
 
 
 @dataclass
@@ -56,20 +67,21 @@ class Call:
     """One call of a whole model."""
 
     # Layers that run code we do not know (a hook, a wrapper, a processor), each with the reason.
-    opaque: Mapping[nn.Module, str]
+    opaque: Mapping[nn.Module, Reason]
     # Blocks whose rewrite failed its probe, each with the reason.
-    failed_probe: Mapping[nn.Module, str] = field(default_factory=dict)
+    failed_probe: Mapping[nn.Module, Reason] = field(default_factory=dict)
     # No unknown code runs in this call, so nothing changes between blocks behind our backs.
     trusted: bool = False
     scales: Mapping[ScaleKey, Tensor] = field(default_factory=dict)
-    fallbacks: dict[nn.Module, str] = field(default_factory=dict)
+    source: WeightSource = field(default_factory=Resident)
+    fallbacks: dict[nn.Module, Reason] = field(default_factory=dict)
     side_stream: SideStream | None = None
     # After running out of memory: about how many elements a slice of a large tensor may have.
     slice_elements: int = 0
     # Attention layers whose processor the user has declared safe to capture. Calling one is no fallback.
     capturable: Collection[nn.Module] = ()
-    # Whether weights that are stored in FP8 are also multiplied in it.
-    quantizes: bool = False
+    # Weights that are stored in this format are also multiplied in it. Others are dequantized first.
+    matmul_format: Format | None = None
     # Whether a cache of frames is never read again by the code that handed it to a block.
     owns_caches: bool = False
     # Whether half-precision weights are read in fp32, after an overflow.
@@ -81,16 +93,16 @@ class Call:
     _latest_input: Any = None
     _derived: dict[tuple[str, int], tuple[weakref.ref[Tensor], int, Any]] = field(default_factory=dict)
 
-    def owns(self, layer: nn.Module, kind: type) -> bool:
-        """Whether `layer` is a plain `kind`, whose work we may do ourselves instead of calling it."""
+    def owns(self, layer: nn.Module, cls: type) -> bool:
+        """Whether `layer` is a plain `cls`, whose work we may do ourselves instead of calling it."""
         if layer in self.opaque:
             self.fallbacks[layer] = self.opaque[layer]
             return False
-        return type(layer) is kind
+        return type(layer) is cls
 
-    def weights(self, layer: nn.Module, kind: type) -> Weights | None:
-        """The weight and bias of `layer`, if it is a plain `kind` that has them."""
-        if not self.owns(layer, kind):
+    def weights(self, layer: nn.Module, cls: type) -> Weights | None:
+        """The weight and bias of `layer`, if it is a plain `cls` that has them."""
+        if not self.owns(layer, cls):
             return None
         weight = self.parameter(layer, "weight")
         has_both = weight is not None and "bias" in layer._parameters
@@ -98,37 +110,37 @@ class Call:
 
     def parameter(self, layer: nn.Module, name: str) -> Any:
         """In the form that ops take, or `None`. Rewrites read weights in no other way."""
-        # Not as an attribute: without a graph the host is the bottleneck, and `Module.__getattr__` is slow.
-        value: Any = layer._parameters.get(name)
-        if value is None:
-            return vars(layer).get(name, layer._buffers.get(name))
-        if type(value) is QuantizedWeight:
-            if self.takes_fp8(layer):
-                return value.stored.quantized
-            value = value.stored.rounded()
-        value = as_stored(value)
-        return value.float() if self.upcasts and value.dtype in HALVES else value
+        value = self.source.get(layer, name)
+        if isinstance(value, Quantized):
+            if self.input_format(layer):
+                return value
+            outputs, depth, *filter_size = layer._parameters[name].shape  # type: ignore[union-attr]
+            value = value.dequantize().view(outputs, *filter_size, depth).movedim(-1, 1)
+        return value.float() if self.upcasts and value is not None and value.dtype in HALVES else value
 
     def weight_and_bias(self, layer: nn.Module) -> tuple[Any, Any]:
         """Of a layer that is known to be plain."""
         return self.parameter(layer, "weight"), self.parameter(layer, "bias")
 
-    def takes_fp8(self, *layers: Any) -> bool:
-        """Whether all are plain linear layers that `ops.linear` multiplies in FP8."""
-        return self.quantizes and all(type(layer) is nn.Linear and self.fits_fp8(layer) for layer in layers)
+    def input_format(self, *layers: Any) -> Format | None:
+        """The quantized format in which all of these linear layers take their input, if there is one."""
+        if self.matmul_format and all(type(each) is nn.Linear and self.is_quantized(each) for each in layers):
+            return self.matmul_format
+        return None
 
-    def fits_fp8(self, layer: Any) -> bool:
-        """Whether it is plain and stored in FP8, with channels that FP8 matmuls take."""
+    def is_quantized(self, layer: Any) -> bool:
+        """Whether it is plain and stored in `matmul_format`, with channels that such matmuls take."""
+        weight = None if layer in self.opaque else self.source.get(layer, "weight")
         return (
-            layer not in self.opaque
-            and type(weight := layer._parameters["weight"]) is QuantizedWeight
-            and not any(side % fp8.ALIGNMENT for side in weight.shape[:2])
+            isinstance(weight, Quantized)
+            and weight.format is self.matmul_format
+            and not any(side % weight.format.alignment for side in layer._parameters["weight"].shape[:2])
         )
 
     def require_plain(self, *layers: nn.Module) -> None:
         for layer in layers:
             if layer in self.opaque:
-                raise NotUnderstoodError(f"its {type(layer).__name__} {self.opaque[layer]}")
+                raise NotUnderstoodError(self.opaque[layer].after(f"has a {type(layer).__name__} that"))
 
     def scale(self, key: ScaleKey, value: float) -> Tensor | float:
         """An adapter's strength: in a trusted call a tensor, so that a graph follows its changes."""

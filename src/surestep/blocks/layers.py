@@ -8,8 +8,9 @@ from surestep import ops
 from surestep.blocks import lora
 from surestep.blocks.call import Call, Rewrite, Weights
 from surestep.ops import FeatureMap
+from surestep.utils.reasons import Reason
 
-# The size, padding, stride and dilation of each kind of convolution in a resnet.
+# The size, padding, stride and dilation of each class of convolution in a resnet.
 _RESNET_FILTERS: dict[type, Any] = {
     nn.Conv2d: ((3, 3), (1, 1), (1, 1), (1, 1)),
     nn.Conv3d: ((3, 1, 1), (1, 0, 0), (1, 1, 1), (1, 1, 1)),
@@ -53,7 +54,7 @@ def pointwise_weights(call: Call, layer: Any) -> Weights | None:
 def conv(call: Call, layer: Any, x: Any, residual: Tensor | None = None) -> FeatureMap:
     """`layer(x) + residual`."""
     if type(x) is ops.Quantized:
-        return ops.fp8_conv(x, layer.weight.stored.quantized, call.parameter(layer, "bias"), residual)
+        return ops.fp8_conv(x, _quantized_weight(call, layer), call.parameter(layer, "bias"), residual)
     if weights := conv_weights(call, layer):
         return ops.conv(x, *weights, layer.stride, layer.padding, residual)
     return ops.finish(_call_on_image(call, layer, x), None, residual)
@@ -71,7 +72,7 @@ def conv_over_frames(
 ) -> FeatureMap:
     """As `ops.conv_over_frames`, for a plain layer with a resnet's filter."""
     if type(x) is ops.Quantized:
-        return ops.fp8_conv(x, layer.weight.stored.quantized, bias, *added, frames=frames)
+        return ops.fp8_conv(x, _quantized_weight(call, layer), bias, *added, frames=frames)
     return ops.conv_over_frames(x, call.parameter(layer, "weight"), bias, frames, *added)
 
 
@@ -81,14 +82,15 @@ def has_resnet_filter(layer: Any) -> bool:
     return (layer.kernel_size, layer.padding, layer.stride, layer.dilation) == _RESNET_FILTERS[type(layer)]
 
 
-def convolves_in_fp8(call: Call, layer: Any) -> bool:
-    """Whether `conv` or `conv_over_frames` may be handed its `x` in FP8."""
-    return (
-        call.quantizes
-        and has_resnet_filter(layer)
-        and call.fits_fp8(layer)
-        and ops.has_fp8_convolutions(layer.weight.device)
-    )
+def conv_input_format(call: Call, layer: Any) -> ops.Format | None:
+    """The quantized format in which `conv` or `conv_over_frames` takes its `x`, if there is one."""
+    if call.matmul_format is not ops.FP8 or not has_resnet_filter(layer) or not call.is_quantized(layer):
+        return None
+    return ops.FP8 if ops.has_fp8_convolutions(_quantized_weight(call, layer).values.device) else None
+
+
+def _quantized_weight(call: Call, layer: Any) -> Any:
+    return call.source.get(layer, "weight")
 
 
 def conv_weights(call: Call, layer: Any, size: int | None = None) -> Weights | None:
@@ -98,16 +100,16 @@ def conv_weights(call: Call, layer: Any, size: int | None = None) -> Weights | N
         return None
     usual = (layer.padding_mode, layer.groups, layer.dilation) == ("zeros", 1, (1, 1))
     if not usual or isinstance(layer.padding, str):
-        call.fallbacks[layer] = "has an unusual padding, grouping or dilation"
+        call.fallbacks[layer] = Reason("has an unusual padding, grouping or dilation")
         return None
     if size and (layer.kernel_size, layer.stride, layer.padding) != ((size, size), (1, 1), (size // 2,) * 2):
         return None
     return weights
 
 
-def affine_weights(call: Call, norm: Any, kind: type) -> tuple[Tensor, Tensor] | None:
+def affine_weights(call: Call, norm: Any, cls: type) -> tuple[Tensor, Tensor] | None:
     """Those of a plain norm that has both."""
-    weights = call.weights(norm, kind)
+    weights = call.weights(norm, cls)
     return (weights[0], weights[1]) if weights and weights[1] is not None else None
 
 
@@ -122,7 +124,7 @@ def group_norm(
     joined: FeatureMap | None = None,
     reader: nn.Module | None = None,
 ) -> Any:
-    """`activation(norm(x + bias + time))`, in FP8 where that suits the convolution that is its `reader`.
+    """`activation(norm(x + bias + time))`, quantized where that suits the convolution that is its `reader`.
 
     Only a plain norm takes `joined`, as `ops.group_norm` does.
     """
@@ -130,7 +132,6 @@ def group_norm(
     if weights := affine_weights(call, norm, nn.GroupNorm):
         fused = activation is not None and call.owns(activation, nn.SiLU)
         settings = (*weights, norm.num_groups, norm.eps)
-        quantizes = fused and convolves_in_fp8(call, reader)
         out = ops.group_norm(
             x,
             *settings,
@@ -139,7 +140,7 @@ def group_norm(
             silu=fused,
             overwrite=overwrite,
             joined=joined,
-            quantizes=quantizes,
+            out_format=conv_input_format(call, reader) if fused else None,
         )
     else:
         channels, bias = x.values.shape[3], ops.add_biases(bias, time)
@@ -157,11 +158,11 @@ def layer_norm(
     bias: Tensor | None = None,
     next_bias: Tensor | None = None,
     *,
-    quantizes: bool = False,
+    out_format: ops.Format | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """As `ops.layer_norm`. Only a plain norm narrows its result."""
+    """As `ops.layer_norm`. Only a plain norm quantizes its result."""
     if weights := affine_weights(call, norm, nn.LayerNorm):
-        return ops.layer_norm(x, *weights, norm.eps, update, bias, next_bias, quantizes)
+        return ops.layer_norm(x, *weights, norm.eps, update, bias, next_bias, out_format)
     total = ops.add_terms(x, update, bias)
     return ops.add_terms(total, None, next_bias), norm(total)
 

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from surestep import ops
 from surestep.blocks.call import Call, Rewrite, refuse_extras
+from surestep.utils.reasons import Reason
 
 
 class Projection(NamedTuple):
@@ -24,7 +25,7 @@ class Projection(NamedTuple):
 
 
 def projection(call: Call, layer: Any) -> Projection | None:
-    """Of a plain linear layer, or of one within plain LoRAs of its own type."""
+    """Of a plain linear layer, or of one within plain LoRAs of its own dtype."""
     if weights := call.weights(layer, nn.Linear):
         return Projection(*weights)
     if not (call.trusted and is_lora(layer) and (weights := call.weights(layer.base_layer, nn.Linear))):
@@ -46,11 +47,15 @@ def is_lora(layer: nn.Module) -> bool:
     return lora is not None and type(layer) in (lora.Linear, lora.Conv2d)
 
 
-def why_unusual(layer: Any) -> str | None:
+def base_of(layer: Any) -> Any:
+    return layer.base_layer if is_lora(layer) else layer
+
+
+def why_unusual(layer: Any) -> Reason | None:
     if getattr(layer, "lora_variant", None) or any(layer.use_dora.values()):
-        return "is a variant of LoRA"
+        return Reason("is a variant of LoRA")
     if layer.disable_adapters and layer.merged:
-        return "is about to unmerge its LoRA"
+        return Reason("is about to unmerge its LoRA")
     return None
 
 

@@ -1,1 +1,30 @@
-"""One file for each model family."""
+"""One file for each model family, with its specs and rewrites. CONTRIBUTING.md says how to add one."""
+
+from surestep.models.registry import find_spec, register, spec_for
+from surestep.models.spec import ModelSpec
+
+__all__ = ["ModelSpec", "find_spec", "register", "spec_for"]
+
+register("diffusers", "UNet2DModel", "surestep.models.unet.UNCONDITIONAL")
+register("diffusers", "UNet2DConditionModel", "surestep.models.unet.CONDITIONAL")
+register("diffusers", "ControlNetModel", "surestep.models.unet.CONTROLNET")
+register("diffusers", "UNetSpatioTemporalConditionModel", "surestep.models.svd.UNET")
+
+register("diffusers", "SD3Transformer2DModel", "surestep.models.sd3.TRANSFORMER")
+register("diffusers", "FluxTransformer2DModel", "surestep.models.flux.TRANSFORMER")
+register("diffusers", "CogVideoXTransformer3DModel", "surestep.models.cogvideox.TRANSFORMER")
+register("diffusers", "WanTransformer3DModel", "surestep.models.wan.TRANSFORMER")
+
+register("diffusers.models.autoencoders.vae", "Encoder", "surestep.models.autoencoder_kl.ENCODER")
+register("diffusers.models.autoencoders.vae", "Decoder", "surestep.models.autoencoder_kl.DECODER")
+register(
+    "diffusers.models.autoencoders.autoencoder_kl_temporal_decoder",
+    "TemporalDecoder",
+    "surestep.models.svd.DECODER",
+)
+register("diffusers", "AutoencoderKLCogVideoX", "surestep.models.cogvideox_vae.VAE")
+register("diffusers", "AutoencoderKLWan", "surestep.models.wan_vae.WAN")
+register("diffusers", "AutoencoderKLQwenImage", "surestep.models.wan_vae.QWEN_IMAGE")
+
+for _name in ("CLIPTextModel", "CLIPTextModelWithProjection", "T5EncoderModel", "UMT5EncoderModel"):
+    register("transformers", _name, "surestep.models.text_encoders.TEXT_ENCODER")

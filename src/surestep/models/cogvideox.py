@@ -3,16 +3,23 @@
 from typing import Any
 
 import torch
-from diffusers.models.attention_processor import Attention
+from diffusers.models.attention_processor import (
+    Attention,
+    CogVideoXAttnProcessor2_0,
+    FusedCogVideoXAttnProcessor2_0,
+)
 from diffusers.models.normalization import CogVideoXLayerNormZero
 from diffusers.models.transformers.cogvideox_transformer_3d import CogVideoXBlock
 from torch import Tensor
 
 from surestep import ops
-from surestep.blocks.call import Call, Example, Noise, Rewrite
+from surestep.blocks.call import Call, Example, Noise
 from surestep.blocks.dit import attention, layers
 from surestep.blocks.dit.attention import Stream
 from surestep.blocks.layers import linear
+from surestep.models.spec import Inputs, diffusion_transformer
+
+_PROCESSORS = (CogVideoXAttnProcessor2_0, FusedCogVideoXAttnProcessor2_0)
 
 
 def _block(
@@ -31,12 +38,10 @@ def _block(
     lengths = text.shape[1], x.shape[1]
 
     shift, scale, gate, text_shift, text_scale, text_gate = layers.modulation(call, block.norm1, temb, 6)
-    is_ours = attention.understands(call, attn, Attention, attention.COGVIDEOX_PROCESSORS, extras)
-    quantizes = is_ours and attention.takes_fp8(call, attn)
-    _, hidden_text = ops.adaptive_norm(
-        text, first, text_scale, text_shift, out=layers.room_for(text, quantizes)
-    )
-    _, hidden = ops.adaptive_norm(x, first, scale, shift, out=layers.room_for(x, quantizes))
+    is_ours = attention.understands(call, attn, Attention, _PROCESSORS, extras)
+    out_format = attention.input_format(call, attn) if is_ours else None
+    _, hidden_text = ops.adaptive_norm(text, first, text_scale, text_shift, out_format=out_format)
+    _, hidden = ops.adaptive_norm(x, first, scale, shift, out_format=out_format)
     if is_ours:
         mixed = attention.attend(call, attn, Stream(hidden_text), Stream(hidden, _moved(image_rotary_emb, x)))
         text_update, update = linear(call, attn.to_out[0], mixed).split_with_sizes(lengths, 1)
@@ -57,7 +62,7 @@ def _block(
         second,
         (text, text_scale, text_shift, text_update, text_gate),
         (x, scale, shift, update, gate),
-        layers.feeds_in_fp8(call, block.ff),
+        layers.feed_forward_format(call, block.ff),
     )
     text_update, update = layers.feed_forward(call, block.ff, hidden).split_with_sizes(lengths, 1)
     return ops.gated_sum(x, update, last_gate), ops.gated_sum(text, text_update, last_text_gate)
@@ -87,4 +92,10 @@ def _example(block: Any) -> Example:
     return Example(settings, inputs)
 
 
-REWRITES = {CogVideoXBlock: Rewrite(_block, _example)}
+TRANSFORMER = diffusion_transformer(
+    inputs=Inputs("hidden_states", "timestep", "encoder_hidden_states", shared=("image_rotary_emb",)),
+    lora_scale_arg="attention_kwargs",
+    rewrites={CogVideoXBlock: layers.block_rewrite(_block, _example)},
+    processors=_PROCESSORS,
+    parallel="batch",
+)

@@ -13,9 +13,8 @@ from surestep import ops
 from surestep.blocks.call import Call, Example, Noise, NotUnderstoodError, Rewrite
 from surestep.blocks.vae import clips
 from surestep.blocks.vae.clips import Prologue, as_clip, from_clip
+from surestep.models.spec import causal_vae
 
-CONVOLUTIONS = (source.CogVideoXSafeConv3d,)
-HALVES = (source.CogVideoXEncoder3D, source.CogVideoXDecoder3D)
 Cache = dict[str, Any]
 
 
@@ -72,7 +71,7 @@ def _resnet(
     is_projected = block.in_channels != block.out_channels
     if temb is not None or (is_projected and block.use_conv_shortcut):
         raise NotUnderstoodError("has a time embedding or a wide shortcut")
-    clips.require_kinds(call, (block.nonlinearity, nn.SiLU), (block.dropout, nn.Dropout))
+    clips.require_classes(call, (block.nonlinearity, nn.SiLU), (block.dropout, nn.Dropout))
     for norm, conv in ((block.norm1, block.conv1), (block.norm2, block.conv2)):
         _require_norm(call, norm, zq is not None)
         _require_causal(call, conv, 3)
@@ -114,7 +113,7 @@ def _half(
 ) -> tuple[Tensor, Cache]:
     """The encoder or the decoder."""
     decodes = isinstance(model, source.CogVideoXDecoder3D)
-    clips.require_kinds(call, (model.conv_act, nn.SiLU))
+    clips.require_classes(call, (model.conv_act, nn.SiLU))
     _require_norm(call, model.norm_out, decodes)
     for conv in (model.conv_in, model.conv_out):
         _require_causal(call, conv, 3)
@@ -147,24 +146,24 @@ def _tiles(latents: Tensor, x: Tensor) -> bool:
 
 def _require_norm(call: Call, norm: Any, is_spatial: bool) -> None:
     if is_spatial:
-        clips.require_kinds(call, (norm, source.CogVideoXSpatialNorm3D))
+        clips.require_classes(call, (norm, source.CogVideoXSpatialNorm3D))
         _require_causal(call, norm.conv_y, 1)
         _require_causal(call, norm.conv_b, 1)
         norm = norm.norm_layer
-    clips.require_kinds(call, (norm, nn.GroupNorm))
+    clips.require_classes(call, (norm, nn.GroupNorm))
     if norm.weight is None or norm.bias is None:
         raise NotUnderstoodError("has an unusual norm")
 
 
 def _require_causal(call: Call, causal: Any, side: int) -> None:
-    clips.require_kinds(call, (causal, source.CogVideoXCausalConv3d))
+    clips.require_classes(call, (causal, source.CogVideoXCausalConv3d))
     if causal.pad_mode == "replicate" or causal.time_kernel_size != side:
         raise NotUnderstoodError("pads by repeating its edges")
     _require_conv(call, causal.conv, side)
 
 
 def _require_conv(call: Call, conv: Any, side: int) -> None:
-    clips.require_kinds(call, (conv, CONVOLUTIONS))
+    clips.require_classes(call, (conv, source.CogVideoXSafeConv3d))
     clips.require_geometry(conv, (side,) * 3, (0, side // 2, side // 2))
 
 
@@ -212,9 +211,16 @@ def _half_example(model: Any) -> Example:
     return Example(settings, inputs, _in_chunks)
 
 
-REWRITES = {
-    source.CogVideoXResnetBlock3D: Rewrite(_resnet, _resnet_example),
-    CogVideoXUpsample3D: Rewrite(_upsample, _resampler_example),
-    CogVideoXDownsample3D: Rewrite(_downsample, _resampler_example),
-    **dict.fromkeys(HALVES, Rewrite(_half, _half_example, calls_blocks=True)),
-}
+VAE = causal_vae(
+    rewrites={
+        source.CogVideoXResnetBlock3D: Rewrite(_resnet, _resnet_example),
+        CogVideoXUpsample3D: Rewrite(_upsample, _resampler_example),
+        CogVideoXDownsample3D: Rewrite(_downsample, _resampler_example),
+        # OneDiff's handles are subclasses of a VAE's halves.
+        **dict.fromkeys(
+            (source.CogVideoXEncoder3D, source.CogVideoXDecoder3D),
+            Rewrite(_half, _half_example, calls_blocks=True, serves_subclasses=True),
+        ),
+    },
+    fps=lambda config: 8,
+)

@@ -8,10 +8,11 @@ from diffusers.models.transformers import transformer_flux as source
 from torch import Tensor, nn
 
 from surestep import ops
-from surestep.blocks.call import Call, Example, Noise, Rewrite
+from surestep.blocks.call import Call, Example, Noise
 from surestep.blocks.dit import attention, layers
 from surestep.blocks.dit.attention import Stream
 from surestep.blocks.layers import linear
+from surestep.models.spec import diffusion_transformer
 
 
 def _double(
@@ -31,11 +32,9 @@ def _double(
     shift, scale, *terms = layers.modulation(call, block.norm1, temb, 6)
     text_shift, text_scale, *text_terms = layers.modulation(call, block.norm1_context, temb, 6)
     is_ours = _understands(call, attn, extras)
-    quantizes = is_ours and attention.takes_fp8(call, attn) and attention.takes_fp8(call, attn, is_added=True)
-    _, hidden = ops.adaptive_norm(x, norm, scale, shift, out=layers.room_for(x, quantizes))
-    _, hidden_text = ops.adaptive_norm(
-        text, text_norm, text_scale, text_shift, out=layers.room_for(text, quantizes)
-    )
+    out_format = attention.input_format(call, attn, with_added=True) if is_ours else None
+    _, hidden = ops.adaptive_norm(x, norm, scale, shift, out_format=out_format)
+    _, hidden_text = ops.adaptive_norm(text, text_norm, text_scale, text_shift, out_format=out_format)
     if is_ours:
         words, tables = text.shape[1], image_rotary_emb
         mixed = attention.attend(
@@ -74,8 +73,8 @@ def _single(
     shift, scale, gate = layers.modulation(call, block.norm, temb, 3)
     is_ours = _understands(call, attn, extras)
     is_usual = call.owns(block.act_mlp, nn.GELU) and block.act_mlp.approximate == "tanh"
-    quantizes = is_ours and is_usual and attention.takes_fp8(call, attn) and call.takes_fp8(block.proj_mlp)
-    *_, hidden = layers.normalise_jointly(norm, (text, scale, shift), (x, scale, shift), quantizes)
+    out_format = attention.input_format(call, attn, block.proj_mlp) if is_ours and is_usual else None
+    *_, hidden = layers.normalise_jointly(norm, (text, scale, shift), (x, scale, shift), out_format)
     if is_ours:
         mixed = attention.attend(call, attn, Stream(hidden, image_rotary_emb))
     else:
@@ -111,7 +110,12 @@ def _example(block: Any) -> Example:
     return Example({"dim": channels, "num_attention_heads": heads, "attention_head_dim": width}, inputs)
 
 
-REWRITES = {
-    source.FluxTransformerBlock: Rewrite(_double, _example),
-    source.FluxSingleTransformerBlock: Rewrite(_single, _example),
-}
+TRANSFORMER = diffusion_transformer(
+    lora_scale_arg="joint_attention_kwargs",
+    rewrites={
+        source.FluxTransformerBlock: layers.block_rewrite(_double, _example),
+        source.FluxSingleTransformerBlock: layers.block_rewrite(_single, _example),
+    },
+    processors=(source.FluxAttnProcessor,),
+    parallel="sequence",
+)

@@ -3,15 +3,18 @@
 from typing import Any
 
 from diffusers.models.attention import JointTransformerBlock
-from diffusers.models.attention_processor import Attention
+from diffusers.models.attention_processor import Attention, FusedJointAttnProcessor2_0, JointAttnProcessor2_0
 from diffusers.models.normalization import AdaLayerNormContinuous, AdaLayerNormZero, SD35AdaLayerNormZeroX
 from torch import Tensor
 
 from surestep import ops
-from surestep.blocks.call import Call, Example, Noise, Rewrite
+from surestep.blocks.call import Call, Example, Noise
 from surestep.blocks.dit import attention, layers
 from surestep.blocks.dit.attention import Stream
 from surestep.blocks.layers import linear
+from surestep.models.spec import diffusion_transformer
+
+_PROCESSORS = (JointAttnProcessor2_0, FusedJointAttnProcessor2_0)
 
 
 def _block(
@@ -25,8 +28,8 @@ def _block(
     x, text, extras = hidden_states, encoder_hidden_states, joint_attention_kwargs or {}
     is_dual, is_last = block.use_dual_attention, block.context_pre_only
     norm = layers.norm_within(call, block.norm1, SD35AdaLayerNormZeroX if is_dual else AdaLayerNormZero)
-    text_kind = AdaLayerNormContinuous if is_last else AdaLayerNormZero
-    text_norm = layers.norm_within(call, block.norm1_context, text_kind)
+    text_cls = AdaLayerNormContinuous if is_last else AdaLayerNormZero
+    text_norm = layers.norm_within(call, block.norm1_context, text_cls)
     last_norm = layers.plain_norm(call, block.norm2)
     last_text_norm = None if is_last else layers.plain_norm(call, block.norm2_context)
 
@@ -35,16 +38,14 @@ def _block(
         text_scale, text_shift, *text_terms = layers.modulation(call, block.norm1_context, temb, 2)
     else:
         text_shift, text_scale, *text_terms = layers.modulation(call, block.norm1_context, temb, 6)
-    quantizes = _takes_fp8(call, block.attn, extras) and attention.takes_fp8(call, block.attn, is_added=True)
-    _, hidden_text = ops.adaptive_norm(
-        text, text_norm, text_scale, text_shift, out=layers.room_for(text, quantizes)
-    )
-    _, hidden = ops.adaptive_norm(x, norm, scale, shift, out=layers.room_for(x, quantizes))
+    out_format = _input_format(call, block.attn, extras, with_added=True)
+    _, hidden_text = ops.adaptive_norm(text, text_norm, text_scale, text_shift, out_format=out_format)
+    _, hidden = ops.adaptive_norm(x, norm, scale, shift, out_format=out_format)
     update, text_update = _attend_jointly(call, block.attn, hidden, hidden_text, extras)
     if is_dual:
         *terms, shift, scale, second_gate = terms
-        room = layers.room_for(x, _takes_fp8(call, block.attn2, extras))
-        _, hidden = ops.adaptive_norm(x, norm, scale, shift, out=room)
+        out_format = _input_format(call, block.attn2, extras, with_added=False)
+        _, hidden = ops.adaptive_norm(x, norm, scale, shift, out_format=out_format)
         x = ops.gated_sum(x, update, gate)
         update, gate = _attend_alone(call, block.attn2, hidden, extras), second_gate
     in_chunks = block._chunk_size is not None
@@ -56,11 +57,12 @@ def _block(
 
 
 def _understands(call: Call, attn: Any, extras: dict[str, Any]) -> bool:
-    return attention.understands(call, attn, Attention, attention.JOINT_PROCESSORS, extras)
+    return attention.understands(call, attn, Attention, _PROCESSORS, extras)
 
 
-def _takes_fp8(call: Call, attn: Any, extras: dict[str, Any]) -> bool:
-    return call.quantizes and _understands(call, attn, extras) and attention.takes_fp8(call, attn)
+def _input_format(call: Call, attn: Any, extras: dict[str, Any], with_added: bool) -> ops.Format | None:
+    is_ours = call.matmul_format and _understands(call, attn, extras)
+    return attention.input_format(call, attn, with_added=with_added) if is_ours else None
 
 
 def _attend_jointly(call: Call, attn: Any, x: Tensor, text: Tensor, extras: dict[str, Any]) -> Any:
@@ -97,4 +99,9 @@ def _example(block: Any) -> Example:
     return Example(settings, inputs)
 
 
-REWRITES = {JointTransformerBlock: Rewrite(_block, _example)}
+TRANSFORMER = diffusion_transformer(
+    lora_scale_arg="joint_attention_kwargs",
+    rewrites={JointTransformerBlock: layers.block_rewrite(_block, _example)},
+    processors=_PROCESSORS,
+    parallel="batch",
+)

@@ -6,10 +6,11 @@ from diffusers.models.transformers import transformer_wan as source
 from torch import Tensor, nn
 
 from surestep import ops
-from surestep.blocks.call import Call, Example, Noise, Rewrite
+from surestep.blocks.call import Call, Example, Noise
 from surestep.blocks.dit import attention, layers
 from surestep.blocks.layers import linear
-from surestep.weights.packing import joint_layers
+from surestep.blocks.projections import joint_layers
+from surestep.models.spec import diffusion_transformer
 
 # The context ends with this many tokens of text. Any before them describe an image.
 _WORDS = 512
@@ -28,16 +29,16 @@ def _block(
     table = call.parameter(block, "scale_shift_table") + (temb if temb.dim() == 4 else temb[:, None]).float()
     shift, scale, gate, *terms = table.unbind(2)
 
-    quantizes = call.quantizes and _understands(call, block.attn1) and attention.takes_fp8(call, block.attn1)
-    x, hidden = ops.adaptive_norm(
-        hidden_states, first, scale, shift, out=layers.room_for(hidden_states, quantizes)
-    )
+    is_ours = call.matmul_format and _understands(call, block.attn1)
+    out_format = attention.input_format(call, block.attn1) if is_ours else None
+    x, hidden = ops.adaptive_norm(hidden_states, first, scale, shift, out_format=out_format)
     update = _attend_to_itself(call, block.attn1, hidden, rotary_emb)
     if middle is None:
         x = hidden = ops.gated_sum(x, update, gate)
     else:
-        quantizes = call.quantizes and _understands(call, block.attn2) and call.takes_fp8(block.attn2.to_q)
-        x, hidden = ops.adaptive_norm(x, middle, update=update, gate=gate, out=layers.room_for(x, quantizes))
+        is_ours = call.matmul_format and _understands(call, block.attn2)
+        out_format = call.input_format(block.attn2.to_q) if is_ours else None
+        x, hidden = ops.adaptive_norm(x, middle, update=update, gate=gate, out_format=out_format)
     del update
     update = _attend_to_context(call, block.attn2, hidden, encoder_hidden_states)
     del hidden
@@ -107,4 +108,9 @@ def _example(block: Any) -> Example:
     return Example(settings, inputs)
 
 
-REWRITES = {source.WanTransformerBlock: Rewrite(_block, _example)}
+TRANSFORMER = diffusion_transformer(
+    lora_scale_arg="attention_kwargs",
+    rewrites={source.WanTransformerBlock: layers.block_rewrite(_block, _example)},
+    processors=(source.WanAttnProcessor,),
+    parallel="sequence",
+)

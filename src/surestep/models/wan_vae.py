@@ -14,14 +14,14 @@ from surestep import ops
 from surestep.blocks.call import Call, Example, Noise, NotUnderstoodError, Rewrite
 from surestep.blocks.vae import clips
 from surestep.blocks.vae.clips import Prologue, as_clip, from_clip
+from surestep.models.spec import causal_vae
 
 
 def _classes(name: str) -> tuple[type, ...]:
     return getattr(autoencoder_kl_wan, f"Wan{name}"), getattr(autoencoder_kl_qwenimage, f"QwenImage{name}")
 
 
-CONVOLUTIONS, _NORMS, _UPSAMPLERS = map(_classes, ("CausalConv3d", "RMS_norm", "Upsample"))
-HALVES = (*_classes("Encoder3d"), *_classes("Decoder3d"))
+_CONVOLUTIONS, _NORMS, _UPSAMPLERS = map(_classes, ("CausalConv3d", "RMS_norm", "Upsample"))
 _CUBE, _POINT, _LINE = (3, 3, 3), (1, 1, 1), (3, 1, 1)
 # What an upsampler leaves in its place after the first frame, which it does not double.
 _FIRST_PASSED = "Rep"
@@ -71,7 +71,7 @@ def _normalised(call: Call, norm: Any, x: Tensor, bias: Tensor | None = None, si
 
 def _resnet(call: Call, block: Any, x: Tensor, feat_cache: Any = None, feat_idx: Any = None) -> Tensor:
     cache, projection = _cache_of(feat_cache, feat_idx), block.conv_shortcut
-    clips.require_kinds(call, (block.nonlinearity, nn.SiLU), (block.dropout, nn.Dropout))
+    clips.require_classes(call, (block.nonlinearity, nn.SiLU), (block.dropout, nn.Dropout))
     for norm, conv in ((block.norm1, block.conv1), (block.norm2, block.conv2)):
         _require_norm(call, norm)
         _require_conv(call, conv, _CUBE)
@@ -89,7 +89,7 @@ def _resnet(call: Call, block: Any, x: Tensor, feat_cache: Any = None, feat_idx:
 def _attention(call: Call, block: Any, x: Tensor) -> Tensor:
     _require_norm(call, block.norm)
     for conv in (block.to_qkv, block.proj):
-        clips.require_kinds(call, (conv, nn.Conv2d))
+        clips.require_classes(call, (conv, nn.Conv2d))
         if (conv.kernel_size, conv.stride, conv.padding, conv.groups) != ((1, 1), (1, 1), (0, 0), 1):
             raise NotUnderstoodError("has an unusual convolution")
     clip = as_clip(x)
@@ -101,7 +101,7 @@ def _attention(call: Call, block: Any, x: Tensor) -> Tensor:
 
 def _resample(call: Call, block: Any, x: Tensor, feat_cache: Any = None, feat_idx: Any = None) -> Tensor:
     cache = _cache_of(feat_cache, feat_idx)
-    clips.require_kinds(call, (block.resample, nn.Sequential))
+    clips.require_classes(call, (block.resample, nn.Sequential))
     if block.mode not in ("upsample2d", "upsample3d", "downsample2d", "downsample3d") or (
         len(block.resample) != 2
     ):
@@ -113,7 +113,7 @@ def _resample(call: Call, block: Any, x: Tensor, feat_cache: Any = None, feat_id
 
 def _upsample(call: Call, block: Any, clip: Tensor, cache: _Cache | None) -> Tensor:
     enlarge, conv = block.resample
-    clips.require_kinds(call, (enlarge, _UPSAMPLERS))
+    clips.require_classes(call, (enlarge, _UPSAMPLERS))
     clips.require_doubling(call, conv)
     if (enlarge.scale_factor, enlarge.mode) != ((2.0, 2.0), "nearest-exact"):
         raise NotUnderstoodError("resamples in an unusual way")
@@ -131,7 +131,7 @@ def _upsample(call: Call, block: Any, clip: Tensor, cache: _Cache | None) -> Ten
 
 def _downsample(call: Call, block: Any, clip: Tensor, cache: _Cache | None) -> Tensor:
     pad, conv = block.resample
-    clips.require_kinds(call, (pad, nn.ZeroPad2d))
+    clips.require_classes(call, (pad, nn.ZeroPad2d))
     if (pad.padding, pad.value) != ((0, 1, 0, 1), 0):
         raise NotUnderstoodError("resamples in an unusual way")
     if cache is None:
@@ -169,7 +169,7 @@ def _decoder(
 
 def _enter(call: Call, model: Any, x: Tensor, cache: _Cache) -> Tensor:
     """Also checks what `_leave` needs, while the cache is untouched."""
-    clips.require_kinds(call, (model.nonlinearity, nn.SiLU))
+    clips.require_classes(call, (model.nonlinearity, nn.SiLU))
     _require_norm(call, model.norm_out)
     for conv in (model.conv_in, model.conv_out):
         _require_conv(call, conv, _CUBE)
@@ -184,13 +184,13 @@ def _leave(call: Call, model: Any, x: Tensor, cache: _Cache) -> Tensor:
 
 
 def _require_norm(call: Call, norm: Any) -> None:
-    clips.require_kinds(call, (norm, _NORMS))
+    clips.require_classes(call, (norm, _NORMS))
     if not norm.channel_first or isinstance(norm.bias, Tensor) or norm.bias:
         raise NotUnderstoodError("has an unusual norm")
 
 
 def _require_conv(call: Call, conv: Any, size: tuple[int, ...], frame_stride: int = 1) -> None:
-    clips.require_kinds(call, (conv, CONVOLUTIONS))
+    clips.require_classes(call, (conv, _CONVOLUTIONS))
     clips.require_geometry(conv, size, (0, 0, 0), frame_stride)
     if conv._padding != (*[size[1] // 2] * 4, size[0] - 1 if frame_stride == 1 else 0, 0):
         raise NotUnderstoodError("has an unusual convolution")
@@ -214,7 +214,15 @@ _BY_NAME = {
         _attention, lambda block: Example({"dim": block.dim}, {"x": Noise((2, block.dim, 2, 4, 6))})
     ),
     "Resample": Rewrite(_resample, lambda block: _chunked_example(block.dim, dim=block.dim, mode=block.mode)),
-    "Encoder3d": Rewrite(_encoder, lambda model: _chunked_example(3, **_TINY), calls_blocks=True),
-    "Decoder3d": Rewrite(_decoder, lambda model: _chunked_example(16, **_TINY), calls_blocks=True),
+    # OneDiff's handles are subclasses of a VAE's halves.
+    "Encoder3d": Rewrite(
+        _encoder, lambda model: _chunked_example(3, **_TINY), calls_blocks=True, serves_subclasses=True
+    ),
+    "Decoder3d": Rewrite(
+        _decoder, lambda model: _chunked_example(16, **_TINY), calls_blocks=True, serves_subclasses=True
+    ),
 }
-REWRITES = {kind: rewrite for name, rewrite in _BY_NAME.items() for kind in _classes(name)}
+_REWRITES = {cls: rewrite for name, rewrite in _BY_NAME.items() for cls in _classes(name)}
+QWEN_IMAGE = causal_vae(rewrites=_REWRITES)
+# Wan's makers run it in fp32. Only the VAE of Wan 2.2's 5B model has patches.
+WAN = causal_vae(rewrites=_REWRITES, dtype=torch.float32, fps=lambda config: 24 if config.patch_size else 16)

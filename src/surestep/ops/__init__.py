@@ -17,10 +17,12 @@ from surestep.ops.modulation import modulate, modulation_gradients, unmodulate
 from surestep.ops.moments import group_statistics, take_moments
 from surestep.ops.norms import add_biases, add_terms, finish, layer_norm
 from surestep.ops.upsample import upsample_conv
-from surestep.ops.values import FeatureMap, Quantized
+from surestep.ops.values import FP8, FeatureMap, Format, Quantized, empty_tokens
 
 __all__ = [
+    "FP8",
     "FeatureMap",
+    "Format",
     "Norm",
     "Quantized",
     "Rope",
@@ -33,6 +35,7 @@ __all__ = [
     "conv",
     "conv_over_clip",
     "conv_over_frames",
+    "empty_tokens",
     "finish",
     "fp8_conv",
     "gate",

@@ -10,7 +10,7 @@ from surestep.ops.backend import has_kernels, kernels, require
 from surestep.ops.forms import TOKENS
 from surestep.ops.fp8 import quantize_into
 from surestep.ops.op import op
-from surestep.ops.values import Quantized, buffers_of, dense
+from surestep.ops.values import Format, Quantized, buffers_of, dense, empty_tokens
 
 _WIDEST_ROW = 8192
 # Cosines and sines, each [positions, a head's width].
@@ -49,10 +49,11 @@ def adaptive_norm(
     gate: Tensor | None = None,
     *,
     out: Tensor | Quantized | None = None,
+    out_format: Format | None = None,
 ) -> tuple[Tensor, Any]:
     """`total = x + update × gate`, and `layer_norm(total) × (1 + scale) + shift`, which goes to `out`."""
     gamma, beta, eps = norm
-    out = x.new_empty(x.shape) if out is None else out
+    out = empty_tokens(x.shape, x, out_format) if out is None else out
     _check_terms(x, update, gate, scale, shift)
     require((scale is None) == (shift is None), "a scale needs a shift")
     values = buffers_of(out)[0]

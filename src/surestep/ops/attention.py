@@ -1,5 +1,7 @@
 """Unmasked attention over tokens whose heads lie side by side in the last dimension."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -90,7 +92,15 @@ def _suits_cudnn(q: Tensor, k: Tensor, v: Tensor, heads: int, _: bool, lanes: in
     )
 
 
-@_attention.implementation("cuDNN's attention", _suits_cudnn)
+def _excerpt(out: Tensor, q: Tensor, k: Tensor, v: Tensor, heads: int, *rest: object) -> tuple[Tensor, Any]:
+    """The last sample's last two heads, for queries from all over it."""
+    count = min(heads, 2)
+    channels, rows = slice(-count * (q.shape[2] // heads), None), slice(None, None, q.shape[1] // 32 + 1)
+    k, v = k[-1:, :, channels], v[-1:, :, channels]
+    return out[-1:, rows, channels], (q[-1:, rows, channels], k, v, count, *rest)
+
+
+@_attention.implementation("cuDNN's attention", _suits_cudnn, _excerpt)
 def _cudnn_attention(q: Tensor, k: Tensor, v: Tensor, heads: int, *_: object) -> Tensor:
     q, k, v = _by_head(q, heads), _by_head(k, heads), _by_head(v, heads)
     return torch_private.cudnn_attention(q, k, v, None, False)[0].transpose(1, 2).flatten(2)

@@ -2,7 +2,6 @@
 
 import importlib
 import os
-import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
@@ -25,8 +24,6 @@ _OLDEST_TRITON = (3, 6)
 _pinned: ContextVar[str | None] = ContextVar("surestep_backend", default=None)
 _small: ContextVar[bool] = ContextVar("surestep_small_images", default=False)
 are_images_small = _small.get
-# The devices on which a kernel has failed, each with the reason.
-kernel_failures: dict[torch.device, str] = {}
 
 
 def forced_backend() -> str:
@@ -53,13 +50,6 @@ def small_images(are_small: bool) -> Iterator[None]:
 def why_no_kernels(device: torch.device) -> str | None:
     """The reason that `device` takes the PyTorch forms, if it does."""
     return _why_no_kernels(device, forced_backend())
-
-
-def give_up_kernels(device: torch.device, reason: str) -> None:
-    """For the rest of the process, with a warning."""
-    kernel_failures[device] = reason
-    _why_no_kernels.cache_clear()
-    warnings.warn(f"surestep runs on PyTorch's operations: {reason}", stacklevel=1)
 
 
 def has_kernels(x: Tensor, *others: Tensor | None) -> bool:
@@ -114,9 +104,7 @@ def _why_no_kernels(device: torch.device, forced: str) -> str | None:
     if forced == "torch":
         return "SURESTEP_KERNELS=torch is set"
     interpreted = forced == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
-    reason = (
-        (None if interpreted else _unfit_device(device)) or _unfit_triton() or kernel_failures.get(device)
-    )
+    reason = (None if interpreted else _unfit_device(device)) or _unfit_triton()
     if reason and forced:
         raise SurestepError(f"SURESTEP_KERNELS=triton is set, but {reason}")
     return reason

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from surestep.ops.values import FORMAT, FeatureMap, Quantized
+from surestep.ops.values import FORMATS, FeatureMap, Quantized
 
 # The small lengths of a tensor's first axes, or a small value for a count. A length or count of 1 is kept.
 Sizes = tuple[int, ...] | int
@@ -96,5 +96,5 @@ def _layout_of(tensor: Tensor, sizes: tuple[int, ...]) -> _Layout:
 def _noise(layout: _Layout, generator: torch.Generator, deviation: float) -> Tensor:
     dtype, shape, strides, offset = layout
     length = offset + 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    drawn = torch.empty(length, dtype=torch.float32 if dtype == FORMAT else dtype, device=generator.device)
+    drawn = torch.empty(length, dtype=torch.float32 if dtype in FORMATS else dtype, device=generator.device)
     return drawn.normal_(0, deviation, generator=generator).to(dtype).as_strided(shape, strides, offset)

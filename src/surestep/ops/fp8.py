@@ -9,20 +9,18 @@ from torch import Tensor
 from surestep.ops.backend import HALVES, has_kernels, kernels, require, why_no_kernels
 from surestep.ops.forms import MATMUL
 from surestep.ops.op import failures, op
-from surestep.ops.values import Quantized, dense
+from surestep.ops.values import FP8, Format, Quantized, dense
 from surestep.utils import torch_private
 
-_LARGEST = 448.0
-ALIGNMENT = 16
 _WIDEST_ROW = 16384
 _MATMUL = "PyTorch's FP8 matmul"
 
 
-def quantize(x: Tensor | None, raw: Tensor | None = None) -> Quantized:
+def quantize(x: Tensor | None, raw: Tensor | None = None, out_format: Format = FP8) -> Quantized:
     """The channels of `x`, followed by the GELU (by tanh) of those of `raw`."""
     parts = [part for part in (x, raw) if part is not None]
     require(parts[0].shape[:-1] == parts[-1].shape[:-1], "the joined rows differ in number")
-    out = Quantized.empty((*parts[0].shape[:-1], sum(part.shape[-1] for part in parts)), parts[0])
+    out = Quantized.empty((*parts[0].shape[:-1], sum(part.shape[-1] for part in parts)), parts[0], out_format)
     rows = (None if part is None else part.flatten(0, -2) for part in (x, raw))
     _quantize(out.flatten(0, len(out.shape) - 2), *rows)
     return out
@@ -46,16 +44,16 @@ def _triton_quantize(out: Quantized, x: Tensor | None, raw: Tensor | None) -> No
 
 def quantize_into(out: Quantized, x: Tensor) -> Quantized:
     """By PyTorch's operations, which every GPU has."""
-    peaks = torch.linalg.vector_norm(x, torch.inf, -1).float()
-    out.scales.copy_(peaks.clamp_(min=1e-30) / _LARGEST)
-    out.values.copy_((x / out.scales[..., None]).clamp_(-_LARGEST, _LARGEST))
+    peaks, largest = torch.linalg.vector_norm(x, torch.inf, -1).float(), out.format.largest
+    out.scales.copy_(peaks.clamp_(min=1e-30) / largest)
+    out.values.copy_((x / out.scales[..., None]).clamp_(-largest, largest))
     return out
 
 
-def quantize_images(x: Tensor, frames: int) -> Quantized:
+def quantize_images(x: Tensor, frames: int, out_format: Format = FP8) -> Quantized:
     """With one scale for each run of `frames` samples."""
     clips = x.reshape(len(x) // frames, -1)
-    out = quantize_into(Quantized.empty(clips.shape, x), clips)
+    out = quantize_into(Quantized.empty(clips.shape, x, out_format), clips)
     return Quantized(out.values.view(x.shape), out.scales.repeat_interleave(frames).view(-1, 1, 1), x.dtype)
 
 
@@ -93,7 +91,7 @@ def _scaled_mm(x: Quantized, weight: Quantized, bias: Tensor | None, out: Tensor
     return torch_private.scaled_mm(
         x.values.contiguous(),
         weight.values.T,
-        (scales.clone() if scales.data_ptr() % ALIGNMENT else scales)[:, None],
+        (scales.clone() if scales.data_ptr() % 16 else scales)[:, None],
         weight.scales[None],
         bias,
         out_dtype=x.dtype,

@@ -4,12 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from surestep.ops import fp8
 from surestep.ops.backend import has_kernels, is_hopper, kernels, require
 from surestep.ops.forms import FRAMES, IMAGE, SAMPLES
 from surestep.ops.norms import check_finish, finish
 from surestep.ops.op import failures, op
-from surestep.ops.values import FeatureMap, Quantized, buffers_of, dense
+from surestep.ops.values import FP8, FeatureMap, Quantized, buffers_of, dense
 
 _KERNEL = "the kernel for a convolution in FP8"
 
@@ -30,7 +29,7 @@ def fp8_conv(
     samples, height, width, depth = x.shape
     channels, taps_wide = len(weight), 1 if frames else 3
     require(weight.shape[1] == 3 * taps_wide * depth, "the convolution has other channels")
-    require(not depth % fp8.ALIGNMENT and not channels % fp8.ALIGNMENT, "FP8 does not take these channels")
+    require(not depth % FP8.alignment and not channels % FP8.alignment, "FP8 does not take these channels")
     require(not samples % frames if frames else share is None, "the batch is not a whole number of clips")
     check_finish((samples, height, width, channels), bias, residual, share)
     return _fp8_conv(x, weight, bias, residual, share, frames)

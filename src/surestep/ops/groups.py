@@ -12,7 +12,7 @@ from surestep.ops.fp8 import quantize_images
 from surestep.ops.moments import group_statistics, take_moments
 from surestep.ops.norms import add_biases
 from surestep.ops.op import op
-from surestep.ops.values import FORMAT, FeatureMap, Quantized, buffers_of, dense
+from surestep.ops.values import FeatureMap, Format, Quantized, buffers_of, dense
 
 
 def group_norm(
@@ -28,12 +28,12 @@ def group_norm(
     silu: bool = False,
     overwrite: bool = False,
     joined: FeatureMap | None = None,
-    quantizes: bool = False,
+    out_format: Format | None = None,
 ) -> Any:
     """Normalise `x + bias + time` over each group and each run of `frames` samples, then SiLU if asked.
 
     `joined`'s channels follow those of `x`. `bias` is [channels], and `time` [1 or samples, channels].
-    With `quantizes`, the result is in FP8 for `fp8_conv`.
+    With `out_format`, the result is quantized for `fp8_conv`.
     """
     values, others = x.values, None if joined is None else joined.values
     samples, height, width, channels = values.shape
@@ -46,7 +46,7 @@ def group_norm(
     require(samples % frames == 0, "the batch is not a whole number of clips")
     require(bias is None or bias.shape == (channels,), "the bias does not fit the channels")
     require(time is None or time.shape in ((1, channels), (samples, channels)), "the time embedding is amiss")
-    return _group_norm(x, joined, gamma, beta, groups, eps, bias, time, frames, silu, overwrite, quantizes)
+    return _group_norm(x, joined, gamma, beta, groups, eps, bias, time, frames, silu, overwrite, out_format)
 
 
 @op(x=IMAGE, joined=IMAGE, time=(SAMPLES,), frames=FRAMES)
@@ -62,7 +62,7 @@ def _group_norm(
     frames: int,
     silu: bool,
     overwrite: bool,
-    quantizes: bool,
+    out_format: Format | None,
 ) -> Any:
     values, bias = x.values, add_biases(bias, time)
     if joined is not None:
@@ -88,7 +88,7 @@ def _group_norm(
             F.group_norm(clips, groups, gamma, beta, eps).permute(0, 2, 3, 1).contiguous().view(values.shape)
         )
     out = F.silu(out, inplace=True) if silu else out
-    return quantize_images(out, frames) if quantizes else out
+    return quantize_images(out, frames, out_format) if out_format else out
 
 
 def _suits_kernels(x: FeatureMap, joined: FeatureMap | None, gamma: Tensor, beta: Tensor, *rest: Any) -> bool:
@@ -99,8 +99,8 @@ def _suits_kernels(x: FeatureMap, joined: FeatureMap | None, gamma: Tensor, beta
 def _is_small(x: FeatureMap, joined: FeatureMap | None, gamma: Tensor, beta: Tensor, *rest: Any) -> bool:
     if not (are_images_small() and _suits_kernels(x, joined, gamma, beta, *rest)):
         return False
-    groups, *_, frames, _, _, quantizes = rest
-    return frames == 1 and not quantizes and len(gamma) // groups <= kernels().small_norm.WIDEST_GROUP
+    groups, *_, frames, _, _, out_format = rest
+    return frames == 1 and not out_format and len(gamma) // groups <= kernels().small_norm.WIDEST_GROUP
 
 
 @_group_norm.implementation("the kernel for a small image's GroupNorm", _is_small)
@@ -117,9 +117,9 @@ def _small_group_norm(
 def _triton_group_norm(
     x: FeatureMap, joined: FeatureMap | None, gamma: Tensor, beta: Tensor, *rest: Any
 ) -> Any:
-    groups, eps, bias, time, frames, silu, overwrite, quantizes = rest
-    values, others, out = _buffers(x, joined, len(gamma), overwrite, quantizes)
-    peaks = values.new_empty((len(values), groups), dtype=torch.float32) if quantizes else None
+    groups, eps, bias, time, frames, silu, overwrite, out_format = rest
+    values, others, out = _buffers(x, joined, len(gamma), overwrite, out_format)
+    peaks = values.new_empty((len(values), groups), dtype=torch.float32) if out_format else None
     first = _moments_of(values, x.moments)
     second = first if joined is None else _moments_of(others, joined.moments)
     settings = (gamma.contiguous(), beta.contiguous(), groups, eps, dense(bias), dense(time))
@@ -129,14 +129,18 @@ def _triton_group_norm(
 
 
 def _buffers(
-    x: FeatureMap, joined: FeatureMap | None, channels: int, overwrite: bool, quantizes: bool = False
+    x: FeatureMap, joined: FeatureMap | None, channels: int, overwrite: bool, out_format: Format | None = None
 ) -> tuple[Tensor, Tensor, Any]:
     """Both inputs, and the output."""
     values = x.values.contiguous()
     others, shape = values if joined is None else joined.values.contiguous(), (*values.shape[:3], channels)
-    if quantizes:
+    if out_format:
         scales = values.new_empty((len(values), 1, 1), dtype=torch.float32)
-        return values, others, Quantized(values.new_empty(shape, dtype=FORMAT), scales, values.dtype)
+        return (
+            values,
+            others,
+            Quantized(values.new_empty(shape, dtype=out_format.dtype), scales, values.dtype),
+        )
     return values, others, values if overwrite and joined is None else values.new_empty(shape)
 
 

@@ -10,7 +10,7 @@ from surestep.ops.backend import has_kernels, kernels, require
 from surestep.ops.forms import IMAGE, SAMPLES, TOKENS
 from surestep.ops.fp8 import quantize
 from surestep.ops.op import op
-from surestep.ops.values import FeatureMap, Quantized, buffers_of, dense
+from surestep.ops.values import FeatureMap, Format, buffers_of, dense, empty_tokens
 
 _WIDEST_LAYER_NORM = 8192
 
@@ -62,9 +62,9 @@ def layer_norm(
     update: Tensor | None = None,
     bias: Tensor | None = None,
     next_bias: Tensor | None = None,
-    quantizes: bool = False,
+    out_format: Format | None = None,
 ) -> tuple[Tensor, Any]:
-    """With `total = x + update + bias`, return `total + next_bias` and the norm of `total`, in FP8 if asked.
+    """With `total = x + update + bias`, return `total + next_bias` and the norm of `total`, in `out_format`.
 
     Each row of `bias` serves an equal run of `x`'s samples. The first result is `x` itself only if nothing
     is added.
@@ -78,7 +78,7 @@ def layer_norm(
         "the bias does not fit the batch",
     )
     rows = None if bias is None else bias.view(-1, channels)
-    return _layer_norm(x, gamma, beta, update, rows, next_bias, eps, quantizes)
+    return _layer_norm(x, gamma, beta, update, rows, next_bias, eps, out_format)
 
 
 def _layer_norm_sizes(x: Tensor, *_: object) -> dict[str, tuple[int, ...]]:
@@ -95,11 +95,11 @@ def _layer_norm(
     bias: Tensor | None,
     next_bias: Tensor | None,
     eps: float,
-    quantizes: bool,
+    out_format: Format | None,
 ) -> tuple[Tensor, Any]:
     total = add_terms(x, update, bias)
     normed = F.layer_norm(total, gamma.shape, gamma, beta, eps)
-    return add_terms(total, None, next_bias), quantize(normed) if quantizes else normed
+    return add_terms(total, None, next_bias), quantize(normed, None, out_format) if out_format else normed
 
 
 @_layer_norm.implementation(
@@ -107,9 +107,9 @@ def _layer_norm(
     lambda x, *rest: x.shape[-1] <= _WIDEST_LAYER_NORM and has_kernels(x, *rest[:5]),
 )
 def _triton_layer_norm(x: Tensor, gamma: Tensor, beta: Tensor, *rest: Any) -> tuple[Tensor, Any]:
-    *terms, eps, quantizes = rest
+    *terms, eps, out_format = rest
     x = x.contiguous()
-    out = Quantized.empty(x.shape, x) if quantizes else torch.empty_like(x)
+    out = empty_tokens(x.shape, x, out_format)
     affine = dense(gamma), dense(beta), eps
     return kernels().layer_norm.layer_norm(x, *affine, *map(dense, terms), *buffers_of(out)), out
 

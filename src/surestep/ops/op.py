@@ -6,8 +6,8 @@ with the reference's in fp32 on the CPU. An implementation that fails is disable
 
 import inspect
 import warnings
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection, Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -19,18 +19,16 @@ from surestep.ops import forms
 from surestep.ops.backend import forced_backend
 from surestep.ops.values import FeatureMap, Quantized
 from surestep.utils.context import set_to
-from surestep.utils.metrics import distance
+from surestep.utils.tolerances import excess_distance, tolerance
 
 Function = Callable[..., Any]
-# A few roundings of the dtype. fp32 leaves room for TF32, and FP8 for two independent roundings.
-TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float32: 2e-3}
-_FP8_TOLERANCE = 0.08
 
 OPS: list["Op"] = []
 # Why each disabled implementation failed, by its name and the device.
 failures: dict[tuple[str, torch.device], str] = {}
 _sound: set[Hashable] = set()
 _checks: ContextVar[bool] = ContextVar("surestep_checks_ops", default=True)
+_used: ContextVar[set[str] | None] = ContextVar("surestep_used_implementations", default=None)
 _only_references: ContextVar[bool] = ContextVar("surestep_only_references", default=False)
 
 
@@ -39,6 +37,13 @@ class Implementation(NamedTuple):
     # Of the op's arguments. It goes by the GPU, dtypes and channels, so that a new size compiles nothing.
     supports: Callable[..., Any]
     run: Function
+    # For code that compiles for each shape, as cuDNN does, where a small call would cost a second. It takes a
+    # real call's result and arguments, and returns a few rows of that result and the arguments for them.
+    excerpt: Function | None = None
+
+
+class _InconclusiveError(Exception):
+    """The user's input was not finite, so the result says nothing of the implementation."""
 
 
 class Op:
@@ -52,11 +57,13 @@ class Op:
         self._written = slice(0) if writes is None else slice(at := self._names.index(writes), at + 1)
         OPS.append(self)
 
-    def implementation(self, name: str, supports: Callable[..., Any]) -> Callable[[Function], Function]:
+    def implementation(
+        self, name: str, supports: Callable[..., Any], excerpt: Function | None = None
+    ) -> Callable[[Function], Function]:
         """The first that supports a call runs it."""
 
         def register(run: Function) -> Function:
-            self.implementations.append(Implementation(name, supports, run))
+            self.implementations.append(Implementation(name, supports, run, excerpt))
             return run
 
         return register
@@ -75,6 +82,8 @@ class Op:
         device = next(_tensors_in(args)).device
         if (implementation.name, device) in failures or _only_references.get():
             return False
+        if (used := _used.get()) is not None:
+            used.add(implementation.name)
         # A forced back end is a request to run it or raise.
         if not _checks.get() or forced_backend() == "triton":
             return True
@@ -82,30 +91,42 @@ class Op:
         key = implementation.name, device, form
         if key in _sound or (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
             return True
-        if fault := self._find_fault(implementation, form, device):
-            _disable(implementation.name, device, fault)
+        try:
+            fault = self._find_fault(implementation, form, args, device)
+        except _InconclusiveError:
+            return True
+        if fault:
+            disable(implementation.name, device, fault)
             return False
         _sound.add(key)
         return True
 
-    def _find_fault(self, implementation: Implementation, form: Any, device: torch.device) -> str | None:
-        generator = torch.Generator(device).manual_seed(0)
+    def _find_fault(
+        self, implementation: Implementation, form: Any, args: tuple[Any, ...], device: torch.device
+    ) -> str | None:
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
-            pairs = zip(form, self._names, strict=True)
-            args = tuple(forms.example_of(each, generator, name == "weight") for each, name in pairs)
-            exact_args = forms.in_fp32_on_cpu(args)
+            if implementation.excerpt is None:
+                generator, pairs = torch.Generator(device).manual_seed(0), zip(form, self._names, strict=True)
+                args = tuple(forms.example_of(each, generator, name == "weight") for each, name in pairs)
+                exact_args = forms.in_fp32_on_cpu(args)
             try:
                 outputs = implementation.run(*args), args[self._written]
+                if implementation.excerpt is not None:
+                    outputs, args = implementation.excerpt(outputs[0], *args)
                 results = list(_numbers_in(outputs))
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:
                 return f"failed with {one_line(error)}"
+            if implementation.excerpt is not None:
+                exact_args = forms.in_fp32_on_cpu(args)
+                if not all(tensor.isfinite().all() for tensor in _tensors_in(exact_args)):
+                    raise _InconclusiveError
             with set_to(_only_references, True):
-                expected = _numbers_in((self.reference(*exact_args), exact_args[self._written]))
-                distances = [distance(*pair) for pair in zip(results, expected, strict=True)]
-        tolerance = max(TOLERANCES.get(each.dtype, _FP8_TOLERANCE) for each in _tensors_in((args, outputs)))
-        return next((f"is off by {apart:.1e}" for apart in distances if not apart <= tolerance), None)
+                expected = list(_numbers_in((self.reference(*exact_args), exact_args[self._written])))
+        allowed = tolerance("op", *(each.dtype for each in _tensors_in((args, outputs))))
+        apart = excess_distance(results, expected, allowed)
+        return None if apart is None else f"is off by {apart:.1e}"
 
 
 def op(
@@ -123,7 +144,27 @@ def checking(is_on: bool) -> AbstractContextManager[None]:
     return set_to(_checks, is_on)
 
 
-def _disable(name: str, device: torch.device, fault: str) -> None:
+@contextmanager
+def recording_use() -> Iterator[set[str]]:
+    """Checks every op, and yields the names of the implementations that run."""
+    used: set[str] = set()
+    with checking(True), set_to(_used, used):
+        yield used
+
+
+@contextmanager
+def suspended(names: Collection[str], device: torch.device) -> Iterator[None]:
+    """Do without these implementations for a while."""
+    keys = {(name, device) for name in names} - failures.keys()
+    try:
+        failures.update(dict.fromkeys(keys, "is being checked"))
+        yield
+    finally:
+        for key in keys:
+            failures.pop(key, None)
+
+
+def disable(name: str, device: torch.device, fault: str) -> None:
     # One warning, since a missing C compiler fails every kernel. The report lists them all.
     is_first = all(other != device for _, other in failures)
     failures[name, device] = fault

@@ -11,8 +11,9 @@ from surestep import ops
 from surestep.errors import one_line
 from surestep.ops.backend import small_images
 from surestep.ops.fp8 import has_fp8_matmuls, quantize_images
-from surestep.ops.op import TOLERANCES, checking
+from surestep.ops.op import checking
 from surestep.utils.metrics import distance
+from surestep.utils.tolerances import tolerance
 
 
 class KernelCheck(NamedTuple):
@@ -23,7 +24,7 @@ class KernelCheck(NamedTuple):
 
     @property
     def ok(self) -> bool:
-        return self.distance <= TOLERANCES[self.dtype]
+        return self.distance <= tolerance("op", self.dtype)
 
 
 def _normed(image: ops.FeatureMap, gamma: Tensor) -> Tensor:

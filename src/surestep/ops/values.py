@@ -6,7 +6,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-FORMAT = torch.float8_e4m3fn
+
+@dataclass(frozen=True)
+class Format:
+    """An 8-bit number format, with one scale for each row."""
+
+    name: str
+    dtype: torch.dtype
+    largest: float
+    # Its matmuls take only channels that are a multiple of this.
+    alignment: int
+
+
+FP8 = Format("FP8", torch.float8_e4m3fn, largest=448.0, alignment=16)
+FORMATS = {FP8.dtype: FP8}
 
 
 class FeatureMap(NamedTuple):
@@ -28,9 +41,13 @@ class Quantized:
     dtype: torch.dtype
 
     @classmethod
-    def empty(cls, shape: tuple[int, ...], like: Tensor) -> "Quantized":
+    def empty(cls, shape: tuple[int, ...], like: Tensor, out_format: Format = FP8) -> "Quantized":
         scales = like.new_empty(shape[:-1], dtype=torch.float32)
-        return cls(like.new_empty(shape, dtype=FORMAT), scales, like.dtype)
+        return cls(like.new_empty(shape, dtype=out_format.dtype), scales, like.dtype)
+
+    @property
+    def format(self) -> Format:
+        return FORMATS[self.values.dtype]
 
     @property
     def shape(self) -> torch.Size:
@@ -55,6 +72,10 @@ class Quantized:
     def dequantize(self) -> Tensor:
         wide = self.values.to(self.dtype)
         return torch.mul(wide, self.scales[..., None], out=wide)
+
+
+def empty_tokens(shape: tuple[int, ...], like: Tensor, out_format: Format | None) -> Any:
+    return like.new_empty(shape) if out_format is None else Quantized.empty(shape, like, out_format)
 
 
 def buffers_of(x: Tensor | Quantized) -> tuple[Tensor, ...]:

@@ -5,8 +5,8 @@ Every process runs the whole pipeline with the same arguments, and does only its
 
 from typing import Any
 
+from surestep.models import spec_for
 from surestep.parallel import batches, frames, tokens
-from surestep.runtime import conventions
 from surestep.utils.names import parts_of
 
 
@@ -16,12 +16,12 @@ def shard(pipe: Any) -> list[str]:
     for name, part in parts_of(pipe).items():
         if tokens.can_share(part):
             tokens.share(part)
-        elif batches.can_share(part):
-            batches.share(part)
-        elif conventions.is_denoiser(part) or name.startswith(("unet", "transformer")):
+        elif batches.can_shard(part):
+            batches.shard(part)
+        elif spec_for(part).is_denoiser or name.startswith(("unet", "transformer")):
             unshared.append(name)
     if frames.can_share(pipe):
         frames.share(pipe)
-    elif batches.can_share(decoder := getattr(getattr(pipe, "vae", None), "decoder", None)):
-        batches.share(decoder)
+    elif (decoder := getattr(getattr(pipe, "vae", None), "decoder", None)) and batches.can_shard(decoder):
+        batches.shard(decoder)
     return unshared

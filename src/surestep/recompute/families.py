@@ -11,6 +11,7 @@ from surestep.recompute import cogvideox, magvit, wan
 from surestep.recompute.family import Family
 from surestep.utils.arguments import tensors_in
 from surestep.utils.metrics import distance
+from surestep.utils.tolerances import tolerance
 
 FAMILIES: dict[Any, Family] = {
     AutoencoderKLCogVideoX: cogvideox.FAMILY,
@@ -37,8 +38,8 @@ def _why_changed(kind: Any) -> str | None:
             differences = [_compare(kind(**settings).double(), family) for settings in family.examples]
         except Exception as error:
             return f"failed its probe with {one_line(error)}"
-    # Wan's upsampler rounds to fp32 whatever it is given.
-    return None if all(difference < 1e-5 for difference in differences) else "differs from our form of it"
+    allowed = tolerance("block", torch.float64)
+    return None if all(difference < allowed for difference in differences) else "differs from our form of it"
 
 
 def _compare(vae: Any, family: Family) -> float:

@@ -72,4 +72,5 @@ def _why_unusual(module: nn.Module, family: Family) -> str | None:
         or module.bias is None
     ):
         return "is an unusual convolution"
-    return why_opaque(module)
+    reason = why_opaque(module)
+    return reason.text if reason else None

@@ -4,15 +4,17 @@ import os
 import warnings
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import cache
+from importlib import import_module
 from numbers import Integral
 from typing import Any, Literal, TypeVar
 
 from torch import nn
 
-from surestep.errors import SurestepError
+from surestep.errors import SurestepError, one_line
 from surestep.ops.backend import forced_backend
+from surestep.runtime.options import Options
 from surestep.runtime.report import Fallback, Report
-from surestep.runtime.stats import Options
 from surestep.utils.names import is_within, join_names, parts_of
 from surestep.utils.support import why_unsupported
 
@@ -35,8 +37,8 @@ def accelerate(
     when to use CUDA graphs: `"auto"` does where launches dominate. `strict` raises where the default would
     fall back to diffusers' own code. `capturable` names your own classes of attention processor that a graph
     may replay: they only compute, from their arguments and their own attributes. `step_cache=3` runs the
-    whole denoiser only at every third step, which changes the image. So does `fp8`, which holds and
-    multiplies a denoiser's large matrices in eight bits.
+    full denoiser only at every third step, which changes the image. So does `fp8`, which quantizes
+    a denoiser's large matrices to eight bits.
     """
     if os.environ.get("SURESTEP_DISABLE", "") not in ("", "0"):
         return target
@@ -46,12 +48,12 @@ def accelerate(
     # Within a bare module, names start at its children.
     parts: dict[str, nn.Module] = {"": target} if isinstance(target, nn.Module) else parts_of(target)
     _warn_of_unknown(ignored, parts)
-    if reason := why_unsupported():
+    if reason := _why_unavailable():
         if strict:
             raise SurestepError(f"strict mode: {reason}")
         warnings.warn(f"surestep leaves every model as it is, since {reason}", stacklevel=1)
         return target
-    from surestep.runtime import attachment, complaints, conventions, postprocess
+    from surestep.runtime import attachment, complaints, postprocess
     from surestep.runtime.executors.graphs import Pool
 
     attached, quantized_layers, pool = {}, 0, Pool()
@@ -63,7 +65,7 @@ def accelerate(
                 continue
             prefix = f"{name}." if name else ""
             inner = tuple(other.removeprefix(prefix) for other in ignored if other.startswith(prefix))
-            own = replace(options, ignored=inner, fp8=options.fp8 and not conventions.is_compiled(model))
+            own = replace(options, ignored=inner)
             quantized_layers += attachment.attach(model, own, pool)
             attached[name] = model, own
     complaints.complain(parts, attached, replace(options, ignored=ignored), quantized_layers)
@@ -74,7 +76,7 @@ def accelerate(
 def restore(target: Target) -> Target:
     """Undo `accelerate` and `low_memory`, and free the memory that they held."""
     parts = parts_of(target)
-    if why_unsupported():
+    if _why_unavailable():
         return target
     from surestep.runtime import attachment, patching, postprocess
 
@@ -89,12 +91,26 @@ def restore(target: Target) -> Target:
 def report(target: object) -> Report:
     """What runs fast, what does not, and why. Print it for a table."""
     parts = parts_of(target)
-    if reason := why_unsupported():
+    if reason := _why_unavailable():
         fallbacks = [Fallback(name, "", f"is left as it was, since {reason}") for name in parts]
         return Report(fallbacks=fallbacks, parts={own.part: Report(fallbacks=[own]) for own in fallbacks})
     from surestep.runtime.reporting import report_on
 
     return report_on(parts)
+
+
+def _why_unavailable() -> str | None:
+    return why_unsupported() or _why_no_runtime()
+
+
+@cache
+def _why_no_runtime() -> str | None:
+    """The few parts of diffusers that all families need. What only one needs disables only that one."""
+    try:
+        import_module("surestep.runtime.attachment")
+    except ImportError as error:
+        return f"this release of diffusers lacks something that it needs ({one_line(error)})"
+    return None
 
 
 def _warn_of_unknown(ignored: tuple[str, ...], parts: dict[str, nn.Module]) -> None:
@@ -117,11 +133,11 @@ def _checked_options(graphs: Any, fp8: bool, step_cache: Any, strict: bool, capt
         raise SurestepError(f"step_cache must be None or a whole number from 1, not {step_cache!r}")
     interval = None if step_cache is None or step_cache == 1 else int(step_cache)
     declared = tuple(capturable) if isinstance(capturable, Iterable) else (capturable,)
-    if not all(isinstance(kind, type) for kind in declared):
+    if not all(isinstance(cls, type) for cls in declared):
         raise SurestepError(f"capturable takes classes of attention processor, not {capturable!r}")
-    for kind in declared:
-        if any(vars(base).get("__slots__") for base in kind.__mro__):
+    for cls in declared:
+        if any(vars(base).get("__slots__") for base in cls.__mro__):
             raise SurestepError(
-                f"{kind.__name__} cannot be capturable: a change to its __slots__ would be missed"
+                f"{cls.__name__} cannot be capturable: a change to its __slots__ would be missed"
             )
     return Options((), graphs, strict, declared, interval, bool(fp8))

@@ -10,19 +10,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from surestep.models.rewrites import is_self_contained
-from surestep.runtime import patching
-from surestep.runtime.conventions import CAUSAL_VAES, MODELS, is_transformer
-from surestep.runtime.dispatch import STAND_IN, ReplacedForward
+from surestep.models import find_spec, spec_for
+from surestep.runtime import patching, quantizing
+from surestep.runtime.dispatch import Invocation, ReplacedForward
 from surestep.runtime.engine import Engine
-from surestep.runtime.executors.graph_only import TextEngine, is_text_encoder
 from surestep.runtime.executors.graphs import Pool
-from surestep.runtime.stats import Options
+from surestep.runtime.options import Options
 from surestep.utils.context import set_to
 from surestep.utils.names import join_names, parts_of
-from surestep.weights import layout, quantize
+from surestep.weights import layout
 
-_HALVES = {"_encode": "encoder", "_decode": "decoder"}
 _wrapper: ContextVar[Any] = ContextVar("surestep_wrapper", default=None)
 
 
@@ -36,15 +33,14 @@ class ModelForward(patching.Patch):
         options: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(module, pickle_format)
-        kind = TextEngine if is_text_encoder(module) else Engine
-        self.engine = None if options is None else kind(Options(**options))
+        self.engine = None if options is None else Engine(Options(**options))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model = self.module
         if self.engine is None or torch.compiler.is_compiling() or _is_within_wrapper(model):
             return type(model).forward(model, *args, **kwargs)
         note_entry_points(model)
-        return self.engine(model, args, kwargs)
+        return self.engine(model, Invocation(args, kwargs))
 
     def __reduce__(self) -> tuple[Any, ...]:
         options = None if self.engine is None else asdict(self.engine.options)
@@ -62,7 +58,7 @@ class AroundForward(patching.WrappingPatch):
             return self.inner(*args, **kwargs)
         note_entry_points(model)
         with set_to(_wrapper, self):
-            return engine(model, args, kwargs | {STAND_IN: ReplacedForward(self.inner)})
+            return engine(model, Invocation(args, kwargs, ReplacedForward(self.inner)))
 
 
 class GuardedMethod(patching.MethodPatch):
@@ -72,10 +68,14 @@ class GuardedMethod(patching.MethodPatch):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model, engine = self.module, engine_of(self.module)
-        if engine is None or _HALVES[self._path] in engine.options.ignored or torch.compiler.is_compiling():
+        if (
+            engine is None
+            or torch.compiler.is_compiling()
+            or spec_for(model).entry_points.get(self._path) in engine.options.ignored
+        ):
             return self._run_own(model, args, kwargs)
         note_entry_points(model)
-        return engine(model, args, kwargs | {STAND_IN: self._run_own})
+        return engine(model, Invocation(args, kwargs, self._run_own))
 
     def _run_own(self, model: nn.Module, args: Any, kwargs: Any) -> Any:
         return self.own_method(model)(*args, **kwargs)
@@ -86,14 +86,14 @@ def models_in(module: nn.Module) -> dict[str, nn.Module]:
     if is_compiled_wrapper(module):
         return {}
     found = dict(_known_models(module, ""))
-    if not all(map(is_text_encoder, found.values())):
+    if any(spec_for(model).role != "text_encoder" for model in found.values()):
         return found
     is_users = not type(module).__module__.startswith("diffusers")
-    has_blocks = any(map(is_self_contained, module.modules() if is_users else [module]))
+    has_blocks = any(map(spec_for(module).is_block, module.modules() if is_users else [module]))
     return {"": module} if has_blocks else found
 
 
-def engine_of(model: nn.Module) -> Engine | TextEngine | None:
+def engine_of(model: nn.Module) -> Engine | None:
     forward = vars(model).get("_surestep")
     return None if forward is None else forward.engine
 
@@ -101,25 +101,27 @@ def engine_of(model: nn.Module) -> Engine | TextEngine | None:
 def attach(model: nn.Module, options: Options, pool: Pool) -> int:
     """Returns how many layers are quantized. After an interrupt, the old options or the new hold in full."""
     if not options.fp8:
-        quantize.settle(model, options)
+        quantizing.settle(model, options)
     forward: Any = vars(model).get("_surestep") or ModelForward(model, options=asdict(options))
-    if isinstance(model, CAUSAL_VAES):
-        methods = [vars(model)[name] for name in _HALVES if name in vars(model)]
+    spec = spec_for(model)
+    if spec.entry_points:
+        methods = [vars(model)[name] for name in spec.entry_points if name in vars(model)]
+        children = map(model.get_submodule, spec.entry_points.values())
         is_taken = not all(isinstance(method, GuardedMethod) for method in methods)
-        if engine_of(model) is None and (is_taken or patching.installed(model.decoder)):
+        if engine_of(model) is None and (is_taken or any(map(patching.installed, children))):
             return 0  # `low_memory` or other code has taken these places.
     # Where we find it again, whatever wraps `forward` later.
     vars(model)["_surestep"] = forward
-    if isinstance(model, CAUSAL_VAES):
-        for name in _HALVES:
+    if spec.entry_points:
+        for name in spec.entry_points:
             patching.install(model, GuardedMethod(model, patching.PICKLE_FORMAT, name), name)
-    elif is_text_encoder(model):
-        patching.install(model, forward)  # Or it only goes without a graph.
+    elif spec.executor == "graph_only" or spec.why_disabled:
+        patching.install(model, forward)  # If other code has that place, little is lost.
     elif bypassed_entry_point(model) or patching.installed(model):
         patching.install_or_wrap(model, forward, AroundForward)
     forward.engine.configure(options, pool)
     # At once: the GPU may have room only for the quantized weights.
-    return quantize.settle(model, options) if options.fp8 else 0
+    return quantizing.settle(model, options) if options.fp8 else 0
 
 
 def detach(model: nn.Module) -> None:
@@ -127,15 +129,14 @@ def detach(model: nn.Module) -> None:
     if (forward := vars(model).get("_surestep")) is None:
         return
     device = forward.engine.stats.device
-    quantize.settle(model, Options())
+    quantizing.settle(model, Options())
     forward.engine.configure(Options(), Pool())
     layout.migrate(model.modules())
-    layout.disarrange(model.modules())
+    layout.disarrange(model.modules(), spec_for(model).packed_groups(model))
     for module in model.modules():
         patching.uninstall(module)
-    for name in _HALVES:
-        if isinstance(vars(model).get(name), GuardedMethod):
-            del vars(model)[name]
+    for name in [name for name, value in vars(model).items() if isinstance(value, GuardedMethod)]:
+        del vars(model)[name]
     del vars(model)["_surestep"]
     forward.engine = None
     if device is not None and device.type == "cuda":
@@ -170,7 +171,7 @@ def forget_overflows(target: Any) -> None:
 
 
 def _entry_points(model: nn.Module) -> tuple[str, ...]:
-    return tuple(_HALVES) if isinstance(model, CAUSAL_VAES) else ("forward",)
+    return tuple(spec_for(model).entry_points) or ("forward",)
 
 
 def _is_within_wrapper(model: nn.Module) -> bool:
@@ -185,7 +186,7 @@ def _is_within_wrapper(model: nn.Module) -> bool:
 def _known_models(module: nn.Module, name: str) -> Iterator[tuple[str, nn.Module]]:
     if is_compiled_wrapper(module):
         return
-    if isinstance(module, MODELS) or is_transformer(module) or is_text_encoder(module):
+    if find_spec(module):
         yield name, module
     else:
         for child_name, child in module.named_children():

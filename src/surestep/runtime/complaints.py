@@ -5,15 +5,14 @@ from collections.abc import Iterator, Mapping
 
 from torch import nn
 
+from surestep.blocks.projections import ATTENTION
 from surestep.errors import SurestepError
-from surestep.runtime import attachment, conventions
-from surestep.runtime.executors.graph_only import is_text_encoder
+from surestep.models import spec_for
+from surestep.runtime import attachment, quantizing
 from surestep.runtime.guards import coverage
-from surestep.runtime.guards.opaque import ATTENTION
-from surestep.runtime.stats import Options
+from surestep.runtime.options import Options
 from surestep.runtime.step_cache import schedule
 from surestep.utils.names import is_within
-from surestep.weights import quantize
 
 # By name. The options are each model's own.
 Attached = Mapping[str, tuple[nn.Module, Options]]
@@ -24,7 +23,12 @@ def complain(
     parts: Mapping[str, nn.Module], attached: Attached, options: Options, quantized_layers: int
 ) -> None:
     """One warning holds all the problems. Under `strict`, a lossy option with nothing to act on raises."""
-    denoisers = {name: pair for name, pair in attached.items() if conventions.is_denoiser(pair[0])}
+    denoisers = {name: pair for name, pair in attached.items() if spec_for(pair[0]).is_denoiser}
+    disabled = [
+        f"{name or 'the model'} gets no speed-up, since it {cause}"
+        for name, (model, _) in attached.items()
+        if (cause := spec_for(model).why_disabled)
+    ]
     errors = []
     if options.step_cache and not denoisers:
         errors.append("step_cache has no effect: no denoiser that surestep knows is being accelerated")
@@ -32,7 +36,12 @@ def complain(
         errors.append(f"fp8 has no effect: {_why_no_fp8(denoisers)}")
     if errors and options.strict:
         raise SurestepError(f"strict mode: {errors[0]}")
-    problems = [*_slow_denoisers(parts, denoisers, options), *errors, *_idle_options(attached, options)]
+    problems = [
+        *disabled,
+        *_slow_denoisers(parts, denoisers, options),
+        *errors,
+        *_idle_options(attached, options),
+    ]
     if problems:
         warnings.warn(f"surestep: {'; '.join(problems)}", stacklevel=3)
 
@@ -52,7 +61,7 @@ def _slow_denoisers(parts: Mapping[str, nn.Module], denoisers: Attached, options
 
 
 def _why_no_fp8(denoisers: Attached) -> str:
-    causes = [f"{name or 'the model'} {quantize.why_none(model)}" for name, (model, _) in denoisers.items()]
+    causes = [f"{name or 'the model'} {quantizing.why_none(model)}" for name, (model, _) in denoisers.items()]
     return ", and ".join(causes) or "no denoiser that surestep knows is being accelerated"
 
 
@@ -61,18 +70,14 @@ def _idle_options(attached: Attached, options: Options) -> Iterator[str]:
     obstacles = {
         name or "the model": schedule.why_never(model, own)
         for name, (model, own) in attached.items()
-        if options.step_cache and conventions.is_denoiser(model)
+        if options.step_cache and spec_for(model).is_denoiser
     }
     if obstacles and all(obstacles.values()):
-        yield "step_cache has no effect: " + ", and ".join(map(" ".join, obstacles.items()))  # type: ignore[arg-type]
-    if options.graphs is True and not any(map(_takes_graphs, models)):
+        yield "step_cache has no effect: " + ", and ".join(f"{name} {why}" for name, why in obstacles.items())
+    if options.graphs is True and all(spec_for(model).graph_limit is None for model in models):
         yield "graphs=True has no effect: causal VAEs and models without a rewrite take no CUDA graph"
     if options.capturable:
         layers = (layer for model in models for layer in model.modules() if isinstance(layer, ATTENTION))
         if not any(type(layer.processor) in options.capturable for layer in layers):
             names = ", ".join(cls.__name__ for cls in options.capturable)
             yield f"capturable has no effect so far: no attention layer has the processor {names}"
-
-
-def _takes_graphs(model: nn.Module) -> bool:
-    return is_text_encoder(model) or (conventions.takes_graphs(model) and not conventions.is_compiled(model))

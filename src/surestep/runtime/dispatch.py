@@ -9,14 +9,38 @@ import torch
 from torch import Tensor, nn
 
 from surestep.blocks.call import Call, NotUnderstoodError, Rewrite
-from surestep.runtime.patching import Patch
+from surestep.runtime.patching import Patch, can_install, install, installed
 from surestep.utils import arguments
 from surestep.utils.context import set_to
 from surestep.weights.channels_last import in_fast_call
+from surestep.weights.source import WeightSource
 
-# A keyword argument of a model's call: a function of the model and the other arguments, to run in its place.
-STAND_IN = "_surestep_forward"
 Detours = Mapping[nn.Module, Callable[..., Any]]
+
+
+class Invocation(NamedTuple):
+    """One call of a whole model."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    # A function of the model, `args` and `kwargs`, to run in place of its forward. Part of a graph's key.
+    forward: Callable[[Any, Any, Any], Any] | None = None
+    # Blocks that this call never reads, so that a graph of it need not watch them.
+    skipped: tuple[nn.Module, ...] = ()
+
+    @property
+    def is_replaced(self) -> bool:
+        return isinstance(self.forward, ReplacedForward)
+
+    def mapped(self, function: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> "Invocation":
+        """In new containers, which the model may change: a UNet pops from its list of residuals."""
+        args, kwargs = arguments.map_tensors(function, (self.args, self.kwargs))
+        return Invocation(args, kwargs, self.forward, self.skipped)
+
+    def run(self, model: nn.Module) -> Any:
+        if self.forward is None:
+            return type(model).forward(model, *self.args, **self.kwargs)
+        return self.forward(model, self.args, self.kwargs)
 
 
 class Running(NamedTuple):
@@ -30,7 +54,7 @@ _detours: ContextVar[Detours | None] = ContextVar("surestep_detours", default=No
 
 
 class ReplacedForward(NamedTuple):
-    """A stand-in that runs what other code has put in the place of the model's forward."""
+    """Runs what other code has put in the place of the model's forward."""
 
     forward: Callable[..., Any]
 
@@ -49,11 +73,21 @@ def detoured(detours: Detours) -> AbstractContextManager[None]:
     return set_to(_detours, detours)
 
 
-def run_own(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if STAND_IN in kwargs:
-        kwargs = dict(kwargs)
-        return kwargs.pop(STAND_IN)(module, args, kwargs)
-    return type(module).forward(module, *args, **kwargs)
+def run_model(model: nn.Module, invocation: Invocation, state: Running) -> Any:
+    with running(state), state.call.source.acquire(model):
+        if invocation.forward is None and model in state.rewrites:
+            return _run_rewrite(state, model, model, invocation.args, invocation.kwargs)
+        return invocation.run(model)
+
+
+def run_plain(model: nn.Module, invocation: Invocation, source: WeightSource) -> Any:
+    """diffusers' own code throughout. Patched blocks still acquire their weights."""
+    with (
+        set_to(_running, Running(Call({}, source=source), {}, set())),
+        in_fast_call(None),
+        source.acquire(model),
+    ):
+        return invocation.run(model)
 
 
 def run_block(
@@ -61,17 +95,24 @@ def run_block(
 ) -> Any:
     """`part` is a copy of `module` with fewer layers, which runs in its place."""
     state, body = _running.get(), module if part is None else part
-    if state is not None and module in state.rewrites and not torch.is_grad_enabled():
-        reason = state.call.failed_probe.get(module)
-        if reason is None:
-            try:
-                return state.rewrites[module].forward(state.call, body, *args, **kwargs)
-            except NotUnderstoodError as error:
-                reason = str(error)
-        state.call.fallbacks[module] = reason
-        state.declined.add(module)
-        return _fall_back(state.call, body, args, kwargs)
-    return run_own(body, args, kwargs)
+    if state is None:
+        return type(body).forward(body, *args, **kwargs)
+    with state.call.source.acquire(module):
+        if module in state.rewrites and not torch.is_grad_enabled():
+            return _run_rewrite(state, module, body, args, kwargs)
+        return type(body).forward(body, *args, **kwargs)
+
+
+def _run_rewrite(state: Running, block: nn.Module, body: nn.Module, args: Any, kwargs: Any) -> Any:
+    reason = state.call.failed_probe.get(block)
+    if reason is None:
+        try:
+            return state.rewrites[block].forward(state.call, body, *args, **kwargs)
+        except NotUnderstoodError as error:
+            reason = error.reason
+    state.call.fallbacks[block] = reason
+    state.declined.add(block)
+    return _fall_back(state.call, body, args, kwargs)
 
 
 def _fall_back(call: Call, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -84,7 +125,7 @@ def _fall_back(call: Call, block: nn.Module, args: tuple[Any, ...], kwargs: dict
 
     with call.watched():
         named = {name: contiguous(value) for name, value in kwargs.items()}
-        return run_own(block, tuple(map(contiguous, args)), named)
+        return type(block).forward(block, *map(contiguous, args), **named)
 
 
 def _contiguous_image(tensor: Tensor) -> Tensor:
@@ -102,3 +143,13 @@ class BlockForward(Patch):
         if (detours := _detours.get()) and module in detours:
             return detours[module](*args, **kwargs)
         return run_block(module, args, kwargs)
+
+
+def can_patch(block: nn.Module) -> bool:
+    """False if unknown code has taken the place of its forward."""
+    return installed(block) is not None or can_install(block)
+
+
+def patch(block: nn.Module) -> None:
+    if installed(block) is None:
+        install(block, BlockForward(block))

@@ -1,4 +1,4 @@
-"""One accelerated model: the choice of the fast path or its own forward, and the check of the output."""
+"""One accelerated model: the choice of an executor or its own forward, and the check of the output."""
 
 import threading
 import warnings
@@ -10,25 +10,30 @@ import torch
 from torch import Tensor, nn
 
 from surestep.errors import NonFiniteError, SurestepError, one_line
+from surestep.models import spec_for
 from surestep.ops.backend import HALVES
-from surestep.runtime import conventions
-from surestep.runtime.dispatch import STAND_IN, ReplacedForward, run_own, running
-from surestep.runtime.executors.compiled import CompiledPath
+from surestep.runtime.dispatch import Invocation, run_plain
+from surestep.runtime.executors.base import Attempt, Executor, Outcome
+from surestep.runtime.executors.compiled import Compiled
+from surestep.runtime.executors.fp32 import InFp32
+from surestep.runtime.executors.graph_only import GraphOnly
 from surestep.runtime.executors.graphs import Pool
-from surestep.runtime.executors.rewritten import FastPath, Outcome
-from surestep.runtime.guards.regions import Regions
+from surestep.runtime.executors.rewritten import Rewritten
+from surestep.runtime.guards import calls
 from surestep.runtime.guards.scan import Scan
+from surestep.runtime.options import Options
 from surestep.runtime.recovery import non_finite, oom, upcasting
 from surestep.runtime.recovery.launch_limits import within_launch_limits
-from surestep.runtime.stats import Options, Stats
+from surestep.runtime.stats import Stats
 from surestep.runtime.step_cache import schedule
 from surestep.utils import arguments
-from surestep.utils.signatures import argument_names
+from surestep.utils.reasons import Code, Reason
 from surestep.weights import layout
+from surestep.weights.source import Resident, WeightSource
 
-_NEEDS_GRADIENTS = "needs gradients"
-_NOT_FINITE = "an output that was not finite"
-_RUNS_IN_FP32 = f"runs in fp32 after {_NOT_FINITE}"
+_NEEDS_GRADIENTS = Reason("needs gradients", Code.NEEDS_GRADIENTS)
+_NOT_FINITE = Reason("an output that was not finite", Code.NOT_FINITE)
+_NO_SAMPLE = Reason("has no floating-point input with 3 or more dimensions")
 
 
 class Engine:
@@ -40,178 +45,184 @@ class Engine:
         self._is_migrated = False
         self.configure(options, Pool())
 
-    def configure(self, options: Options, pool: Pool) -> None:
+    def configure(self, options: Options, pool: Pool, source: WeightSource | None = None) -> None:
         with self._lock:
-            paths = FastPath(options, self.stats, pool), CompiledPath(options, self.stats)
+            source = source or Resident()
+            executors: dict[str, Executor[Any]] = {
+                "rewritten": Rewritten(options, self.stats, pool, source),
+                "compiled": Compiled(options, self.stats),
+                "graph_only": GraphOnly(options, self.stats, pool),
+            }
             self.stats.fallbacks.clear()
-            self.options, self._pool, (self._fast_path, self._compiled_path) = options, pool, paths
+            self.options, self._pool, self._source, self._executors = options, pool, source, executors
 
-    def scan(self, model: nn.Module) -> Scan | Regions:
+    def executor(self, model: nn.Module) -> Executor[Any]:
+        return self._executors[spec_for(model).executor]
+
+    def scan(self, model: nn.Module) -> Scan:
         with self._lock:
-            path = self._compiled_path if conventions.is_compiled(model) else self._fast_path
-            return path.scan(model)
+            return self.executor(model).scan(model)
 
-    def __call__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        plan = schedule.plan_for(model, self.options)
+    def __call__(self, model: nn.Module, call: Invocation) -> Any:
+        spec = spec_for(model)
+        if spec.why_disabled:
+            return self._decline(model, call, Reason(spec.why_disabled))
+        if spec.executor == "graph_only":
+            return self._run_unchecked(model, call, spec.inputs.latents)
+        plan = schedule.plan_for(spec, self.options)
         if plan is None:
-            return self.guard(model, args, kwargs)
-
-        def call(more: dict[str, Any]) -> Any:
-            return self.guard(model, args, kwargs | more)
-
+            return self.guard(model, call)
         with self._lock:
-            return schedule.run(model, args, kwargs, plan, call, self.options, self.stats)
+            return schedule.run(model, call, plan, partial(self.guard, model), self.options, self.stats)
 
-    def guard(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def guard(self, model: nn.Module, call: Invocation) -> Any:
         """One call, whatever the step cache would make of it."""
         if not self._is_migrated:  # Here, since a pickle builds the engine before the model.
             layout.migrate(model.modules())
             self._is_migrated = True
-        inputs = arguments.tensors_in((args, kwargs))
+        inputs = arguments.tensors_in((call.args, call.kwargs))
         sample = next((tensor for tensor in inputs if tensor.dim() > 2), None)
         if sample is None or not sample.is_floating_point() or sample.is_meta:
-            return self._decline(model, args, kwargs, "was given no image of floating-point numbers")
+            return self._decline(model, call, _NO_SAMPLE)
         try:
             with within_launch_limits(sample):
-                return self._run(model, args, kwargs, inputs, sample)
+                if reason := self._why_plain(model, call, inputs, sample.device.type):
+                    return self._decline(model, call, reason)
+                with self._lock:
+                    return self._run(model, call, sample)
         except (torch.OutOfMemoryError, SurestepError) as error:
             upcasting.undo(model, error)
             raise
 
-    def _run(self, model: nn.Module, args: Any, kwargs: Any, inputs: list[Tensor], sample: Tensor) -> Any:
-        if reason := self._why_plain(model, kwargs, inputs, sample.device.type):
-            return self._decline(model, args, kwargs, reason)
+    def _run_unchecked(self, model: nn.Module, call: Invocation, input_name: str) -> Any:
+        """The model's own kernels run, so there is nothing to recover from."""
+        sample = call.args[0] if call.args else call.kwargs.get(input_name)
+        if not isinstance(sample, Tensor):
+            return call.run(model)
         with self._lock:
-            if self.stats.overflows:
-                self.scan(model)  # Other weights get another chance.
-            upcasts = self.stats.overflows and sample.dtype in HALVES
-            output, failure = self._try_fast(model, args, kwargs, sample, upcasts)
-            if failure == _NOT_FINITE and not upcasts and self._may_upcast(model, args, kwargs, sample):
-                output, wide_failure = self._try_fast(model, args, kwargs, sample, upcasts=True)
-                if wide_failure is None:
-                    self.stats.overflows, failure = True, None
-                    self._note_recovery(model, _RUNS_IN_FP32)
-            if failure is not None:
-                return self._recover(model, args, kwargs, sample, _NOT_FINITE if upcasts else failure)
-            self.stats.note_call(sample, args, kwargs)
-            return output
+            return self.executor(model).run(model, call, Attempt(sample)).output
 
-    def _may_upcast(self, model: nn.Module, args: Any, kwargs: Any, sample: Tensor) -> bool:
-        if sample.dtype not in HALVES or self.options.strict or _why_no_rerun(model, args, kwargs):
+    def _run(self, model: nn.Module, call: Invocation, sample: Tensor) -> Any:
+        if self.stats.overflows:
+            self.executor(model).prepare(model)  # Other weights get another chance.
+        upcasts = self.stats.overflows and sample.dtype in HALVES
+        output, failure = self._try_fast(model, call, Attempt(sample, upcasts))
+        if failure is _NOT_FINITE and not upcasts and self._may_upcast(model, call, sample):
+            output, fp32_failure = self._try_fast(model, call, Attempt(sample, upcasts=True))
+            if fp32_failure is None:
+                self.stats.overflows, failure = True, None
+                self._note_recovery(model, f"runs in fp32 after {_NOT_FINITE}")
+        if failure is not None:
+            return self._recover(model, call, sample, _NOT_FINITE if upcasts else failure)
+        self.stats.note_call(sample, call)
+        return output
+
+    def _may_upcast(self, model: nn.Module, call: Invocation, sample: Tensor) -> bool:
+        if sample.dtype not in HALVES or self.options.strict or _why_no_rerun(model, call):
             return False
-        return not non_finite.bad_argument(_named(model, args, kwargs))
+        return not non_finite.bad_argument(calls.named_arguments(model, call))
 
-    def _try_fast(
-        self, model: nn.Module, args: Any, kwargs: Any, sample: Tensor, upcasts: bool
-    ) -> tuple[Any, str | None]:
+    def _try_fast(self, model: nn.Module, call: Invocation, attempt: Attempt) -> tuple[Any, Reason | None]:
         """The output, or else what went wrong."""
         try:
-            if upcasts:
+            if attempt.upcasts:
                 output = non_finite.run_in_fp32(
-                    lambda args, kwargs: self._run_fast(model, args, kwargs, sample, upcasts).output,
-                    args,
-                    kwargs,
-                    sample.dtype,
+                    lambda upcast: self._run_fast(model, upcast, attempt).output, call, attempt.sample.dtype
                 )
-                magnitudes = arguments.largest_magnitudes(output)
+                outcome = Outcome.of(output)
             else:
-                output, magnitudes = self._run_fast(model, args, kwargs, sample, upcasts)
-            return (output, None) if arguments.are_finite(magnitudes) else (None, _NOT_FINITE)
+                outcome = self._run_fast(model, call, attempt)
+            return (outcome.output, None) if arguments.are_finite(outcome.magnitudes) else (None, _NOT_FINITE)
         except (SurestepError, torch.OutOfMemoryError):
             raise
         except Exception as error:
-            if self.options.strict or _why_no_rerun(model, args, kwargs):
+            if self.options.strict or _why_no_rerun(model, call):
                 raise
-            return None, one_line(error)
+            return None, Reason(one_line(error))
 
-    def _run_fast(self, model: nn.Module, args: Any, kwargs: Any, sample: Tensor, upcasts: bool) -> Outcome:
-        if conventions.is_compiled(model):
-            return self._compiled_path.run(model, args, kwargs, upcasts)
-        with conventions.lora_scale_applied(model, kwargs) as unscaled:
-            run = partial(self._fast_path.run, model, args, unscaled, sample, upcasts)
-            # Each retry comes after the handler, whose traceback holds the failed call's tensors.
-            try:
+    def _run_fast(self, model: nn.Module, call: Invocation, attempt: Attempt) -> Outcome:
+        executor = self.executor(model)
+
+        def run(slice_elements: int = 0) -> Outcome:
+            return executor.run(model, call, Attempt(attempt.sample, attempt.upcasts, slice_elements))
+
+        # Each retry comes after the handler, whose traceback holds the failed call's tensors.
+        try:
+            return run()
+        except torch.OutOfMemoryError:
+            if not isinstance(executor, Rewritten) or _why_no_rerun(model, call):
+                raise
+        if self._pool.drop_graphs():
+            with suppress(torch.OutOfMemoryError):
                 return run()
-            except torch.OutOfMemoryError:
-                if _why_no_rerun(model, args, kwargs):
-                    raise
-            if self._pool.drop_graphs():
-                with suppress(torch.OutOfMemoryError):
-                    return run()
-            outcome = oom.run_in_slices(run, sample.device)
-            self._note_recovery(model, "ran out of memory, and was rerun in slices")
-            return outcome
+        outcome = oom.run_in_slices(run, attempt.sample.device)
+        self._note_recovery(model, "ran out of memory, and was rerun in slices")
+        return outcome
 
-    def _why_plain(self, model: nn.Module, kwargs: Any, inputs: list[Tensor], device_type: str) -> str | None:
+    def _why_plain(
+        self, model: nn.Module, call: Invocation, inputs: list[Tensor], device_type: str
+    ) -> Reason | None:
         if torch.is_grad_enabled():
             if any(tensor.requires_grad for tensor in (*inputs, *model.parameters())):
                 return _NEEDS_GRADIENTS
-            scan = self.scan(model)
             # Users' code may bring in a tensor being trained.
-            is_trusted = isinstance(scan, Scan) and scan.is_trusted and not scan.capturable
-            if not is_trusted or isinstance(kwargs.get(STAND_IN), ReplacedForward):
+            if call.is_replaced or not self.scan(model).runs_only_known_code:
                 return _NEEDS_GRADIENTS
-        return conventions.why_eager_here(device_type)
+        return calls.why_eager_here(device_type)
 
-    def _decline(self, model: nn.Module, args: Any, kwargs: Any, reason: str) -> Any:
-        self.stats.fall_back("", reason, is_error=self.options.strict and reason != _NEEDS_GRADIENTS)
+    def _decline(self, model: nn.Module, call: Invocation, reason: Reason) -> Any:
+        self.stats.fall_back("", reason, self.options.strict)
         self.stats.note_plain_call()
-        return _run_plain(model, args, kwargs)
+        return self._run_plain(model, call)
 
-    def _recover(self, model: nn.Module, args: Any, kwargs: Any, sample: Tensor, failure: str) -> Any:
+    def _run_plain(self, model: nn.Module, call: Invocation) -> Any:
+        return run_plain(model, call, self._source)
+
+    def _recover(self, model: nn.Module, call: Invocation, sample: Tensor, failure: Reason) -> Any:
         """Rerun with diffusers' own code, in fp32 if half precision gave no finite output."""
-        name = type(model).__name__
-        upcasts = failure == _NOT_FINITE and sample.dtype in HALVES and not self.options.strict
+        name, is_not_finite = type(model).__name__, failure.code is Code.NOT_FINITE
+        upcasts = is_not_finite and sample.dtype in HALVES and not self.options.strict
 
         def rerun() -> Any:
             if upcasts:
-                with non_finite.InFp32():
-                    return non_finite.run_in_fp32(partial(_run_plain, model), args, kwargs, sample.dtype)
-            return _run_plain(model, *arguments.fresh((args, kwargs)))
+                with InFp32():
+                    return non_finite.run_in_fp32(partial(self._run_plain, model), call, sample.dtype)
+            return self._run_plain(model, call.mapped())
 
         def not_finite(origin: str) -> NonFiniteError:
             return NonFiniteError(f"{name} returned NaN or infinity, which began in {origin}")
 
-        if failure == _NOT_FINITE:
-            if origin := non_finite.bad_argument(_named(model, args, kwargs)):
+        if is_not_finite:
+            if origin := non_finite.bad_argument(calls.named_arguments(model, call)):
                 if not arguments.non_finite_input_is_allowed.get():
                     raise not_finite(origin)
                 self._note_recovery(
                     model, f"was given NaN or infinity in {origin}, so diffusers ran that call"
                 )
                 self.stats.note_plain_call()
-                return _run_plain(model, *arguments.fresh((args, kwargs)))
-            if obstacle := _why_no_rerun(model, args, kwargs):
+                return self._run_plain(model, call.mapped())
+            if obstacle := _why_no_rerun(model, call):
                 raise NonFiniteError(f"{name} returned NaN or infinity, and cannot be rerun: it {obstacle}")
             if self.options.strict:
                 raise not_finite(non_finite.first_fault(model, rerun))
         output = rerun()
         if not arguments.is_finite(output):
-            if failure != _NOT_FINITE:
-                return self._recover(model, args, kwargs, sample, _NOT_FINITE)
+            if not is_not_finite:
+                return self._recover(model, call, sample, _NOT_FINITE)
             raise not_finite(non_finite.first_fault(model, rerun))
         self.stats.note_plain_call()
         self._note_recovery(model, f"was rerun by diffusers{' in fp32' * upcasts} after {failure}")
         return output
 
-    def _note_recovery(self, model: nn.Module, reason: str) -> None:
-        if ("", reason) not in self.stats.fallbacks:
-            warnings.warn(f"surestep: {type(model).__name__} {reason}", stacklevel=1)
-        self.stats.fall_back("", reason, is_error=False)
+    def _note_recovery(self, model: nn.Module, text: str) -> None:
+        if ("", text) not in self.stats.fallbacks:
+            warnings.warn(f"surestep: {type(model).__name__} {text}", stacklevel=1)
+        self.stats.fall_back("", Reason(text))
 
 
-def _why_no_rerun(model: nn.Module, args: Any, kwargs: Any) -> str | None:
-    if not conventions.is_transformer(model):
+def _why_no_rerun(model: nn.Module, call: Invocation) -> Reason | None:
+    if not spec_for(model).is_transformer:
         return None
-    if conventions.is_parallel(model):
-        return "has to keep in step with other processes"
-    return conventions.why_calls_matter(model, _named(model, args, kwargs))
-
-
-def _named(model: nn.Module, args: Any, kwargs: Any) -> dict[str, Any]:
-    return dict(zip(argument_names(model), args, strict=False)) | kwargs
-
-
-def _run_plain(model: nn.Module, args: Any, kwargs: Any) -> Any:
-    with running(None):
-        return run_own(model, args, kwargs)
+    if calls.is_parallel(model):
+        return Reason("has to keep in step with other processes")
+    return calls.why_calls_matter(model, call)

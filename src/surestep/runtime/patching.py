@@ -12,9 +12,10 @@ from torch import nn
 from surestep.errors import SurestepError
 
 # The version of what a pickled model holds of ours: the arguments of each `Patch` subclass.
+# Up to format 4, weights may be channels-last (see `layout.migrate`) and some classes have older paths.
 # Format 3 lacks the option `fp8`, format 2 `step_cache` too, and format 1 also `capturable`. They then take
 # their defaults.
-PICKLE_FORMAT = 4
+PICKLE_FORMAT = 5
 _SAVED_BY_CACHE_DIT = "_original_forward"
 
 
@@ -128,6 +129,10 @@ def install(module: nn.Module, patch: Patch, method: str = "forward") -> bool:
             holder[key] = patch
             return True
     return False
+
+
+def can_install(module: nn.Module) -> bool:
+    return any(_is_innermost(module, holder.get(key)) for holder, key in _places(module))
 
 
 def install_or_wrap(module: nn.Module, patch: Patch, cls: type[WrappingPatch]) -> None:

@@ -1,27 +1,17 @@
-"""What a user asked of one model, and the record of what happened."""
+"""The record of what has happened to one model's calls."""
 
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
 from surestep.errors import SurestepError
+from surestep.runtime.dispatch import Invocation
 from surestep.utils.call_shapes import outline
+from surestep.utils.reasons import Reason
 
 _MOST_CALLS = 8
-
-
-@dataclass(frozen=True)
-class Options:
-    # Names of modules within the model.
-    ignored: tuple[str, ...] = ()
-    graphs: bool | Literal["auto"] = "auto"
-    strict: bool = False
-    # Classes of attention processor that the user declares safe to capture.
-    capturable: tuple[type, ...] = ()
-    step_cache: int | None = None
-    fp8: bool = False
 
 
 @dataclass
@@ -49,16 +39,16 @@ class Stats:
     # The outline of one call at each of the latest sizes.
     calls: dict[torch.Size, Any] = field(default_factory=dict)
 
-    def note_call(self, sample: torch.Tensor, args: Any, kwargs: Any) -> None:
+    def note_call(self, sample: torch.Tensor, call: Invocation) -> None:
         self.ran_plain = False
         if self.was_fast:
             self.fast_calls += 1
         else:
             self.plain_calls += 1
-        if sample.shape not in self.calls:
+        if call.forward is None and sample.shape not in self.calls:
             with suppress(TypeError):
-                kind = {"device": sample.device.type, "dtype": str(sample.dtype)}
-                self.calls[sample.shape] = kind | {"arguments": outline((args, kwargs))}
+                place = {"device": sample.device.type, "dtype": str(sample.dtype)}
+                self.calls[sample.shape] = place | {"arguments": outline((call.args, call.kwargs))}
             if len(self.calls) > _MOST_CALLS:
                 del self.calls[next(iter(self.calls))]
 
@@ -66,10 +56,10 @@ class Stats:
         self.plain_calls += 1
         self.ran_plain = True
 
-    def fall_back(self, name: str, reason: str, is_error: bool) -> None:
-        if is_error:
+    def fall_back(self, name: str, reason: Reason, is_strict: bool = False) -> None:
+        if is_strict and not reason.is_expected:
             raise SurestepError(f"strict mode: {name or 'the model'} {reason}")
-        self.fallbacks[name, reason] = None
+        self.fallbacks[name, reason.text] = None
 
     def forget_model(self) -> None:
         """What was noted of its blocks and weights need not hold once the model has changed."""

@@ -21,7 +21,7 @@ def allowing_non_finite_input() -> AbstractContextManager[None]:
 
 
 class Constant:
-    """An argument of our own that is hashable and never changes, so that a graph may be kept under it."""
+    """A forward of our own that is hashable and never changes, so that it may be kept as a key."""
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
@@ -43,16 +43,11 @@ def tensors_in(value: Any) -> list[Tensor]:
     return found
 
 
-def fresh(value: Any) -> Any:
-    """New containers around the same tensors: a UNet pops from its list of residuals."""
-    return map_tensors(lambda tensor: tensor, value)
-
-
 def describe(value: Any) -> tuple[Any, ...]:
     """All of `value` but its tensors' contents. Raises `TypeError` for an object that may hide state."""
     if type(value) is Tensor:
         return value.shape, value.dtype, value.device
-    if value is None or type(value) in (bool, int, float, str) or isinstance(value, Constant):
+    if value is None or type(value) in (bool, int, float, str):
         return type(value), value
     if type(value) in (tuple, list):
         return type(value), *map(describe, value)

@@ -1,4 +1,4 @@
-"""The shapes and types of a call's arguments as JSON, and made-up arguments that fit them."""
+"""The shapes and dtypes of a call's arguments as JSON, and made-up arguments that fit them."""
 
 from typing import Any
 
@@ -23,11 +23,11 @@ def outline(value: Any) -> Any:
 def made_up(outlined: Any, device: torch.device, generator: torch.Generator) -> Any:
     """Tensors that were not on the CPU go to `device`."""
     match outlined:
-        case {"shape": shape, "dtype": name, "device": kind}:
+        case {"shape": shape, "dtype": name, "device": device_type}:
             dtype = getattr(torch, name)
             drawn = torch.randn(shape, generator=generator, device="cpu")
             return (drawn if dtype.is_floating_point else drawn.fill_(1)).to(
-                kind if kind == "cpu" else device, dtype
+                device_type if device_type == "cpu" else device, dtype
             )
         case {"tuple": items}:
             return tuple(made_up(item, device, generator) for item in items)

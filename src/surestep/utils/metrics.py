@@ -9,8 +9,12 @@ _SSIM_WINDOW, _SSIM_SIGMA = 11, 1.5
 
 def distance(result: Tensor, reference: Tensor) -> float:
     """‖result − reference‖ / ‖reference‖."""
-    reference = reference.cpu().double()
-    return ((result.cpu().double() - reference).norm() / reference.norm()).item()
+    if result.device != reference.device:
+        result, reference = result.cpu(), reference.cpu()
+    # A GPU sums pairwise, and may have no room for a real activation in fp64.
+    dtype = torch.float64 if result.is_cpu or reference.dtype == torch.float64 else torch.float32
+    reference = reference.to(dtype)
+    return ((result.to(dtype) - reference).norm() / reference.norm()).item()
 
 
 def psnr(real: Tensor, fake: Tensor) -> Tensor:

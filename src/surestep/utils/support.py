@@ -1,9 +1,9 @@
-"""Whether the installed torch and diffusers are ones that the rewrites can vouch for."""
+"""Whether the installed torch and diffusers are ones that the rewrites were written for."""
 
 from functools import cache
 from importlib import import_module
 
-from surestep.errors import SurestepError, one_line
+from surestep.errors import SurestepError
 from surestep.utils.versions import release_of
 
 # Older releases differ outside the blocks, where no probe looks: 0.30 leaves a LoRA's scale off the time
@@ -19,10 +19,6 @@ def why_unsupported() -> str | None:
             return f"{package} {version} is older than {'.'.join(map(str, oldest))}"
     if missing := import_module("surestep.utils.torch_private").missing():
         return f"this release of torch lacks something that it needs ({', '.join(missing)})"
-    try:
-        import_module("surestep.runtime.attachment")
-    except ImportError as error:
-        return f"this release of diffusers lacks something that it needs ({one_line(error)})"
     return None
 
 

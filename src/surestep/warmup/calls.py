@@ -5,11 +5,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from surestep.models import spec_for
 from surestep.runtime.attachment import engine_of, models_in
+from surestep.runtime.dispatch import Invocation
 from surestep.runtime.engine import Engine
-from surestep.runtime.guards.opaque import has_library_hook
-from surestep.runtime.guards.scan import Scan
+from surestep.runtime.guards.scan import RewriteScan
 from surestep.utils.call_shapes import made_up
+from surestep.utils.hooks import has_library_hook
 from surestep.utils.names import join_names, parts_of
 
 
@@ -18,11 +20,11 @@ def collect(target: Any) -> dict[str, list[Any]]:
 
 
 def repeat(target: Any, calls: dict[str, list[Any]]) -> None:
-    """Only those that were made on this kind of device, in this type, and never through a user's code."""
+    """Only those that were made on this type of device, in this dtype, and never through a user's code."""
     generator = torch.Generator().manual_seed(0)
     for name, (model, engine) in _engines(target).items():
         scan = engine.scan(model)
-        if has_library_hook(model) or not (isinstance(scan, Scan) and scan.is_trusted):
+        if has_library_hook(model) or not (isinstance(scan, RewriteScan) and scan.is_trusted):
             continue
         weight, overflows = next(model.parameters()), engine.stats.overflows
         for call in calls.get(name, ()):
@@ -30,7 +32,7 @@ def repeat(target: Any, calls: dict[str, list[Any]]) -> None:
                 args, kwargs = made_up(call["arguments"], weight.device, generator)
                 with torch.no_grad():
                     for _ in range(1 + weight.is_cuda):  # The second call captures the graph.
-                        engine.guard(model, args, kwargs)
+                        engine.guard(model, Invocation(args, kwargs))
                 engine.stats.overflows = overflows  # Noise says nothing of real inputs.
 
 
@@ -39,5 +41,5 @@ def _engines(target: Any) -> dict[str, tuple[nn.Module, Engine]]:
         join_names(part_name, path): (model, engine)
         for part_name, part in parts_of(target).items()
         for path, model in models_in(part).items()
-        if isinstance(engine := engine_of(model), Engine)
+        if (engine := engine_of(model)) and spec_for(model).role != "text_encoder"
     }

@@ -78,6 +78,11 @@ def _keeps_layout_hidden(func: Any, args: Any) -> bool:
     return func == Tensor.data.__set__ and args[0] is args[1]  # type: ignore[attr-defined]
 
 
+def is_plain_tensor(tensor: Any) -> bool:
+    """Whether it is not quantized or otherwise wrapped."""
+    return type(tensor) in (Tensor, nn.Parameter, ChannelsLastWeight)
+
+
 def in_fast_call(call: Any) -> AbstractContextManager[None]:
     """diffusers' layers between our blocks then convolve with the weights as they are stored."""
     return set_to(_fast_call, call)

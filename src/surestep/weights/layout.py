@@ -1,42 +1,41 @@
 """Lay weights out as the rewrites read them fastest. Any other layout is still right, only slower."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from surestep.blocks.dit.attention import PROCESSORS
-from surestep.blocks.lora import is_lora
-from surestep.models import rewrites
-from surestep.runtime.guards.opaque import ATTENTION, is_plain_tensor
 from surestep.utils import torch_private
 from surestep.weights import channels_last, tensor
-from surestep.weights.packing import joint_layers, pack, packed, unpack
+from surestep.weights.channels_last import is_plain_tensor
+from surestep.weights.packing import pack, packed, unpack
 from surestep.weights.tensor import QuantizedWeight
 
-_CONVOLUTIONS = {nn.Conv2d, nn.Conv3d, *rewrites.CONVOLUTIONS}
+# Linear layers that one matmul can serve.
+Groups = Iterable[Sequence[Any]]
 
 
-def arrange(modules: Iterable[Any], convolutions: bool = True) -> None:
+def arrange(modules: Iterable[Any], groups: Groups) -> None:
+    """Store the weights of the convolutions among `modules` channels-last, and pack each group's."""
     with torch.inference_mode(False), torch.no_grad():
         for module in modules:
-            if convolutions and type(module) in _CONVOLUTIONS and _may_move(module.weight):
+            if isinstance(module, nn.Conv2d | nn.Conv3d) and _may_move(module._parameters.get("weight")):
                 channels_last.make_channels_last(module.weight)
-            for weights in _joint_weights(module, joins_biases=_is_in_a_dit(module)):
-                if type(weights[0]) is QuantizedWeight:
-                    tensor.join(weights)
-                elif packed(weights) is None and all(map(_may_move, weights)):
-                    pack(weights)
+        for weights in _joint_weights(groups):
+            if type(weights[0]) is QuantizedWeight:
+                tensor.join(weights)
+            elif packed(weights) is None and all(map(_may_move, weights)):
+                pack(weights)
 
 
-def disarrange(modules: Iterable[Any]) -> None:
+def disarrange(modules: Iterable[Any], groups: Groups) -> None:
     with torch.inference_mode(False), torch.no_grad():
         for module in modules:
             channels_last.make_contiguous(module._parameters.get("weight"))
-            for weights in _joint_weights(module, joins_biases=True):
-                if is_plain_tensor(weights[0]):
-                    unpack(weights)
+        for weights in _joint_weights(groups):
+            if is_plain_tensor(weights[0]):
+                unpack(weights)
 
 
 def migrate(modules: Iterable[Any]) -> None:
@@ -48,22 +47,12 @@ def migrate(modules: Iterable[Any]) -> None:
             del hooks[key]
 
 
-def _is_in_a_dit(module: Any) -> bool:
-    return isinstance(module, ATTENTION) and type(module.processor) in PROCESSORS
-
-
-def _joint_weights(module: Any, joins_biases: bool) -> Iterator[list[Any]]:
-    """Of each group of layers that one matmul can serve."""
-    if not isinstance(module, ATTENTION):
-        return
-    for is_added in (False, True):
-        group: Any = joint_layers(module, is_added)
-        layers = [layer.base_layer if is_lora(layer) else layer for layer in group]
-        if all(type(layer) is nn.Linear and (joins_biases or layer.bias is None) for layer in layers):
-            weights = [layer.weight for layer in layers]
-            is_known = all(map(is_plain_tensor, weights)) or set(map(type, weights)) == {QuantizedWeight}
-            if is_known and len({(w.shape, w.dtype, w.device) for w in weights}) == 1:
-                yield weights
+def _joint_weights(groups: Groups) -> Iterator[list[Any]]:
+    for group in groups:
+        weights = [layer.weight for layer in group]
+        is_known = all(map(is_plain_tensor, weights)) or set(map(type, weights)) == {QuantizedWeight}
+        if is_known and len({(w.shape, w.dtype, w.device) for w in weights}) == 1:
+            yield weights
 
 
 def _make_contiguous(conv: Any, *_: Any) -> None:
@@ -72,7 +61,7 @@ def _make_contiguous(conv: Any, *_: Any) -> None:
         conv.weight.data = conv.weight.data.contiguous()
 
 
-def _may_move(weight: Tensor) -> bool:
+def _may_move(weight: Any) -> bool:
     """Whether nothing else points into the weight's storage: a write through a view must not get lost."""
     if type(weight) is not nn.Parameter or weight.is_inference() or weight.is_meta:
         return False

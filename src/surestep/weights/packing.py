@@ -9,23 +9,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from surestep.ops import Quantized
 from surestep.weights import tensor
 
 # By the storage of the first weight, so that a matrix is let go together with the weights that lie in it.
 _matrices: weakref.WeakKeyDictionary[torch.UntypedStorage, Tensor] = weakref.WeakKeyDictionary()
-
-
-def joint_layers(attn: Any, is_added: bool, is_fused: bool = False) -> list[nn.Module]:
-    """The projections that read the same input. A cross-attention's queries do not."""
-    letters = "kv" if getattr(attn, "is_cross_attention", False) else "qkv"
-    if is_fused:
-        names = [f"to_added_{letters}" if is_added else f"to_{letters}"]
-    else:
-        names = [f"add_{letter}_proj" if is_added else f"to_{letter}" for letter in letters]
-    return [getattr(attn, name, None) for name in names]  # type: ignore[misc]
 
 
 def pack(weights: Sequence[Tensor]) -> None:

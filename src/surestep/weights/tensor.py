@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 
 from surestep.ops import fp8
-from surestep.ops.values import FORMAT
 from surestep.utils.interrupts import run_to_completion
 from surestep.utils.torch_private import make_wrapper_subclass, no_torch_function, tree_leaves, tree_map
 
@@ -178,7 +177,9 @@ def join(weights: Sequence[QuantizedWeight]) -> None:
     parts = [weight.stored.quantized for weight in weights]
     if joined(parts) is None:
         values = torch.cat([part.values.view(torch.uint8) for part in parts])
-        whole = fp8.Quantized(values.view(FORMAT), torch.cat([part.scales for part in parts]), parts[0].dtype)
+        whole = fp8.Quantized(
+            values.view(parts[0].values.dtype), torch.cat([part.scales for part in parts]), parts[0].dtype
+        )
         for weight, place in zip(weights, whole.chunk(len(parts)), strict=True):
             weight.stored.move_into(place)
 

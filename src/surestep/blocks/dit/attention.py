@@ -5,26 +5,16 @@ from typing import Any, NamedTuple
 
 import torch
 from diffusers.models import attention_dispatch
-from diffusers.models.attention_processor import (
-    CogVideoXAttnProcessor2_0,
-    FusedCogVideoXAttnProcessor2_0,
-    FusedJointAttnProcessor2_0,
-    JointAttnProcessor2_0,
-)
 from diffusers.models.normalization import RMSNorm
-from diffusers.models.transformers.transformer_flux import FluxAttnProcessor
-from diffusers.models.transformers.transformer_wan import WanAttnProcessor
 from torch import Tensor, nn
 
 from surestep import ops
 from surestep.blocks import layers, lora
 from surestep.blocks.call import Call
-from surestep.blocks.unet.attention import HAS_PROCESSOR
-from surestep.weights.packing import joint_layers, packed
+from surestep.blocks.projections import joint_layers
+from surestep.utils.reasons import Reason, has_processor
+from surestep.weights.packing import packed
 
-JOINT_PROCESSORS = (JointAttnProcessor2_0, FusedJointAttnProcessor2_0)
-COGVIDEOX_PROCESSORS = (CogVideoXAttnProcessor2_0, FusedCogVideoXAttnProcessor2_0)
-PROCESSORS = (*JOINT_PROCESSORS, *COGVIDEOX_PROCESSORS, FluxAttnProcessor, WanAttnProcessor)
 _NORM_NAMES = ("norm_q", "norm_k", "norm_added_q", "norm_added_k")
 
 
@@ -35,18 +25,18 @@ class Stream(NamedTuple):
     is_added: bool = False
 
 
-def understands(call: Call, attn: Any, kind: type, processors: tuple[type, ...], extras: Any = None) -> bool:
+def understands(call: Call, attn: Any, cls: type, processors: tuple[type, ...], extras: Any = None) -> bool:
     """Whether we may do this layer's work. If not, the report says why."""
-    if attn in call.capturable or not call.owns(attn, kind):
+    if attn in call.capturable or not call.owns(attn, cls):
         return False
     inner = attn._modules
     norms = [norm for name in _NORM_NAMES if (norm := inner.get(name)) is not None]
     if type(attn.processor) not in processors:
-        reason = f"{HAS_PROCESSOR} {type(attn.processor).__name__}"
+        reason = has_processor(attn.processor)
     elif extras:
-        reason = f"was given {', '.join(extras)}"
+        reason = Reason(f"was given {', '.join(extras)}")
     elif not all(map(_is_usual_norm, norms)):
-        reason = "has an unusual norm"
+        reason = Reason("has an unusual norm")
     else:
         dropout = inner.get("to_out") and inner["to_out"][1]
         return all(call.owns(norm, type(norm)) for norm in norms) and (
@@ -56,9 +46,12 @@ def understands(call: Call, attn: Any, kind: type, processors: tuple[type, ...],
     return False
 
 
-def takes_fp8(call: Call, attn: Any, is_added: bool = False) -> bool:
-    """Whether a stream may come in FP8, for a layer that we understand."""
-    return call.quantizes and call.takes_fp8(*joint_layers(attn, is_added, _is_fused(attn)))
+def input_format(call: Call, attn: Any, *others: Any, with_added: bool = False) -> ops.Format | None:
+    """The quantized format in which a layer that we understand, and `others` too, take their streams."""
+    if not call.matmul_format:
+        return None
+    added = joint_layers(attn, True, _is_fused(attn)) if with_added else ()
+    return call.input_format(*joint_layers(attn, False, _is_fused(attn)), *added, *others)
 
 
 def attend(call: Call, attn: Any, *streams: Stream) -> Tensor:
@@ -118,7 +111,7 @@ def settings_of(call: Call, norm: Any) -> ops.Norm | None:
 def _is_fused(attn: Any) -> bool:
     if hasattr(attn.processor, "_attention_backend"):
         return bool(attn.fused_projections)
-    return type(attn.processor) in (FusedJointAttnProcessor2_0, FusedCogVideoXAttnProcessor2_0)
+    return type(attn.processor).__name__.startswith("Fused")  # Older processors come in pairs.
 
 
 def _is_usual_norm(norm: Any) -> bool:

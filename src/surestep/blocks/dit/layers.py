@@ -1,5 +1,7 @@
 """The norms and feed-forwards that diffusion transformers have in common."""
 
+import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,10 +12,17 @@ from diffusers.models.normalization import FP32LayerNorm
 from torch import Tensor, nn
 
 from surestep import ops
-from surestep.blocks import layers
-from surestep.blocks.call import Call, NotUnderstoodError
+from surestep.blocks import layers, projections
+from surestep.blocks.call import Call, Example, NotUnderstoodError, Rewrite
 
 _CHUNKS = 16
+# All but the modulation, where an error would shift every token alike.
+_QUANTIZED_LAYERS = re.compile(r"attn\d?\.(to|add)_\w+(\.0)?|ff\w*\.net\.(0\.proj|2)|proj_mlp|proj_out")
+
+
+def block_rewrite(forward: Callable[..., Any], example: Callable[[Any], Example]) -> Rewrite:
+    """For a block whose layers have the names that diffusers usually gives them."""
+    return Rewrite(forward, example, quantizes=_QUANTIZED_LAYERS, packs=projections.groups_in)
 
 
 def plain_norm(call: Call, norm: Any) -> ops.Norm:
@@ -23,10 +32,10 @@ def plain_norm(call: Call, norm: Any) -> ops.Norm:
     return ops.Norm(*call.weight_and_bias(norm), norm.eps)
 
 
-def norm_within(call: Call, adaptive: Any, kind: type) -> ops.Norm:
+def norm_within(call: Call, adaptive: Any, cls: type) -> ops.Norm:
     """Of a plain adaptive norm, whose other work `modulation` may then do."""
     call.require_plain(adaptive)
-    if not call.owns(adaptive, kind) or getattr(adaptive, "emb", None) is not None:
+    if not call.owns(adaptive, cls) or getattr(adaptive, "emb", None) is not None:
         raise NotUnderstoodError(f"has an unusual {type(adaptive).__name__}")
     return plain_norm(call, adaptive.norm)
 
@@ -37,18 +46,12 @@ def modulation(call: Call, adaptive: Any, time: Tensor, count: int) -> tuple[Ten
     return terms[:, None].chunk(count, 2)
 
 
-def room_for(x: Tensor, quantizes: bool, rows: int | None = None) -> Any:
-    """For the norm of `x`, which is in FP8 where only matmuls in FP8 will read it."""
-    shape = (len(x), rows or x.shape[1], x.shape[2])
-    return ops.Quantized.empty(shape, x) if quantizes else x.new_empty(shape)
-
-
 def normalise_jointly(
-    norm: ops.Norm, text: tuple[Any, ...], image: tuple[Any, ...], quantizes: bool
+    norm: ops.Norm, text: tuple[Any, ...], image: tuple[Any, ...], out_format: ops.Format | None
 ) -> tuple[Tensor, Tensor, Any]:
     """`ops.adaptive_norm` of two streams, each given by its other arguments: both totals, then one norm."""
-    words = text[0].shape[1]
-    joint = room_for(text[0], quantizes, words + image[0].shape[1])
+    samples, words, channels = text[0].shape
+    joint = ops.empty_tokens((samples, words + image[0].shape[1], channels), text[0], out_format)
     first, second = (
         ops.adaptive_norm(x, norm, *terms, out=place)[0]
         for (x, *terms), place in ((text, joint[:, :words]), (image, joint[:, words:]))
@@ -58,8 +61,9 @@ def normalise_jointly(
 
 def through_gelu(call: Call, first: Any, last: Any, x: Tensor, beside: Tensor | None = None) -> Tensor:
     """`last` of the channels of `beside`, followed by those of `gelu(first(x))`. The GELU is by tanh."""
-    if call.takes_fp8(last):
-        return layers.linear(call, last, ops.quantize(beside, layers.linear(call, first, x)))  # type: ignore[arg-type]
+    if out_format := call.input_format(last):
+        quantized: Any = ops.quantize(beside, layers.linear(call, first, x), out_format)
+        return layers.linear(call, last, quantized)
     if weights := call.weights(first, nn.Linear):
         wide = ops.linear_gelu(x, *weights)
     else:
@@ -80,8 +84,10 @@ def feed_forward(call: Call, ff: Any, x: Tensor, in_chunks: bool = False) -> Ten
     return run(x)
 
 
-def feeds_in_fp8(call: Call, ff: Any) -> bool:
-    return call.quantizes and (linears := _usual_layers(call, ff)) is not None and call.takes_fp8(linears[0])
+def feed_forward_format(call: Call, ff: Any) -> ops.Format | None:
+    """The quantized format in which `feed_forward` takes its `x`, if there is one."""
+    linears = _usual_layers(call, ff) if call.matmul_format else None
+    return call.input_format(linears[0]) if linears else None
 
 
 def add_feed_forward(
@@ -90,7 +96,7 @@ def add_feed_forward(
     """`terms` are the gate of `update`, then the feed-forward's shift, scale and gate."""
     gate, shift, scale, last_gate = terms
     x, hidden = ops.adaptive_norm(
-        x, norm, scale, shift, update, gate, out=room_for(x, feeds_in_fp8(call, ff))
+        x, norm, scale, shift, update, gate, out_format=feed_forward_format(call, ff)
     )
     return ops.gated_sum(x, feed_forward(call, ff, hidden, in_chunks), last_gate)
 

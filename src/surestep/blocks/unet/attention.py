@@ -1,6 +1,7 @@
 """diffusers' `Attention`: within a transformer block, and on its own over an image."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from diffusers.models.attention_processor import (
@@ -12,13 +13,15 @@ from diffusers.models.attention_processor import (
 from torch import Tensor, nn
 
 from surestep import ops
-from surestep.blocks import layers, lora
+from surestep.blocks import layers, lora, projections
 from surestep.blocks.call import Call, Example, Noise, NotUnderstoodError, Rewrite
 from surestep.ops import FeatureMap
+from surestep.utils.reasons import Code, Reason, has_processor
 from surestep.weights.packing import packed
 
 PROCESSORS = (AttnProcessor2_0, FusedAttnProcessor2_0, IPAdapterAttnProcessor2_0)
-HAS_PROCESSOR = "has the processor"
+# A UNet's other matmuls are too small to pay for a pass that quantizes their input.
+QUANTIZED_LAYERS = re.compile(r"attn1\.to_(q|k|v|qkv)|attn2\.to_q|ff(_in)?\.net\.0\.proj")
 
 
 def understands(call: Call, attn: Any, context: Any) -> bool:
@@ -26,7 +29,7 @@ def understands(call: Call, attn: Any, context: Any) -> bool:
     if not call.owns(attn, Attention):
         return False
     if attn.group_norm is not None or attn.residual_connection or attn.rescale_output_factor != 1:
-        reason: str | None = "normalises, rescales or adds its own input"
+        reason: Reason | None = Reason("normalises, rescales or adds its own input")
     else:
         reason = _why_unusual(call, attn, context)
     if reason:
@@ -53,11 +56,16 @@ def attend(
     return layers.linear_apart(call, attn.to_out[0], mixed)
 
 
-def takes_fp8(call: Call, attn: Any, context: Any) -> bool:
-    """Whether `attend` may be handed its `x` in FP8."""
-    if not call.quantizes or type(attn.processor) is FusedAttnProcessor2_0:
-        return False
-    return call.takes_fp8(attn.to_q, *((attn.to_k, attn.to_v) if context is None else ()))
+def input_format(call: Call, attn: Any, context: Any) -> ops.Format | None:
+    """The quantized format in which `attend` takes its `x`, if there is one."""
+    if not call.matmul_format or type(attn.processor) is FusedAttnProcessor2_0:
+        return None
+    return call.input_format(attn.to_q, *((attn.to_k, attn.to_v) if context is None else ()))
+
+
+def packs(block: nn.Module) -> Iterator[list[Any]]:
+    """`attend` joins no biases."""
+    return (group for group in projections.groups_in(block) if all(layer.bias is None for layer in group))
 
 
 def call_layer(
@@ -65,7 +73,8 @@ def call_layer(
 ) -> Tensor:
     """For a layer that `attend` may not stand in for."""
     # All that its own forward adds is a slow look at the processor's signature, to sift the extras.
-    if not extras and type(attn) is Attention and call.opaque.get(attn, "").startswith(HAS_PROCESSOR):
+    reason = call.opaque.get(attn)
+    if not extras and type(attn) is Attention and reason and reason.code is Code.PROCESSOR:
         return attn.processor(attn, x, encoder_hidden_states=context, attention_mask=mask)
     return attn(x, encoder_hidden_states=context, attention_mask=mask, **extras)
 
@@ -106,24 +115,24 @@ def _linears(call: Call, group: Sequence[Any], x: Tensor) -> tuple[Tensor, ...]:
     return tuple(layers.linear(call, layer, x) for layer in group)
 
 
-def _why_unusual(call: Call, attn: Any, context: Any) -> str | None:
+def _why_unusual(call: Call, attn: Any, context: Any) -> Reason | None:
     processor = attn.processor
     if type(processor) not in PROCESSORS:
-        return f"{HAS_PROCESSOR} {type(processor).__name__}"
+        return has_processor(processor)
     if (attn.spatial_norm, attn.norm_q, attn.norm_k, attn.norm_cross) != (None,) * 4:
-        return "has extra norms"
+        return Reason("has extra norms")
     if call.opaque and attn.to_out[1] in call.opaque:
-        return f"its dropout {call.opaque[attn.to_out[1]]}"
+        return call.opaque[attn.to_out[1]].after("has a dropout that")
     if type(processor) is not IPAdapterAttnProcessor2_0:
         return (
             None
             if context is None or (isinstance(context, Tensor) and context.dim() == 3)
-            else "has an unusual context"
+            else Reason("has an unusual context")
         )
     if not isinstance(context, tuple) or len(context[1]) != len(processor.scale):
-        return "was not given one embedding for each IP-Adapter"
+        return Reason("was not given one embedding for each IP-Adapter")
     if not all(isinstance(scale, int | float) for scale in processor.scale):
-        return "has an IP-Adapter scale for each mask"
+        return Reason("has an IP-Adapter scale for each mask")
     return None
 
 
@@ -166,4 +175,6 @@ def _example(attn: Any) -> Example:
     return Example(settings, {"hidden_states": Noise((2, attn.query_dim, 5, 6))})
 
 
-REWRITES = {Attention: Rewrite(_over_image, _example, applies=lambda attn: attn.group_norm is not None)}
+REWRITES = {
+    Attention: Rewrite(_over_image, _example, packs=packs, applies=lambda attn: attn.group_norm is not None)
+}

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from surestep import ops
 from surestep.blocks import layers
 from surestep.blocks.call import Call
+from surestep.utils.reasons import Reason
 
 _CHUNKS = 16
 
@@ -28,8 +29,8 @@ def add_feed_forward(
     # The norm's pass adds the last layer's bias, and that layer's matmul adds the residual.
     first, second = call.weights(projection, nn.Linear), call.weights(last, nn.Linear)
     weight, last_bias = second if first and second else (None, None)
-    quantizes = call.takes_fp8(projection)
-    total, hidden = layers.layer_norm(call, norm, x, update, bias, last_bias, quantizes=quantizes)
+    out_format = call.input_format(projection)
+    total, hidden = layers.layer_norm(call, norm, x, update, bias, last_bias, out_format=out_format)
     if first is None or weight is None or last_bias is None:
         return total + last(ops.gate(layers.linear(call, projection, hidden)))
     slices: Any = [(hidden.flatten(0, 1), total.view(-1, x.shape[2]))]
@@ -48,7 +49,7 @@ def _usual_layers(call: Call, ff: Any) -> tuple[Any, Any] | None:
         return None
     activation, dropout, last = net
     if activation not in call.opaque and type(activation) is not GEGLU:
-        call.fallbacks[ff] = f"has the activation {type(activation).__name__}"
+        call.fallbacks[ff] = Reason(f"has the activation {type(activation).__name__}")
     return (
         (activation.proj, last) if call.owns(activation, GEGLU) and call.owns(dropout, nn.Dropout) else None
     )

@@ -139,7 +139,7 @@ def over_frames(
 def _normalise(call: Call, norm: Any, reader: nn.Module, x: FeatureMap, frames: int, **options: Any) -> Any:
     settings = (*call.weight_and_bias(norm), norm.num_groups, norm.eps)
     return ops.group_norm(
-        x, *settings, frames=frames, silu=True, quantizes=layers.convolves_in_fp8(call, reader), **options
+        x, *settings, frames=frames, silu=True, out_format=layers.conv_input_format(call, reader), **options
     )
 
 
@@ -166,7 +166,7 @@ def _require_usual(call: Call, block: Any, temb: Tensor | None) -> None:
     is_timed = block.time_emb_proj is not None
     if block.upsample is not None or block.downsample is not None:
         raise NotUnderstoodError("resamples")
-    # A VAE's blocks have the kind "group", and no time embedding.
+    # A VAE's blocks have the setting "group", and no time embedding.
     if block.time_embedding_norm != "default" and (is_timed or block.time_embedding_norm != "group"):
         raise NotUnderstoodError("does not simply add the time embedding")
     if temb is not None and not is_timed:
@@ -177,10 +177,12 @@ def _require_usual_temporal(call: Call, pair: Any) -> None:
     require_usual_mixer(call, pair.time_mixer)
     block = pair.temporal_res_block
     call.require_plain(block, *block.children())
-    kinds = tuple(map(type, (block, block.norm1, block.norm2, block.conv1, block.conv2, block.nonlinearity)))
+    classes = tuple(
+        map(type, (block, block.norm1, block.norm2, block.conv1, block.conv2, block.nonlinearity))
+    )
     usual = (TemporalResnetBlock, nn.GroupNorm, nn.GroupNorm, nn.Conv3d, nn.Conv3d, nn.SiLU)
     if (
-        kinds != usual
+        classes != usual
         or block.conv_shortcut is not None
         or not all(map(layers.has_resnet_filter, (block.conv1, block.conv2)))
     ):

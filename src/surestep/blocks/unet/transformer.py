@@ -13,6 +13,7 @@ from surestep.blocks.call import Call, Example, Noise, NotUnderstoodError, Rewri
 from surestep.blocks.unet import attention
 from surestep.blocks.unet.feed_forward import add_feed_forward
 from surestep.ops import FeatureMap
+from surestep.utils.reasons import Reason
 
 
 def _block(
@@ -37,7 +38,7 @@ def _block(
         if attn in call.capturable:
             return False
         if mask is not None or extras:
-            call.fallbacks[attn] = (
+            call.fallbacks[attn] = Reason(
                 "was given a mask" if mask is not None else f"was given {', '.join(extras)}"
             )
             return False
@@ -48,7 +49,9 @@ def _block(
         if not is_ours(attn, context, mask):
             x, hidden = layers.layer_norm(call, norm, *terms)
             return x, attention.call_layer(call, attn, hidden, context, mask, extras), None
-        x, hidden = layers.layer_norm(call, norm, *terms, quantizes=attention.takes_fp8(call, attn, context))
+        x, hidden = layers.layer_norm(
+            call, norm, *terms, out_format=attention.input_format(call, attn, context)
+        )
         return x, *attention.attend(call, attn, hidden, context)
 
     context = encoder_hidden_states
@@ -132,6 +135,8 @@ def _model_example(model: Any) -> Example:
 
 
 REWRITES = {
-    BasicTransformerBlock: Rewrite(_block, _block_example),
+    BasicTransformerBlock: Rewrite(
+        _block, _block_example, quantizes=attention.QUANTIZED_LAYERS, packs=attention.packs
+    ),
     Transformer2DModel: Rewrite(_model, _model_example),
 }

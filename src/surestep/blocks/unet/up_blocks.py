@@ -45,7 +45,7 @@ def _up_block(call: Call, block: Any, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def _example(block: Any) -> Example:
-    # Narrow, and with no transformer layers: the blocks within have examples of their own.
+    # With few channels and no transformer layers: the blocks within have examples of their own.
     settings: dict[str, Any] = {"in_channels": 64, "prev_output_channel": 128, "out_channels": 32}
     settings |= {"temb_channels": 16, "num_layers": 2, "add_upsample": False}
     inputs: dict[str, Any] = {

@@ -3,6 +3,7 @@
 Tokens stay [clips × frames, positions, channels] throughout. Only attention cares along which axis it runs.
 """
 
+import re
 from typing import Any
 
 import torch
@@ -56,8 +57,10 @@ def _over_frames(call: Call, block: Any, tokens: Tensor, position: Tensor, conte
         by_lane = context[:, None].expand(-1, positions, -1, -1).flatten(0, 1)
         return block(tokens + position[:, None], samples // len(context), by_lane)
     x = add_feed_forward(call, block, block.norm_in, block.ff_in, tokens, None, position)
-    quantizes = attention.takes_fp8(call, block.attn1, None)
-    x, hidden = layers.layer_norm(call, block.norm1, x.view(len(context), -1, channels), quantizes=quantizes)
+    out_format = attention.input_format(call, block.attn1, None)
+    x, hidden = layers.layer_norm(
+        call, block.norm1, x.view(len(context), -1, channels), out_format=out_format
+    )
     update, bias = attention.attend(call, block.attn1, hidden, lanes=positions)
     del hidden
     if block.attn2 is not None:
@@ -108,4 +111,9 @@ def _example(model: Any) -> Example:
     return Example(settings, inputs)
 
 
-REWRITES = {TransformerSpatioTemporalModel: Rewrite(_model, _example)}
+_QUANTIZED_LAYERS = re.compile(rf"temporal_transformer_blocks\.\d+\.({attention.QUANTIZED_LAYERS.pattern})")
+REWRITES = {
+    TransformerSpatioTemporalModel: Rewrite(
+        _model, _example, quantizes=_QUANTIZED_LAYERS, packs=attention.packs
+    )
+}

@@ -73,11 +73,11 @@ def require_doubling(call: Call, conv: Any) -> None:
         raise NotUnderstoodError("has an unusual convolution")
 
 
-def require_kinds(call: Call, *pairs: tuple[Any, Any]) -> None:
+def require_classes(call: Call, *pairs: tuple[Any, Any]) -> None:
     """Each layer is plain, and of exactly its class or one of its classes."""
-    for layer, kinds in pairs:
+    for layer, classes in pairs:
         call.require_plain(layer)
-        if type(layer) not in (kinds if isinstance(kinds, tuple) else (kinds,)):
+        if type(layer) not in (classes if isinstance(classes, tuple) else (classes,)):
             raise NotUnderstoodError(f"has a {type(layer).__name__} among its layers")
 
 

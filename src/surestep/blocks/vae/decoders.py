@@ -7,7 +7,6 @@ first convolution runs twice, once only to be measured.
 from functools import partial
 from typing import Any
 
-from diffusers.models.autoencoders.autoencoder_kl_temporal_decoder import TemporalDecoder
 from diffusers.models.autoencoders.vae import Decoder
 from diffusers.models.resnet import SpatioTemporalResBlock
 from diffusers.models.unets.unet_2d_blocks import UpDecoderBlock2D
@@ -114,4 +113,5 @@ def _example(decoder: Any) -> Example:
     return Example(settings, inputs | {"image_only_indicator": [[0, 0], [0, 0]], "num_frames": 2})
 
 
-OOM_REWRITES = {Decoder: Rewrite(_decode, _example), TemporalDecoder: Rewrite(_decode_video, _example)}
+IN_BANDS = Rewrite(_decode, _example)
+VIDEO_IN_BANDS = Rewrite(_decode_video, _example)

@@ -1,7 +1,7 @@
-"""One model's call with its repeated blocks under torch.compile, which is done once for all of a kind."""
+"""One model's call with its repeated blocks under torch.compile, which is done once for all of a class."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -10,61 +10,60 @@ import torch
 from torch import Tensor, nn
 
 from surestep.errors import one_line
-from surestep.runtime.dispatch import detoured, run_own, running
-from surestep.runtime.executors.rewritten import Outcome
+from surestep.runtime.dispatch import Invocation, detoured, running
+from surestep.runtime.executors.base import Attempt, Executor, Outcome
+from surestep.runtime.executors.fp32 import InFp32
 from surestep.runtime.guards import probe
-from surestep.runtime.guards.opaque import IGNORED
-from surestep.runtime.guards.regions import Regions
+from surestep.runtime.guards.regions import RegionScan
 from surestep.runtime.guards.snapshot import Snapshot
-from surestep.runtime.recovery import non_finite
-from surestep.runtime.stats import Options, Stats
+from surestep.runtime.options import Options
+from surestep.runtime.stats import Stats
 from surestep.utils import arguments
+from surestep.utils.reasons import Reason
 from surestep.utils.torch_private import compiler_errors, without_duck_shapes
 
 _FAILED = "failed to compile with"
 
 
-class CompiledPath:
+class Compiled(Executor[RegionScan]):
     def __init__(self, options: Options, stats: Stats) -> None:
-        self._options, self._stats = options, stats
-        self._regions: Regions | None = None
-        # Kinds of block, with a type and a device: those that agree with eager, and why others do not.
+        super().__init__(options, stats)
+        # Classes of block, with a dtype and a device: those that agree with eager, and why others do not.
         self._checked: set[Any] = set()
-        self._failures: dict[Any, str] = {}
+        self._failures: dict[Any, Reason] = {}
 
-    def scan(self, model: nn.Module) -> Regions:
-        old = self._regions
-        if old is not None and old.snapshot.holds(model, every_weight=False):
-            return old
-        new = Regions(model, self._options)
-        if old is None or not old.snapshot.equals(new.snapshot):
-            self._checked.clear()
-            self._stats.forget_model()
-        self._regions = new
-        return new
-
-    def run(self, model: nn.Module, args: Any, kwargs: Any, upcasts: bool = False) -> Outcome:
+    def run(self, model: nn.Module, call: Invocation, attempt: Attempt) -> Outcome:
         """The arguments are not copied: an unknown model may hand results back through them."""
-        regions = self.scan(model)
-        fallbacks = dict(regions.unreachable)
-        detours = {block: partial(self._run_block, block, fallbacks) for block in regions.taken}
-        precision = non_finite.InFp32() if upcasts else nullcontext()
+        scan = self.prepare(model)
+        fallbacks = dict(scan.unreachable)
+        detours = {block: partial(self._run_block, block, fallbacks) for block in scan.taken}
+        precision = InFp32() if attempt.upcasts else nullcontext()
         with torch.no_grad(), running(None), detoured(detours), without_duck_shapes(), precision:
-            output = run_own(model, args, kwargs)
-        self._stats.was_fast = any(block not in fallbacks for block in regions.taken)
-        self._stats.declined = {regions.names[block] for block in fallbacks}
+            output = call.run(model)
+        self._stats.was_fast = any(block not in fallbacks for block in scan.taken)
+        self._stats.declined = {scan.names[block] for block in fallbacks}
         for block, reason in fallbacks.items():
-            self._stats.fall_back(regions.names[block], reason, self._options.strict and reason != IGNORED)
-        return Outcome(output, arguments.largest_magnitudes(output))
+            self._stats.fall_back(scan.names[block], reason, self._options.strict)
+        return Outcome.of(output)
+
+    def reset(self) -> None:
+        self._checked.clear()
+
+    def notes(self, model: nn.Module, scan: RegionScan) -> Iterator[str]:
+        how = "its repeated blocks go through torch.compile" if scan.taken else "its output is only checked"
+        yield f"no rewrite for {type(model).__name__}: {how}"
+
+    def _new_scan(self, model: nn.Module) -> RegionScan:
+        return RegionScan(model, self._options)
 
     def _run_block(
-        self, block: nn.Module, fallbacks: dict[nn.Module, str], /, *args: Any, **kwargs: Any
+        self, block: nn.Module, fallbacks: dict[nn.Module, Reason], /, *args: Any, **kwargs: Any
     ) -> Any:
         own = type(block).forward
         try:
             arguments.describe((args, kwargs))
         except TypeError as error:  # Such as a cache, which the check would advance twice.
-            fallbacks[block] = str(error)
+            fallbacks[block] = Reason(str(error))
             return own(block, *args, **kwargs)
         key = own, *((tensor.dtype, tensor.device) for tensor in arguments.tensors_in((args, kwargs))[:1])
         if key in self._failures:
@@ -81,7 +80,7 @@ class CompiledPath:
                 output = own(block, *args, **kwargs)  # If this raises too, the compiler was not at fault.
                 reason = f"{_FAILED} {one_line(error)}"
         if reason:
-            self._failures[key] = fallbacks[block] = reason
+            self._failures[key] = fallbacks[block] = Reason(reason)
             warnings.warn(f"surestep leaves {type(block).__name__} to eager: it {reason}", stacklevel=1)
         return output
 

@@ -1,8 +1,7 @@
-"""CLIP's and T5's text encoders in a CUDA graph: a prompt is so short that their launches take the time."""
+"""A model with no rewrites, such as a text encoder, in a CUDA graph."""
 
 import sys
-import threading
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
@@ -11,102 +10,112 @@ from torch.overrides import TorchFunctionMode
 
 from surestep.blocks.lora import is_lora
 from surestep.errors import one_line
-from surestep.runtime import conventions
+from surestep.models import spec_for
+from surestep.runtime.dispatch import Invocation
 from surestep.runtime.executors import graphs
+from surestep.runtime.executors.base import Attempt, Executor, Outcome
 from surestep.runtime.guards import probe
-from surestep.runtime.guards.opaque import has_library_hook, is_from_library, why_opaque
+from surestep.runtime.guards.calls import why_eager_here
+from surestep.runtime.guards.opaque import is_from_library, why_opaque
+from surestep.runtime.guards.scan import Scan
 from surestep.runtime.guards.snapshot import Snapshot
-from surestep.runtime.stats import Options, Stats
+from surestep.runtime.options import Options
+from surestep.runtime.stats import Stats
 from surestep.utils import arguments
+from surestep.utils.hooks import has_library_hook
 from surestep.utils.signatures import by_name
 
-_CLASSES = {"CLIPTextModel", "CLIPTextModelWithProjection", "T5EncoderModel", "UMT5EncoderModel"}
-_MOST_TOKENS = 1024
+
+class _GraphScan(Scan):
+    def __init__(self, model: nn.Module, options: Options) -> None:
+        super().__init__()
+        self.obstacle = "part of it is ignored" if options.ignored else _why_opaque(model)
+
+    def take_snapshot(self, model: nn.Module) -> Snapshot:
+        return Snapshot(model, watches_weights=True, processors=[])
 
 
-def is_text_encoder(model: nn.Module) -> bool:
-    return type(model).__name__ in _CLASSES and type(model).__module__.startswith("transformers.")
-
-
-class TextEngine:
+class GraphOnly(Executor[_GraphScan]):
     """Captures at a shape's first call, since transformers picks other kernels within a capture.
 
     Every call therefore gives the same bits. Whatever stands in the way of a graph is no error.
     """
 
-    def __init__(self, options: Options) -> None:
-        self.stats = Stats()
-        self._lock = threading.RLock()
-        self.configure(options, graphs.Pool())
+    def __init__(self, options: Options, stats: Stats, pool: graphs.Pool) -> None:
+        super().__init__(options, stats)
+        self._graphs = graphs.Graphs(pool)
+        self._failure: str | None = None
 
-    def configure(self, options: Options, pool: graphs.Pool) -> None:
-        with self._lock:
-            self.options, self._graphs = options, graphs.Graphs(pool)
-            self.obstacle: str | None = None
-            self._snapshot: Snapshot | None = None
-            self._is_opaque = False
+    def run(self, model: nn.Module, call: Invocation, attempt: Attempt) -> Outcome:
+        """The output is not checked, so it comes without magnitudes."""
+        graph_call = self._as_graph_call(model, call, attempt.sample)
+        output = graph_call and self._run_graph(model, *graph_call, attempt.sample.device)
+        return Outcome(call.run(model) if output is None else output, torch.empty(0))
 
-    def __call__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if (call := self._as_graph_call(model, args, kwargs)) is not None:
-            with self._lock:
-                if (output := self._run(model, *call)) is not None:
-                    return output
-        return type(model).forward(model, *args, **kwargs)
+    def reset(self) -> None:
+        self._graphs.reset()
+        self._failure = None
 
-    def _as_graph_call(self, model: Any, args: Any, kwargs: Any) -> tuple[Hashable, dict[str, Any]] | None:
-        tokens = args[0] if args else kwargs.get("input_ids")
-        if self.options.graphs is False or not (isinstance(tokens, Tensor) and tokens.is_cuda):
+    def notes(self, model: nn.Module, scan: _GraphScan) -> Iterator[str]:
+        note = f"no rewrite for {type(model).__name__}"
+        if obstacle := self._prepared and (scan.obstacle or self._failure):
+            yield f"{note}, and no CUDA graph: {obstacle}"
+        else:
+            yield (
+                f"{note}: it runs in a CUDA graph"
+                if self._stats.graphs_captured
+                else f"left as it was: {note}"
+            )
+
+    def _new_scan(self, model: nn.Module) -> _GraphScan:
+        return _GraphScan(model, self._options)
+
+    def _as_graph_call(
+        self, model: Any, call: Invocation, tokens: Tensor
+    ) -> tuple[Hashable, dict[str, Any]] | None:
+        if self._options.graphs is False or tokens.device.type not in graphs.FACTORIES:
             return None
-        if self.options.graphs == "auto" and tokens.numel() > _MOST_TOKENS:
+        if self._options.graphs == "auto" and tokens.numel() > (spec_for(model).graph_limit or 0):
             return None
         # An offloaded model would have to be captured anew for each prompt.
-        if torch.is_grad_enabled() or has_library_hook(model) or conventions.why_eager_here("cuda"):
+        if torch.is_grad_enabled() or has_library_hook(model) or why_eager_here(tokens.device.type):
             return None
         try:
-            named = by_name(model, args, kwargs)
+            named = by_name(model, call.args, call.kwargs)
             return (arguments.describe(named), repr(vars(model.config))), named
         except TypeError:
             return None
 
-    def _run(self, model: nn.Module, key: Hashable, named: dict[str, Any]) -> Any:
+    def _run_graph(self, model: nn.Module, key: Hashable, named: dict[str, Any], device: torch.device) -> Any:
         self._graphs.follow_settings()
         graph = self._graphs.get(key)
-        output = None if graph is None else graph.replay(named)[0]
-        if self._snapshot is None or not self._snapshot.holds(model, every_weight=True):
-            self._scan(model)
+        output = None if graph is None else graph.replay(named).output
+        scan = self.prepare(model, every_weight=True)
         if graph is not None and self._graphs.get(key) is graph:
             return output
         # None makes way for another, or prompts of ever new lengths would each pay for a capture.
-        if self._is_opaque or key in self._graphs.refused or len(self._graphs.held()) >= graphs.MOST_GRAPHS:
+        if scan.obstacle or key in self._graphs.refused or len(self._graphs.captured()) >= graphs.MOST_GRAPHS:
             return None
-        return self._capture(model, key, named)
+        return self._capture(model, key, named, device)
 
-    def _scan(self, model: nn.Module) -> None:
-        old, self._snapshot = self._snapshot, Snapshot(model, watches_weights=True, processors=[])
-        if old is None or not old.equals(self._snapshot):
-            self._graphs.reset()
-        self.obstacle = "part of it is ignored" if self.options.ignored else _why_opaque(model)
-        self._is_opaque = self.obstacle is not None
-
-    def _capture(self, model: nn.Module, key: Hashable, named: dict[str, Any]) -> Any:
+    def _capture(self, model: nn.Module, key: Hashable, named: dict[str, Any], device: torch.device) -> Any:
         def run(own: dict[str, Any]) -> Any:
             with _NoWaiting():
                 return type(model).forward(model, **own)
 
         expected = type(model).forward(model, **named)
-        self._scan(model)  # transformers adds its hooks when it is first asked for hidden states.
-        assert self._snapshot is not None
+        # transformers adds its hooks when it is first asked for hidden states.
+        weights = self.prepare(model, every_weight=True).snapshot.tensors
         try:
-            graph = self._graphs.capture(key, run, named, named["input_ids"].device, self._snapshot.tensors)
-            output = graph.replay(named)[0]
-            self.obstacle = probe.why_different(output, expected)
+            output = self._graphs.capture(key, run, named, device, weights).replay(named).output
+            self._failure = probe.why_different(output, expected)
         except Exception as error:
-            self.obstacle = f"capture failed with {one_line(error)}"
-        if self.obstacle:
+            self._failure = f"capture failed with {one_line(error)}"
+        if self._failure:
             self._graphs.refuse(key)
             return expected
-        self.stats.graphs_captured += 1
-        self.stats.device = graph.device
+        self._stats.graphs_captured += 1
+        self._stats.device = device
         return output
 
 

@@ -1,20 +1,19 @@
 """CUDA graphs of a model's calls, and the memory that those of a pipeline share."""
 
-import gc
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import contextmanager, suppress
-from functools import cache
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable
+from contextlib import AbstractContextManager, suppress
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from surestep.blocks.dit.attention import active_backend
-from surestep.blocks.side_stream import SideStream
 from surestep.ops.backend import forced_backend
+from surestep.runtime.executors.base import Outcome
+from surestep.runtime.executors.cuda_graph import CudaGraph
 from surestep.runtime.guards.snapshot import Snapshot
 from surestep.utils import arguments, torch_private
 from surestep.weights.channels_last import as_stored
@@ -23,42 +22,49 @@ MOST_GRAPHS = 8
 _MOST_SIGHTINGS = 256
 # Graphs share pools and cuBLAS's workspace, so each waits until the last one's output is copied out.
 _one_at_a_time = threading.RLock()
-_latest_streams: dict[torch.device, torch.cuda.Stream] = {}
+
+
+class Recording(Protocol):
+    """Device work that can be done again, at the same addresses and with the same scalars."""
+
+    def capturing(self) -> AbstractContextManager[None]: ...
+
+    def wait_for_others(self) -> None:
+        """Until the device has finished earlier replays, which use the same memory."""
+
+    def replay(self) -> None: ...
+
+
+# By the type of device. Each takes the device, and a recording whose memory to share or else None.
+FACTORIES: dict[str, Callable[[torch.device, Any], Recording]] = {"cuda": CudaGraph}
 
 
 class Graph:
     def __init__(
-        self, run: Callable[[dict[str, Any]], Any], named: dict[str, Any], device: torch.device, pool: Any
+        self,
+        run: Callable[[dict[str, Any]], Any],
+        named: dict[str, Any],
+        device: torch.device,
+        sibling: "Graph | None",
     ) -> None:
         self.device = device
         # All that the call reads, where that is much less than the whole model.
         self.snapshot: Snapshot | None = None
-        with torch.cuda.device(device), torch.inference_mode(False), torch.no_grad():
-            # What the uncaptured call left in the allocator's cache is of no use to the graph's own pool.
-            torch.cuda.empty_cache()
+        self.recording = FACTORIES[device.type](device, sibling and sibling.recording)
+        with torch.inference_mode(False), torch.no_grad():
             own = arguments.map_tensors(lambda tensor: tensor.to(device, copy=True), named)
             self._inputs = arguments.tensors_in(own)
-            self.graph = torch.cuda.CUDAGraph()
-            torch.cuda.synchronize()
-            with torch.cuda.stream(_stream(device, "main")), _collector_paused():
-                self.graph.capture_begin(pool, capture_error_mode="thread_local")
-                try:
-                    self._output = run(own)
-                    self._magnitudes = arguments.largest_magnitudes(self._output)
-                finally:
-                    self.graph.capture_end()
+            with self.recording.capturing():
+                self._outcome = tuple(Outcome.of(run(own)))
 
-    def replay(self, named: dict[str, Any], scale: float = 1.0) -> tuple[Any, Tensor]:
-        """Start the call. Returns its output times `scale` in new tensors, and their largest magnitudes."""
+    def replay(self, named: dict[str, Any], scale: float = 1.0) -> Outcome:
+        """Start the call. Its output, times `scale`, comes in new tensors."""
         with _one_at_a_time:
-            stream = torch.cuda.current_stream(self.device)
-            if (latest := _latest_streams.get(self.device, stream)) != stream:
-                stream.wait_stream(latest)
-            _latest_streams[self.device] = stream
+            self.recording.wait_for_others()
             torch_private.foreach_copy(self._inputs, arguments.tensors_in(named))
-            self.graph.replay()
+            self.recording.replay()
             copy = Tensor.clone if scale == 1 else lambda tensor: tensor * scale
-            return arguments.map_tensors(copy, (self._output, self._magnitudes))
+            return Outcome(*arguments.map_tensors(copy, self._outcome))
 
 
 class Pool:
@@ -72,13 +78,13 @@ class Pool:
             self._members.add(member)
 
     def any_graph_on(self, device: torch.device) -> Graph | None:
-        held = (graph for member in self._members for graph in member.held())
-        return next((graph for graph in held if graph.device == device), None)
+        every = (graph for member in self._members for graph in member.captured())
+        return next((graph for graph in every if graph.device == device), None)
 
     def drop_graphs(self) -> bool:
         """Whether there were any. The memory is freed only with the last of them."""
         with _one_at_a_time:
-            holders = [member for member in self._members if member.held()]
+            holders = [member for member in self._members if member.captured()]
             for member in holders:
                 member.reset()
         return bool(holders)
@@ -96,7 +102,7 @@ class Graphs:
         self._settings: tuple[Any, ...] = ()
         pool.admit(self)
 
-    def held(self) -> list[Graph]:
+    def captured(self) -> list[Graph]:
         return list(self._graphs.values())
 
     def follow_settings(self) -> None:
@@ -106,8 +112,8 @@ class Graphs:
             self._settings = settings
 
     def reset(self) -> None:
-        for held in (self._graphs, self._sightings, self._watchers, self.refused):
-            held.clear()
+        for kept in (self._graphs, self._sightings, self._watchers, self.refused):
+            kept.clear()
 
     def get(self, key: Hashable) -> Graph | None:
         graph = self._graphs.get(key)
@@ -141,25 +147,12 @@ class Graphs:
         with _one_at_a_time:
             if len(graphs) >= MOST_GRAPHS:
                 graphs.popitem(last=False)
-            sibling = self._pool.any_graph_on(device)
-            graph = Graph(run, named, device, sibling and sibling.graph.pool())
+            graph = Graph(run, named, device, self._pool.any_graph_on(device))
             # A replay starts before the model is checked, so it must never meet a freed weight.
             storages = (as_stored(weight).untyped_storage() for weight in weights)
             self._watchers = [weakref.ref(storage, lambda _: graphs.clear()) for storage in storages]
             graphs[key] = graph
         return graph
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Garbage may hold an old graph, and destroying one breaks the capture that is under way."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 def read_settings() -> tuple[Any, ...]:
@@ -180,15 +173,3 @@ def read_settings() -> tuple[Any, ...]:
         (cudnn.enabled, cudnn.deterministic, cudnn.benchmark, torch.are_deterministic_algorithms_enabled()),
         (cuda.cudnn_sdp_enabled(), cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled()),
     )
-
-
-def side_stream(device: torch.device) -> SideStream | None:
-    """Only within a capture: outside one, switching streams costs the host more than it saves the GPU."""
-    is_capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-    return SideStream(_stream(device, "side")) if is_capturing else None
-
-
-@cache
-def _stream(device: torch.device, role: str) -> torch.cuda.Stream:
-    # The same ones for the whole process: cuBLAS keeps a workspace for every stream that it meets.
-    return torch.cuda.Stream(device)

@@ -1,32 +1,37 @@
 """One model's call through its rewritten blocks, from a graph where there is one."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from surestep.blocks.call import Call
-from surestep.blocks.vae.decoders import OOM_REWRITES
+from surestep import ops
+from surestep.blocks.call import Call, Rewrite
 from surestep.errors import one_line
-from surestep.models.rewrites import is_block, rewrite_for
-from surestep.ops.backend import kernel_failures, pinned_backend, small_images, why_no_kernels
+from surestep.models import ModelSpec, spec_for
+from surestep.ops.backend import pinned_backend, small_images, why_no_kernels
 from surestep.ops.fp8 import has_fp8_matmuls
 from surestep.ops.op import checking, failures
 from surestep.ops.values import buffers_of
-from surestep.runtime import conventions
-from surestep.runtime.dispatch import STAND_IN, ReplacedForward, Running, run_block, running
+from surestep.runtime import quantizing
+from surestep.runtime.dispatch import Invocation, Running, run_model
 from surestep.runtime.executors import graphs
-from surestep.runtime.executors.scales import Scales
+from surestep.runtime.executors.base import Attempt, Executor, Outcome
+from surestep.runtime.executors.cuda_graph import side_stream
+from surestep.runtime.executors.fp32 import InFp32
+from surestep.runtime.executors.scales import Scales, lora_scale_applied
 from surestep.runtime.guards import probe
-from surestep.runtime.guards.opaque import IGNORED, REPLACED
-from surestep.runtime.guards.scan import Scan
-from surestep.runtime.recovery import non_finite
-from surestep.runtime.stats import Options, Stats
-from surestep.runtime.step_cache import deep_cache
+from surestep.runtime.guards.opaque import is_from_library
+from surestep.runtime.guards.scan import RewriteScan
+from surestep.runtime.options import Options
+from surestep.runtime.stats import Stats
 from surestep.utils import arguments
+from surestep.utils.reasons import REPLACED, Reason
 from surestep.utils.signatures import by_name
+from surestep.weights import layout
+from surestep.weights.source import WeightSource
 
 # Laying weights out again costs more than a few calls gain. So when other code has used them before each of
 # so many calls in a row, they stay contiguous for a while.
@@ -34,81 +39,82 @@ _MOST_LAYOUTS_LOST, _CALLS_WITHOUT_LAYOUT = 3, 200
 _MOST_CHECKED_CALLS = 256
 
 
-class Outcome(NamedTuple):
-    """An output and its largest magnitudes, both perhaps still being computed."""
-
-    output: Any
-    magnitudes: Tensor
-
-    def scaled(self, scale: float) -> "Outcome":
-        if scale == 1:
-            return self
-        return Outcome(
-            arguments.map_tensors(lambda tensor: tensor * scale, self.output), self.magnitudes * scale
-        )
-
-
 class _GraphCall(NamedTuple):
-    """A call in the form that a graph takes."""
+    """A call in the form that a graph takes: with every argument by name."""
 
     key: Hashable
-    named: dict[str, Any]
+    call: Invocation
     output_scale: float
-    upcasts: bool
 
 
-class FastPath:
-    def __init__(self, options: Options, stats: Stats, pool: graphs.Pool) -> None:
-        self._options, self._stats = options, stats
-        self._scan: Scan | None = None
+class Rewritten(Executor[RewriteScan]):
+    def __init__(self, options: Options, stats: Stats, pool: graphs.Pool, source: WeightSource) -> None:
+        super().__init__(options, stats)
+        self._source = source
         self._scales: Scales | None = None
         self._graphs = graphs.Graphs(pool)
-        # The calls whose ops have been checked, for the model as it is now.
+        # For the model as it is now: the calls whose ops have been checked, and the probes' verdicts.
         self._checked: set[Hashable] = set()
+        self._failed_probe: dict[Hashable, dict[nn.Module, Reason]] = {}
         self._layouts_lost = self._calls_without_layout = 0
 
-    def scan(self, model: nn.Module, for_graph: bool = False) -> Scan:
-        """The model as it is now. Graphs of any other state are dropped."""
-        if for_graph:
-            self._graphs.follow_settings()
-        old, device = self._scan, self._stats.device
-        if old is not None and old.snapshot.holds(model, every_weight=for_graph):
-            return old
-        new = Scan(model, self._options, device is not None, transposes=not self._calls_without_layout)
-        if old is None or not old.snapshot.equals(new.snapshot):
-            self._graphs.reset()
-            self._checked.clear()
-            self._scales = None
-            self._stats.forget_model()
-        self._scan = new  # Last, so that no interrupt leaves it beside the old graphs.
-        return new
+    def run(self, model: nn.Module, call: Invocation, attempt: Attempt) -> Outcome:
+        spec = spec_for(model)
+        with lora_scale_applied(model, spec, call) as unscaled:
+            return self._run(model, spec, unscaled, attempt)
 
-    def run(
-        self, model: nn.Module, args: Any, kwargs: Any, sample: Tensor, upcasts: bool, slice_elements: int = 0
-    ) -> Outcome:
-        """`upcasts` and `slice_elements` are as `Call` has them. A call in slices has no graph."""
-        if sample.device != self._stats.device:
-            self._graphs.reset()
-            self._scan, self._stats.device = None, sample.device
+    def reset(self) -> None:
+        self._graphs.reset()
+        self._checked.clear()
+        self._failed_probe.clear()
+        self._scales = None
+
+    def notes(self, model: nn.Module, scan: RewriteScan) -> Iterator[str]:
+        if count := len(scan.snapshot.quantized):
+            how = "multiplied in FP8" if self._stats.multiplies_in_fp8 else "dequantized for each matmul"
+            yield f"{count} weights are stored in FP8" + (f", and {how}" if self._stats.fast_calls else "")
+        elif self._options.fp8 and (obstacle := quantizing.why_not(model)):
+            yield f"no FP8: {obstacle}"
+        if self._stats.device is not None and (no_kernels := why_no_kernels(self._stats.device)):
+            yield f"on PyTorch ops: {no_kernels}"
+
+    def _new_scan(self, model: nn.Module) -> RewriteScan:
+        return RewriteScan(model, self._options)
+
+    def _prepare_weights(self, model: nn.Module, scan: RewriteScan) -> None:
+        if self._options.fp8:
+            quantizing.settle(model, self._options)
+        if scan.weights_stay_put:
+            exposed, groups = scan.exposed_modules(), list(scan.spec.packed_groups(model))
+            layout.disarrange(exposed, (group for group in groups if exposed.issuperset(group)))
+            ours = () if self._calls_without_layout else (m for m in model.modules() if m not in exposed)
+            layout.arrange(ours, (group for group in groups if exposed.isdisjoint(group)))
+
+    def _run(self, model: nn.Module, spec: ModelSpec, call: Invocation, attempt: Attempt) -> Outcome:
+        device = attempt.sample.device
+        if device != self._stats.device:
+            self._prepared, self._stats.device = None, device
+            self.reset()
         self._pace_layouts()
-        call = None if slice_elements else self._as_graph_call(model, args, kwargs, sample, upcasts)
-        if call is not None and (outcome := self._replay(model, call)):
-            return outcome
-        scan = self.scan(model, for_graph=call is not None)
+        graph_call = self._as_graph_call(model, spec, call, attempt)
+        if graph_call is not None:
+            if outcome := self._replay(model, graph_call):
+                return outcome
+            self._graphs.follow_settings()
+        scan = self.prepare(model, every_weight=graph_call is not None)
         if self._scales is None or not self._scales.refresh():
             self._graphs.reset()
-            self._scales = Scales(scan.names, sample.device)
-        is_trusted = scan.is_trusted and not _is_replaced(kwargs)
+            self._scales = Scales(scan.names, device)
+        is_trusted = scan.is_trusted and not call.is_replaced
         scales = self._scales if is_trusted and self._scales.refresh() else None
-        if call is not None:
+        if graph_call is not None:
             if scales is not None:
-                return self._warm_up_or_capture(model, scan, scales, sample, call)
-            self._refuse_graph(model, scan.why_untrusted() or "an adapter's scale is not a number")
-        output, _ = self._run_blocks(model, scan, scales, sample, args, kwargs, upcasts, slice_elements)
-        return Outcome(output, arguments.largest_magnitudes(output))
+                return self._warm_up_or_capture(model, scan, scales, graph_call, attempt)
+            self._refuse_graph(spec, scan.why_untrusted() or "an adapter's scale is not a number")
+        return Outcome.of(self._run_blocks(model, scan, scales, call, attempt)[0])
 
     def _pace_layouts(self) -> None:
-        is_lost = self._scan is not None and self._scan.snapshot.has_lost_layout()
+        is_lost = self._prepared is not None and self._prepared.snapshot.has_lost_layout()
         self._layouts_lost = self._layouts_lost + 1 if is_lost else 0
         if self._layouts_lost >= _MOST_LAYOUTS_LOST:
             self._calls_without_layout = _CALLS_WITHOUT_LAYOUT
@@ -116,164 +122,179 @@ class FastPath:
             self._calls_without_layout -= 1
             if not self._calls_without_layout:
                 self._graphs.reset()
-                self._scan = None
+                self._prepared = None
 
     def _as_graph_call(
-        self, model: nn.Module, args: Any, kwargs: Any, sample: Tensor, upcasts: bool
+        self, model: nn.Module, spec: ModelSpec, call: Invocation, attempt: Attempt
     ) -> _GraphCall | None:
-        if self._options.graphs is False or not sample.is_cuda or not conventions.takes_graphs(model):
+        if self._options.graphs is False or spec.graph_limit is None or attempt.slice_elements:
             return None
-        if _is_replaced(kwargs):
-            self._refuse_graph(model, f"it {REPLACED}")
+        if attempt.sample.device.type not in graphs.FACTORIES:
+            return None
+        if call.is_replaced:
+            self._refuse_graph(spec, f"it {REPLACED}")
             return None
         try:
-            named = by_name(model, args, kwargs)
-            if self._options.graphs == "auto" and not conventions.launches_dominate(model, named):
+            named = by_name(model, call.args, call.kwargs)
+            inputs = spec.inputs_of(model, named)
+            size = sum(map(Tensor.numel, arguments.tensors_in(named.get(inputs.latents))))
+            if self._options.graphs == "auto" and not 0 < size <= spec.graph_limit:
                 return None
-            conventions.timestep_as_tensor(model, named)
-            scale = conventions.take_output_scale(model, named)
-            return _GraphCall((arguments.describe(named), upcasts), named, scale, upcasts)
+            # So that one graph serves every step and every strength.
+            if isinstance(timestep := named.get(inputs.timestep), int | float):
+                is_float = isinstance(timestep, float) and not spec.has_integer_timesteps
+                dtype = torch.float64 if is_float else torch.int64
+                named[inputs.timestep] = torch.tensor(timestep, dtype=dtype, device="cpu")
+            has_strength = isinstance(named.get(inputs.strength), int | float)
+            scale = float(named.pop(inputs.strength)) if has_strength else 1.0
+            description = arguments.describe(named)
         except TypeError as error:
-            self._refuse_graph(model, f"it {error}")
+            self._refuse_graph(spec, f"it {error}")
             return None
+        if (weights := self._source.graph_key()) is None:
+            self._refuse_graph(spec, "its weights do not stay in one place")
+            return None
+        key = description, call.forward, weights, attempt.upcasts
+        return _GraphCall(key, Invocation((), named, call.forward, call.skipped), scale)
 
-    def _replay(self, model: nn.Module, call: _GraphCall) -> Outcome | None:
+    def _replay(self, model: nn.Module, graph_call: _GraphCall) -> Outcome | None:
         """Replay first, and check the model while the GPU works. A change drops the graph and its result."""
-        graph = self._graphs.get(call.key)
+        key, call, output_scale = graph_call
+        graph = self._graphs.get(key)
         if graph is None or self._scales is None or not self._scales.refresh():
             return None
-        outcome = Outcome(*graph.replay(call.named, call.output_scale))
-        if graph.snapshot is not None and graph.snapshot.holds(model, every_weight=True):
-            self._graphs.follow_settings()
-        else:
-            scan = self.scan(model, for_graph=True)
+        outcome = graph.replay(call.kwargs, output_scale)
+        self._graphs.follow_settings()
+        if graph.snapshot is None or not graph.snapshot.holds(model, every_weight=True):
+            scan = self.prepare(model, every_weight=True)
             # Checking the whole model takes longer than one of the step cache's short steps.
-            if resting := deep_cache.resting_blocks(model, call.named):
-                graph.snapshot = scan.snapshot_without(model, resting)
-        return outcome if self._graphs.get(call.key) is graph else None
+            if call.skipped:
+                graph.snapshot = scan.take_snapshot(model, call.skipped)
+        return outcome if self._graphs.get(key) is graph else None
 
     def _warm_up_or_capture(
-        self, model: nn.Module, scan: Scan, scales: Scales, sample: Tensor, call: _GraphCall
+        self, model: nn.Module, scan: RewriteScan, scales: Scales, graph_call: _GraphCall, attempt: Attempt
     ) -> Outcome:
         """Both take the graph's form of the arguments, so that they give the same bits."""
+        key, call, output_scale = graph_call
 
-        def run(named: dict[str, Any]) -> tuple[Any, str | None]:
-            return self._run_blocks(model, scan, scales, sample, (), named, call.upcasts)
+        def run(named: dict[str, Any]) -> Any:
+            return self._run_blocks(model, scan, scales, call._replace(kwargs=named), attempt)[0]
 
-        if self._graphs.is_warm(call.key):
-            held = (buffer for weight in scan.snapshot.held for buffer in buffers_of(weight.stored.quantized))
-            weights = [*scan.snapshot.tensors, *held]
+        if self._graphs.is_warm(key):
+            buffers = (
+                each for weight in scan.snapshot.quantized for each in buffers_of(weight.stored.quantized)
+            )
+            weights = [*scan.snapshot.tensors, *buffers]
             try:
-                graph = self._graphs.capture(
-                    call.key, lambda own: run(own)[0], call.named, sample.device, weights
-                )
+                graph = self._graphs.capture(key, run, call.kwargs, attempt.sample.device, weights)
             except Exception as error:
                 if self._options.strict:
                     raise
-                self._graphs.refuse(call.key)
-                self._refuse_graph(model, f"capture failed with {one_line(error)}")
+                self._graphs.refuse(key)
+                self._refuse_graph(scan.spec, f"capture failed with {one_line(error)}")
             else:
                 self._stats.graphs_captured += 1
-                return Outcome(*graph.replay(call.named, call.output_scale))
+                return graph.replay(call.kwargs, output_scale)
         disabled = len(failures)
-        output, obstacle = run(call.named)
+        output, obstacle = self._run_blocks(model, scan, scales, call, attempt)
         if obstacle:
-            self._refuse_graph(model, obstacle)
+            self._refuse_graph(scan.spec, obstacle)
         elif len(failures) == disabled:  # Or the next call takes other kernels, which have yet to run.
-            self._graphs.note_run(call.key)
-        return Outcome(output, arguments.largest_magnitudes(output)).scaled(call.output_scale)
+            self._graphs.note_run(key)
+        return Outcome.of(output, output_scale)
 
-    def _refuse_graph(self, model: nn.Module, reason: str) -> None:
-        is_error = (
-            self._options.strict and self._options.graphs is True and not conventions.is_transformer(model)
-        )
-        self._stats.fall_back("", f"has no CUDA graph: {reason}", is_error)
+    def _refuse_graph(self, spec: ModelSpec, cause: str) -> None:
+        is_strict = self._options.strict and self._options.graphs is True and not spec.is_transformer
+        self._stats.fall_back("", Reason(f"has no CUDA graph: {cause}"), is_strict)
 
     def _run_blocks(
         self,
         model: nn.Module,
-        scan: Scan,
+        scan: RewriteScan,
         scales: Scales | None,
-        sample: Tensor,
-        args: Any,
-        kwargs: Any,
-        upcasts: bool,
-        slice_elements: int = 0,
+        invocation: Invocation,
+        attempt: Attempt,
     ) -> tuple[Any, str | None]:
         """The output, and why no graph may hold this call. `scales` comes only with a trusted model."""
+        sample, upcasts, slice_elements = attempt
         device, dtype, trusted = sample.device, torch.float32 if upcasts else sample.dtype, scales is not None
-        why_no_kernels(device)  # A back end that is forced but missing is an error, not a failed probe.
-        rewrites, failed_probe = scan.rewrites, scan.failed_probe(device, dtype)
-        rewrite = rewrite_for(model, "") if is_block(model) else None
-        if slice_elements and trusted:
-            rewrite = OOM_REWRITES.get(type(model), rewrite)
-        if rewrite and not scan.model_alteration:
+        rewrites, failed_probe = scan.rewrites, self._probe(scan, device, dtype)
+        if rewrite := _rewrite_of_model(model, scan, is_after_oom=trusted and slice_elements > 0):
             rewrites = rewrites | {model: rewrite}
             failed_probe = failed_probe | probe.failing({model: rewrite}, device, dtype)
-        strengths = scales.tensors if scales else {}
         # A transformer with a forward of its own may hand results back through its arguments.
-        if trusted or not conventions.is_transformer(model):
-            args, kwargs = arguments.fresh((args, kwargs))
-        fallbacks, side_stream = dict(scan.unreachable), graphs.side_stream(device)
+        if trusted or not scan.spec.is_transformer:
+            invocation = invocation.mapped()
+        loops = (getattr(type(model), name, None) for name in scan.spec.chunk_loops)
+        self._stats.multiplies_in_fp8 = bool(scan.snapshot.quantized) and has_fp8_matmuls(device, dtype)
         call = Call(
             scan.opaque,
             failed_probe,
             trusted,
-            strengths,
-            fallbacks,
-            side_stream,
-            slice_elements,
-            scan.capturable,
+            scales=scales.tensors if scales else {},
+            source=self._source,
+            fallbacks=dict(scan.unreachable),
+            side_stream=side_stream(device),
+            slice_elements=slice_elements,
+            capturable=scan.capturable,
+            matmul_format=ops.FP8 if self._stats.multiplies_in_fp8 else None,
+            # A subclass's loop may go back to an earlier cache.
+            owns_caches=trusted and bool(scan.spec.chunk_loops) and all(map(is_from_library, loops)),
+            upcasts=upcasts,
+            is_watched=scan.is_watched or invocation.is_replaced,
         )
-        call.quantizes = bool(scan.quantized_layers) and has_fp8_matmuls(device, dtype)
-        call.owns_caches = trusted and conventions.reads_caches_once(model)
-        call.upcasts, call.is_watched = upcasts, scan.is_watched or _is_replaced(kwargs)
-        self._stats.multiplies_in_fp8 = call.quantizes
         state = Running(call, rewrites, set())
-        form = _form_of(args, kwargs), slice_elements, trusted, len(failures), graphs.read_settings()
+        form = _form_of(invocation), slice_elements, trusted, len(failures), graphs.read_settings()
         # Only outside inference mode do tensors count the writes to them, which `Call.recall` relies on.
         with (
             torch.inference_mode(False) if trusted else nullcontext(),
             torch.no_grad(),
-            running(state),
             pinned_backend(),
             small_images(scan.has_small_images),
             checking(form not in self._checked),
-            non_finite.InFp32() if upcasts else nullcontext(),
+            InFp32() if upcasts else nullcontext(),
         ):
-            output = run_block(model, args, kwargs)
-            output = arguments.map_tensors(Tensor.contiguous, output)
+            output = arguments.map_tensors(Tensor.contiguous, run_model(model, invocation, state))
         if len(self._checked) >= _MOST_CHECKED_CALLS:
             self._checked.clear()
         self._checked.add(form)
-        self._note_failed_kernels(device)
-        self._stats.declined = {scan.names.get(block, "") for block in state.declined}
-        blocks = (*scan.taken, *[model] * (model in rewrites and is_block(model)))
-        self._stats.was_fast = any(block not in state.declined and block not in scan.slow for block in blocks)
-        for module, reason in call.fallbacks.items():
-            self._stats.fall_back(
-                scan.names.get(module, ""), reason, self._options.strict and IGNORED not in reason
-            )
+        self._note(model, scan, state, device)
         # diffusers' own code may have read an adapter's strength in Python.
         return output, "a block fell back" if call.fallbacks else call.why_no_graph
 
-    def _note_failed_kernels(self, device: torch.device) -> None:
-        reasons = [
-            f"goes without {name}, which {fault}" for (name, on), fault in failures.items() if on == device
-        ]
-        if device in kernel_failures:
-            reasons.append("runs on PyTorch's operations, since a kernel failed")
-        for reason in reasons:
-            self._stats.fall_back("", reason, self._options.strict)
+    def _probe(self, scan: RewriteScan, device: torch.device, dtype: torch.dtype) -> dict[nn.Module, Reason]:
+        # A back end that is forced but missing raises here, so that it is no failed probe.
+        key = device, dtype, why_no_kernels(device), len(failures)
+        if key not in self._failed_probe:
+            with small_images(scan.has_small_images):
+                self._failed_probe[key] = probe.failing(scan.rewrites, device, dtype)
+        return self._failed_probe[key]
+
+    def _note(self, model: nn.Module, scan: RewriteScan, state: Running, device: torch.device) -> None:
+        stats, is_strict = self._stats, self._options.strict
+        for (name, failed_on), fault in failures.items():
+            if failed_on == device:
+                stats.fall_back("", Reason(f"goes without {name}, which {fault}"), is_strict)
+        stats.declined = {scan.names.get(block, "") for block in state.declined}
+        blocks = (*scan.taken, *[model] * (model in state.rewrites and scan.spec.is_block(model)))
+        stats.was_fast = any(block not in state.declined and block not in scan.slow for block in blocks)
+        for module, reason in state.call.fallbacks.items():
+            stats.fall_back(scan.names.get(module, ""), reason, is_strict)
 
 
-def _is_replaced(kwargs: dict[str, Any]) -> bool:
-    return isinstance(kwargs.get(STAND_IN), ReplacedForward)
+def _rewrite_of_model(model: nn.Module, scan: RewriteScan, is_after_oom: bool) -> Rewrite | None:
+    """A model may be a block itself."""
+    spec = scan.spec
+    if scan.model_alteration:
+        return None
+    if is_after_oom and type(model) is spec.cls and spec.oom_rewrite:
+        return spec.oom_rewrite
+    return spec.rewrite_for(model, "") if spec.is_block(model) else None
 
 
-def _form_of(args: Any, kwargs: dict[str, Any]) -> Hashable:
+def _form_of(call: Invocation) -> Hashable:
     """What may send a model's call through other forms of its ops."""
-    tensors = arguments.tensors_in((args, kwargs))
-    stand_in = kwargs.get(STAND_IN)
+    tensors = arguments.tensors_in((call.args, call.kwargs))
     layouts = tuple((tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors)
-    return layouts, tuple(kwargs), isinstance(stand_in, arguments.Constant) and stand_in
+    return layouts, tuple(call.kwargs), isinstance(call.forward, arguments.Constant) and call.forward

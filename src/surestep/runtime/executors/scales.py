@@ -1,26 +1,39 @@
 """The strengths of LoRAs and IP-Adapters, mirrored in one tensor so that sweeping them needs no new graph."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from diffusers.models.attention_processor import IPAdapterAttnProcessor2_0
+from diffusers.utils import USE_PEFT_BACKEND, scale_lora_layers, unscale_lora_layers
 from torch import Tensor, nn
 
-from surestep.blocks import lora
 from surestep.blocks.call import ScaleKey
+from surestep.blocks.strengths import strength_attribute
+from surestep.models import ModelSpec
+from surestep.runtime.dispatch import Invocation
 
 
-def attribute_of(module: nn.Module) -> str | None:
-    """The attribute in which an adapter keeps its strengths."""
-    if lora.is_lora(module):
-        return "scaling"
-    return "scale" if type(module) is IPAdapterAttnProcessor2_0 else None
+@contextmanager
+def lora_scale_applied(model: nn.Module, spec: ModelSpec, call: Invocation) -> Iterator[Invocation]:
+    """Do what the model's forward does with a LoRA scale, but around it, where `Scales` sees the result."""
+    name = spec.lora_scale_arg if spec.has_stock_forward(model) and not call.is_replaced else None
+    extras = call.kwargs.get(name or "")
+    if name is None or not (USE_PEFT_BACKEND and isinstance(extras, dict) and "scale" in extras):
+        yield call
+        return
+    extras = dict(extras)
+    scale = extras.pop("scale")
+    scale_lora_layers(model, scale)
+    try:
+        yield call._replace(kwargs=call.kwargs | {name: extras})
+    finally:
+        unscale_lora_layers(model, scale)
 
 
 class Scales:
     def __init__(self, modules: Iterable[nn.Module], device: torch.device) -> None:
-        self._holders = [(module, name) for module in modules if (name := attribute_of(module))]
+        self._holders = [(module, name) for module in modules if (name := strength_attribute(module))]
         keys = [(module, key) for module, name in self._holders for key in _keys(getattr(module, name))]
         self._values: list[Any] = [0.0] * len(keys)
         with torch.inference_mode(False):
@@ -31,8 +44,14 @@ class Scales:
         """Copy the present strengths. False if they are no longer one number for each slot."""
         values: list[Any] = []
         for module, name in self._holders:
-            held = getattr(module, name)
-            values += held.values() if isinstance(held, dict) else held if isinstance(held, list) else [None]
+            strengths = getattr(module, name)
+            values += (
+                strengths.values()
+                if isinstance(strengths, dict)
+                else strengths
+                if isinstance(strengths, list)
+                else [None]
+            )
         if len(values) != len(self._values) or not all(isinstance(value, int | float) for value in values):
             return False
         if values != self._values:
@@ -42,5 +61,11 @@ class Scales:
         return True
 
 
-def _keys(held: Any) -> Iterable[Any]:
-    return held if isinstance(held, dict) else range(len(held)) if isinstance(held, list) else ()
+def _keys(strengths: Any) -> Iterable[Any]:
+    return (
+        strengths
+        if isinstance(strengths, dict)
+        else range(len(strengths))
+        if isinstance(strengths, list)
+        else ()
+    )

@@ -7,18 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from surestep.blocks.call import Example, Noise
+from surestep.blocks.call import Example, Noise, Rewrite
 from surestep.weights import layout
 
 _NOISE_PERIOD = 65_537
 
 
 def build(
-    kind: type, example: Example, device: torch.device, dtype: torch.dtype
+    cls: type, rewrite: Rewrite, example: Example, device: torch.device, dtype: torch.dtype
 ) -> tuple[nn.Module, dict[str, Any]]:
     noise = _NoiseSource(device, dtype)
     with torch.device("meta"):
-        block = kind(**example.settings).eval()
+        block = cls(**example.settings).eval()
     for module in block.modules():
         for name, blank in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
             if blank.dim() > 1:
@@ -26,7 +26,7 @@ def build(
             else:
                 values = noise.draw(blank.shape, 0.3) + (name == "weight")
             setattr(module, name, nn.Parameter(values) if isinstance(blank, nn.Parameter) else values)
-    layout.arrange(block.modules())
+    layout.arrange(block.modules(), rewrite.packs(block))
     return block, {name: _make_input(value, noise) for name, value in example.inputs.items()}
 
 

@@ -1,4 +1,4 @@
-"""Compare a rewrite with the block's own forward, once for each configuration, type and device.
+"""Compare a rewrite with the block's own forward, once for each configuration, dtype and device.
 
 The comparison runs on an example, so it needs nothing of the user's: no hook fires, no weight has to be
 loaded, and the random state stays as it is. It is also where the kernels are compiled.
@@ -17,49 +17,32 @@ from torch.overrides import TorchFunctionMode
 
 from surestep.blocks.call import Call, Example, Rewrite
 from surestep.errors import one_line
-from surestep.ops.backend import (
-    are_images_small,
-    forced_backend,
-    give_up_kernels,
-    pinned_backend,
-    rehearsal,
-    why_no_kernels,
-)
-from surestep.ops.op import checking, failures
+from surestep.ops import op
+from surestep.ops.backend import are_images_small, forced_backend, rehearsal, why_no_kernels
 from surestep.runtime.guards import examples
 from surestep.utils import arguments, torch_private
+from surestep.utils.reasons import Reason
+from surestep.utils.tolerances import excess_distance, tolerance
 from surestep.weights.channels_last import in_fast_call
-
-# Some times what rounding alone gives, and far below what a wrong formula does. fp32 leaves room for TF32.
-_TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 6e-2}
-_FULL_PRECISION_TOLERANCE = 5e-3
 
 _verdicts: dict[tuple[Any, ...], str | None] = {}
 
 
 class _Trial(NamedTuple):
-    kind: Any
+    cls: Any
     rewrite: Rewrite
     example: Example
 
 
-def tolerance(dtype: torch.dtype) -> float:
-    return _TOLERANCES.get(dtype, _FULL_PRECISION_TOLERANCE)
-
-
 def why_different(result: Any, expected: Any) -> str | None:
     """For two ways of making one real call."""
-    for ours, theirs in zip(arguments.tensors_in(result), arguments.tensors_in(expected), strict=True):
-        if not torch.equal(ours, theirs):
-            apart = ((ours.float() - theirs).norm() / theirs.float().norm()).item()
-            if not apart <= tolerance(ours.dtype):
-                return f"differs from eager by {apart:.1e}"
-    return None
+    apart = excess_distance(arguments.tensors_in(result), arguments.tensors_in(expected))
+    return None if apart is None else f"differs from eager by {apart:.1e}"
 
 
 def failing(
     rewrites: Mapping[nn.Module, Rewrite], device: torch.device, dtype: torch.dtype
-) -> dict[nn.Module, str]:
+) -> dict[nn.Module, Reason]:
     """The blocks whose rewrite fails its probe, each with the reason."""
     reasons, keys, trials = {}, {}, {}
     for block, rewrite in rewrites.items():
@@ -67,52 +50,53 @@ def failing(
             try:
                 trial = _Trial(type(block), rewrite, rewrite.example(block))
             except (AttributeError, KeyError, TypeError) as error:
-                reasons[block] = f"is not built as we expect: {error}"
+                reasons[block] = Reason(f"is not built as we expect: {error}")
                 continue
             keys[block] = key = (
-                trial.kind.forward,
+                trial.cls.forward,
                 rewrite,
                 repr(trial.example),
                 device,
                 dtype,
                 why_no_kernels(device),
                 are_images_small(),
-                len(failures),
+                len(op.failures),
             )
             if key not in _verdicts:
                 trials[key] = trial
     if trials:
         with torch.inference_mode(False), torch.no_grad():
-            verdicts, disabled = _judge(trials, device, dtype), len(failures)
-            suspects = {key: trials[key] for key, why in verdicts.items() if why}
-            _check_ops(suspects, device, dtype)
-            if len(failures) > disabled:
+            verdicts = _judge(trials, device, dtype)
+            if any(_disable_culprits(trials[key], device, dtype) for key, why in verdicts.items() if why):
                 return failing(rewrites, device, dtype)
-            blamed = _failing_only_on_kernels(suspects, device, dtype)
-        if blamed is not None:
-            give_up_kernels(device, f"with the kernels, {trials[blamed].kind.__name__} {verdicts[blamed]}")
-            return failing(rewrites, device, dtype)
         _verdicts.update(verdicts)
-        if failed := {trials[key].kind.__name__: why for key, why in verdicts.items() if why}:
+        if failed := {trials[key].cls.__name__: why for key, why in verdicts.items() if why}:
             name, why = next(iter(failed.items()))
             warnings.warn(f"surestep leaves {', '.join(failed)} to diffusers: {name} {why}", stacklevel=1)
-    return reasons | {block: verdict for block, key in keys.items() if (verdict := _verdicts[key])}
+    return reasons | {block: Reason(verdict) for block, key in keys.items() if (verdict := _verdicts[key])}
 
 
-def _check_ops(failing: dict[Any, _Trial], device: torch.device, dtype: torch.dtype) -> None:
-    """Run these again with each op checked, which disables any implementation that is to blame."""
-    for kind, rewrite, example in failing.values():
-        with suppress(Exception), checking(True):
-            block, inputs = examples.build(kind, example, device, dtype)
-            _run_rewrite(rewrite, example, block, inputs)
+def _disable_culprits(trial: _Trial, device: torch.device, dtype: torch.dtype) -> bool:
+    """Disable the ops' implementations that make this trial fail, and no others. False if none does."""
+    disabled = len(op.failures)
+    with op.recording_use() as used, suppress(Exception):
+        _run_rewrite(trial, *examples.build(*trial, device, dtype))
+    if len(op.failures) > disabled:  # One has failed its own check.
+        return True
 
+    def passes_without(names: set[str]) -> bool:
+        with op.suspended(names, device):
+            return _judge({None: trial}, device, dtype)[None] is None
 
-def _failing_only_on_kernels(failing: dict[Any, _Trial], device: torch.device, dtype: torch.dtype) -> Any:
-    """One such trial, if any. No single kernel has failed its check, so none may be used after it."""
-    if not failing or forced_backend() or why_no_kernels(device):
-        return None
-    with pinned_backend("torch"):
-        return next((key for key, why in _judge(failing, device, dtype).items() if why is None), None)
+    if not used or forced_backend() == "triton" or not passes_without(used):
+        return False
+    culprits = set(used)
+    for name in sorted(used):
+        if passes_without(culprits - {name}):
+            culprits.remove(name)
+    for name in sorted(culprits):
+        op.disable(name, device, f"makes {trial.cls.__name__} fail its probe")
+    return bool(culprits)
 
 
 def _judge(trials: dict[Any, _Trial], device: torch.device, dtype: torch.dtype) -> dict[Any, str | None]:
@@ -122,7 +106,7 @@ def _judge(trials: dict[Any, _Trial], device: torch.device, dtype: torch.dtype) 
     @contextmanager
     def attempt(key: Any) -> Iterator[None]:
         try:
-            with checking(False), _TextbookAttention():
+            with op.checking(False), _TextbookAttention():
                 yield
         except torch.OutOfMemoryError:
             raise
@@ -130,31 +114,27 @@ def _judge(trials: dict[Any, _Trial], device: torch.device, dtype: torch.dtype) 
             verdicts[key] = f"failed its probe with {one_line(error)}"
 
     with rehearsal(device) as skipped_launches:
-        for key, (kind, rewrite, example) in trials.items():
+        for key, trial in trials.items():
             with attempt(key):
-                block, inputs = examples.build(kind, example, device, dtype)
+                block, inputs = examples.build(*trial, device, dtype)
                 already_skipped = len(skipped_launches)
-                result = _run_rewrite(rewrite, example, block, inputs)
+                result = _run_rewrite(trial, block, inputs)
                 if len(skipped_launches) == already_skipped:
                     results[key] = result
                 with in_fast_call(Call(opaque={})):
-                    expected[key] = _on_the_host(example.drive(block, inputs))
+                    expected[key] = _on_the_host(trial.example.drive(block, inputs))
     for key, reference in expected.items():
-        kind, rewrite, example = trials[key]
         with attempt(key):
             if key not in results:
-                block, inputs = examples.build(kind, example, device, dtype)
-                results[key] = _run_rewrite(rewrite, example, block, inputs)
-            pairs = zip(_on_the_host(results[key]), reference, strict=True)
-            distance = torch.stack([(ours - own).norm() / own.norm() for ours, own in pairs]).max().item()
-            agrees = distance <= tolerance(dtype)
-            verdicts[key] = None if agrees else f"differs from its rewrite by {distance:.1e} on a probe"
+                results[key] = _run_rewrite(trials[key], *examples.build(*trials[key], device, dtype))
+            apart = excess_distance(_on_the_host(results[key]), reference, tolerance("block", dtype))
+            verdicts[key] = None if apart is None else f"differs from its rewrite by {apart:.1e} on a probe"
     return verdicts
 
 
-def _run_rewrite(rewrite: Rewrite, example: Example, block: nn.Module, inputs: dict[str, Any]) -> Any:
+def _run_rewrite(trial: _Trial, block: nn.Module, inputs: dict[str, Any]) -> Any:
     with in_fast_call(call := Call(opaque={})):
-        return example.drive(partial(rewrite.forward, call, block), inputs)
+        return trial.example.drive(partial(trial.rewrite.forward, call, block), inputs)
 
 
 def _on_the_host(output: Any) -> list[Tensor]:

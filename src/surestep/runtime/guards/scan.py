@@ -3,109 +3,120 @@
 from collections.abc import Iterable
 from typing import Any
 
-import torch
 from diffusers.models.attention import AttentionModuleMixin
 from torch import nn
 
+from surestep.blocks import lora
 from surestep.blocks.call import Rewrite
-from surestep.models.rewrites import is_block, lora, rewrite_for
-from surestep.ops.backend import small_images, why_no_kernels
-from surestep.ops.op import failures
-from surestep.runtime import conventions, patching
-from surestep.runtime.dispatch import BlockForward
-from surestep.runtime.guards import coverage, probe
-from surestep.runtime.guards.opaque import (
-    ATTENTION,
-    HOOKED,
-    IGNORED,
-    has_library_hook,
-    why_altered,
-    why_opaque,
-    why_unsteady,
-)
+from surestep.blocks.projections import ATTENTION
+from surestep.models import spec_for
+from surestep.runtime.dispatch import can_patch
+from surestep.runtime.guards.opaque import why_altered, why_opaque, why_unsteady
 from surestep.runtime.guards.snapshot import Snapshot
-from surestep.runtime.stats import Options
+from surestep.runtime.options import Options
+from surestep.utils.hooks import has_library_hook
 from surestep.utils.names import is_within
+from surestep.utils.reasons import IGNORED, Code, Reason
 from surestep.utils.torch_private import is_compiled_in_place
-from surestep.weights import layout, quantize
 
 
 class Scan:
-    """Patches the blocks it finds. It holds the model's modules, but not the model, whose attribute it is."""
+    """It holds the model's modules, but not the model, whose attribute it is."""
 
-    def __init__(
-        self, model: nn.Module, options: Options, arranges: bool = False, transposes: bool = True
-    ) -> None:
-        """`arranges` packs weights, and with `transposes` also stores convolutions' channels-last."""
-        self.quantized_layers = quantize.settle(model, options) if options.fp8 else 0
+    # What the model was like when this was last known to describe it.
+    snapshot: Snapshot
+
+    def __init__(self) -> None:
+        self.names: dict[nn.Module, str] = {}
+        # The blocks that surestep can run, and those that it cannot, each with the reason.
+        self.taken: list[nn.Module] = []
+        self.unreachable: dict[nn.Module, Reason] = {}
+        # Those of `taken` that gain next to nothing.
+        self.slow: dict[nn.Module, Reason] = {}
+        # The modules that need a patch on their forward, and those that must have none.
+        self.patched: Iterable[nn.Module] = ()
+        self.unpatched: list[nn.Module] = []
+        self.runs_only_known_code = False
+
+    def take_snapshot(self, model: nn.Module) -> Snapshot:
+        return Snapshot(model, watches_weights=False, processors=[])
+
+
+class RewriteScan(Scan):
+    def __init__(self, model: nn.Module, options: Options) -> None:
+        super().__init__()
+        self.spec = spec = spec_for(model)
         self.names = {module: name for name, module in model.named_modules() if name}
-        self.opaque: dict[nn.Module, str] = {}
+        self.opaque: dict[nn.Module, Reason] = {}
         self.rewrites: dict[nn.Module, Rewrite] = {}
-        # Blocks that we cannot take over, each with the reason.
-        self.unreachable: dict[nn.Module, str] = {}
-        self.blocks = [module for module in self.names if is_block(module)]
         # Attention layers whose processor the user has declared safe to capture. They run their own forward.
         self.capturable = {
             module
             for module in model.modules()
             if isinstance(module, ATTENTION) and type(module.processor) in options.capturable
         }
-        processors = [layer.processor for layer in model.modules() if layer in self.capturable]
-        capturable = tuple({type(processor) for processor in processors})
+        self._processors = [layer.processor for layer in model.modules() if layer in self.capturable]
+        capturable = tuple({type(processor) for processor in self._processors})
+        # These hold their choice of back end.
+        self._processors += [
+            layer.processor for layer in self.names if isinstance(layer, AttentionModuleMixin)
+        ]
         ignored = options.ignored
-        if conventions.is_transformer(model):
-            # The user's own compiling would take each of our patches for a new kind of block.
+        if spec.is_transformer:
+            # The user's own compiling would take each of our patches for a new class of block.
             ignored += tuple(name for module, name in self.names.items() if is_compiled_in_place(module))
         for module, name in self.names.items():
             if is_within(name, ignored):
                 self.opaque[module] = IGNORED
-                patching.uninstall(module)
+                self.unpatched.append(module)
             else:
                 self._examine(module, name, capturable)
+        self.patched = self.rewrites
+        self.taken = [module for module in self.rewrites if spec.is_block(module)]
+        if self.opaque:
+            self.slow = {block: reason for block in self.taken if (reason := self._why_slow(block))}
         self.model_alteration = why_altered(model)
-        # Rewritten blocks that gain next to nothing, each with the reason.
-        self.slow = {
-            block: reason
-            for block in (self.taken if self.opaque else ())
-            if (reason := coverage.why_no_layer_is_fast(block, self.opaque.get))
-        }
         self.is_watched = bool(self.model_alteration) or any(self._sees_images(model, m) for m in self.opaque)
-        self.has_small_images = conventions.has_small_images(model)
+        # Whether all code is ours, diffusers' or declared capturable.
         self.is_trusted = not self.opaque and not self.model_alteration
+        self.runs_only_known_code = self.is_trusted and not self.capturable
+        self.has_small_images = spec.has_small_images(model)
         # Offloading hooks keep copies of weights, and move them on other streams.
-        settled = not any(map(has_library_hook, self.names))
-        if arranges and settled:
-            # Unknown code may `view` the weights within it, as DoRA does. A hook only runs around a module.
-            unknown = (module for module, reason in self.opaque.items() if reason != HOOKED)
-            exposed = {inner for module in (*unknown, *self.capturable) for inner in module.modules()}
-            layout.disarrange(exposed)
-            layout.arrange((module for module in model.modules() if module not in exposed), transposes)
-        # These hold their choice of back end.
-        processors += [layer.processor for layer in self.names if isinstance(layer, AttentionModuleMixin)]
-        self.snapshot = Snapshot(model, watches_weights=settled, processors=processors)
-        self._processors = processors
-        self._failed_probe: dict[tuple[Any, ...], dict[nn.Module, str]] = {}
+        self.weights_stay_put = not any(map(has_library_hook, self.names))
 
-    @property
-    def taken(self) -> list[nn.Module]:
-        return [block for block in self.blocks if block in self.rewrites]
+    def take_snapshot(self, model: nn.Module, skipped: Iterable[nn.Module] = ()) -> Snapshot:
+        unread = {inner for block in skipped for inner in block.modules() if inner is not block}
+        return Snapshot(model, self.weights_stay_put, self._processors, unread)
 
-    def snapshot_without(self, model: nn.Module, blocks: Iterable[nn.Module]) -> Snapshot:
-        unread = {inner for block in blocks for inner in block.modules() if inner is not block}
-        return Snapshot(model, watches_weights=True, processors=self._processors, unread=unread)
+    def exposed_modules(self) -> set[nn.Module]:
+        """Unknown code may `view` the weights within it, as DoRA does. A hook only runs around a module."""
+        unknown = (module for module, reason in self.opaque.items() if reason.code is not Code.HOOKED)
+        return {inner for module in (*unknown, *self.capturable) for inner in module.modules()}
 
     def why_untrusted(self) -> str | None:
         if self.model_alteration:
             return f"it {self.model_alteration}"
         return next((f"{self.names[module]} {reason}" for module, reason in self.opaque.items()), None)
 
-    def failed_probe(self, device: torch.device, dtype: torch.dtype) -> dict[nn.Module, str]:
-        """The blocks whose rewrite fails its probe here, each with the reason."""
-        key = (device, dtype, why_no_kernels(device), len(failures))
-        if key not in self._failed_probe:
-            with small_images(self.has_small_images):
-                self._failed_probe[key] = probe.failing(self.rewrites, device, dtype)
-        return self._failed_probe[key]
+    def _why_slow(self, block: nn.Module) -> Reason | None:
+        """A block does not count as fast if all its matmuls and convolutions run other code."""
+        first = None
+        for reason in self._verdicts_within(block):
+            if reason is None:
+                return None
+            first = first or reason
+        return first and first.after("has no fast layer: the first")
+
+    def _verdicts_within(self, module: nn.Module) -> Iterable[Reason | None]:
+        for child in module.children():
+            # A hook around an inner block leaves its layers to us.
+            if child in self.opaque and not self.spec.is_block(child):
+                if any(weight.dim() > 1 for weight in child.parameters()):
+                    yield self.opaque[child]
+            elif isinstance(child, nn.Linear | nn.Conv2d | nn.Conv3d):
+                yield None
+            else:
+                yield from self._verdicts_within(child)
 
     def _sees_images(self, model: nn.Module, module: nn.Module) -> bool:
         """Whether it runs other code on what blocks hand to each other, and not just within one."""
@@ -119,17 +130,13 @@ class Scan:
                 return rewrite.calls_blocks
         return True
 
-    def _examine(self, module: nn.Module, name: str, capturable: tuple[type, ...]) -> None:
-        if reason := why_opaque(module, capturable):
+    def _examine(self, module: nn.Module, name: str, capturable: tuple[Any, ...]) -> None:
+        if reason := why_opaque(module, self.spec.processors, capturable):
             self.opaque[module] = reason
-        rewrite = rewrite_for(module, name)
+        rewrite = self.spec.rewrite_for(module, name)
         # A hook runs around a block's forward, so the block itself may still be rewritten.
         is_altered = reason and (why_altered(module) or lora.is_lora(module))
-        if (
-            rewrite
-            and not is_altered
-            and (patching.installed(module) or patching.install(module, BlockForward(module)))
-        ):
+        if rewrite and not is_altered and can_patch(module):
             self.rewrites[module] = rewrite
-        elif is_block(module):
-            self.unreachable[module] = reason or f"is a {type(module).__name__}, a subclass"
+        elif self.spec.is_block(module):
+            self.unreachable[module] = reason or Reason(f"is a {type(module).__name__}, a subclass")

@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from surestep.runtime.executors import scales
-from surestep.runtime.guards.opaque import ATTENTION, is_plain_tensor
+from surestep.blocks.projections import ATTENTION
+from surestep.blocks.strengths import strength_attribute
 from surestep.utils import torch_private
-from surestep.weights.channels_last import ChannelsLastWeight
+from surestep.weights.channels_last import ChannelsLastWeight, is_plain_tensor
 from surestep.weights.tensor import QuantizedWeight
 
 _BOOKKEEPING = set(vars(nn.Module())) - {
@@ -52,25 +52,25 @@ class Snapshot:
         self._attributes_then = [attributes.copy() for attributes in self._attributes]
         for module in (model, *self._modules):
             unwatched = (
-                _BOOKKEEPING | {scales.attribute_of(module)} | (_AROUND_MODEL if module is model else set())
+                _BOOKKEEPING | {strength_attribute(module)} | (_AROUND_MODEL if module is model else set())
             )
             for name, value in vars(module).items():
                 if name not in unwatched:
                     self._watch(value)
         for processor in processors:
             self._watch(getattr(processor, "__dict__", None))
-        kinds = {kind: None for processor in processors for kind in type(processor).__mro__}
-        for kind in (kind for kind in kinds if kind not in (object, nn.Module)):
-            self._views.append(vars(kind).values())
-            self._watch([value for name, value in vars(kind).items() if not name.startswith("__")])
+        classes = {cls: None for processor in processors for cls in type(processor).__mro__}
+        for cls in (cls for cls in classes if cls not in (object, nn.Module)):
+            self._views.append(vars(cls).values())
+            self._watch([value for name, value in vars(cls).items() if not name.startswith("__")])
         # Most hook tables are empty, and checking that they still are is cheaper than reading them.
         self._empty = [view for view in self._views if not view]
         self._views = [view for view in self._views if view]
         self._values = list(self._read(model))
         self._everything = [*self._values, *chain.from_iterable(map(dict.values, self._attributes))]
         self.tensors = list(filter(is_plain_tensor, self._everything)) if watches_weights else []
-        self.held = [value for value in self._everything if type(value) is QuantizedWeight]
-        self._quantized_as = list(map(_form_of, self.held))
+        self.quantized = [value for value in self._everything if type(value) is QuantizedWeight]
+        self._quantized_as = list(map(_form_of, self.quantized))
         self._channels_last = [value for value in self._everything if type(value) is ChannelsLastWeight]
         self._placement = _placement(self.tensors)
         self._sampled_placement = _placement(self.tensors[::_SAMPLING])
@@ -87,7 +87,7 @@ class Snapshot:
             return False
         if any(self._empty) or not all(map(is_, self._read(model), self._values)):
             return False
-        if list(map(_form_of, self.held)) != self._quantized_as:
+        if list(map(_form_of, self.quantized)) != self._quantized_as:
             return False
         if self.has_lost_layout():
             return False
@@ -118,7 +118,7 @@ class Snapshot:
             chain.from_iterable(self._views),
             map(type, self._modules),
             chain.from_iterable(map(_code_of, self._classes)),
-            (kind.__call__ for kind in self._processor_classes),
+            (cls.__call__ for cls in self._processor_classes),
             [_END],
         )
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from surestep.runtime.executors.rewritten import Outcome
+from surestep.runtime.executors.base import Outcome
 from surestep.utils import arguments
 
 # A slice repeats the work at its edges, so the smaller size is much slower.

@@ -8,14 +8,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from diffusers import ControlNetModel
 from torch import Tensor, nn
 
-from surestep.runtime import conventions, patching
-from surestep.runtime.dispatch import STAND_IN, BlockForward, detoured, run_block
+from surestep.models import spec_for
+from surestep.runtime.dispatch import can_patch, detoured, patch, run_block
 from surestep.runtime.guards.opaque import why_altered
 from surestep.utils.arguments import Constant
 from surestep.utils.names import is_within
+from surestep.utils.reasons import IGNORED, REPLACED
 from surestep.utils.signatures import by_name
 
 # The argument that carries the deep features, channels last.
@@ -23,11 +23,11 @@ FEATURES = "_surestep_features"
 # Each of their layers gives or takes one skip connection, and so does a downsampler.
 _REGULAR_BLOCKS = {
     *(
-        f"{kind}{way}Block2D"
-        for kind in ("", "Attn", "CrossAttn", "SimpleCrossAttn")
+        f"{prefix}{way}Block2D"
+        for prefix in ("", "Attn", "CrossAttn", "SimpleCrossAttn")
         for way in ("Down", "Up")
     ),
-    *(f"{kind}{way}BlockSpatioTemporal" for kind in ("", "CrossAttn") for way in ("Down", "Up")),
+    *(f"{prefix}{way}BlockSpatioTemporal" for prefix in ("", "CrossAttn") for way in ("Down", "Up")),
     *("ResnetDownsampleBlock2D", "ResnetUpsampleBlock2D"),
 }
 
@@ -36,15 +36,15 @@ _REGULAR_BLOCKS = {
 class StepCacheCut(Constant):
     """Runs in place of a model's forward. `depth` counts the layers after `conv_in` that lie above the cut.
 
-    A UNet that is given no deep features runs whole, and returns them beside its output.
+    A UNet that is given no deep features runs in full, and returns them beside its output.
     """
 
     depth: int
 
     def __call__(self, model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        features = kwargs.pop(FEATURES, None)
         named = by_name(model, args, kwargs)
-        if isinstance(model, ControlNetModel):
+        features = named.pop(FEATURES, None)
+        if _is_controlnet(model):
             outer = {"down_blocks": _outer_down_blocks(model, self.depth), "controlnet_mid_block": _skipped}
             return _run_with(model, named, mid_block=None, **outer)
         if features is None:
@@ -83,19 +83,16 @@ class StepCacheCut(Constant):
         )
 
 
-def resting_blocks(model: Any, named: dict[str, Any]) -> list[nn.Module]:
-    """Those that lie wholly below the cut, if this is the call of a cached step."""
-    cut, is_controlnet = named.get(STAND_IN), isinstance(model, ControlNetModel)
-    if not isinstance(cut, StepCacheCut) or not (is_controlnet or FEATURES in named):
-        return []
-    inner_up = [] if is_controlnet else model.up_blocks[: _up_cut(model, cut.depth)[0]]
-    blocks = [*model.down_blocks[_down_cut(model, cut.depth)[0] + 1 :], model.mid_block, *inner_up]
-    return [block for block in blocks if block is not None]
+def skipped_blocks(model: Any, depth: int) -> tuple[nn.Module, ...]:
+    """Those that lie wholly below the cut."""
+    inner_up = [] if _is_controlnet(model) else model.up_blocks[: _up_cut(model, depth)[0]]
+    blocks = [*model.down_blocks[_down_cut(model, depth)[0] + 1 :], model.mid_block, *inner_up]
+    return tuple(block for block in blocks if block is not None)
 
 
 def prepare(model: Any, depth: int, ignored: tuple[str, ...]) -> str | None:
     """Patch the blocks that the cut goes through. Returns why that cannot be done."""
-    if not conventions.has_forward_of(model, *conventions.DENOISERS):
+    if not spec_for(model).has_stock_forward(model):
         return "has a forward of its own"
     blocks = {
         f"{side}.{index}": block
@@ -109,14 +106,15 @@ def prepare(model: Any, depth: int, ignored: tuple[str, ...]) -> str | None:
         return f"has fewer than {depth} layers on its way down"
     level, count = _down_cut(model, depth)
     names = [f"down_blocks.{level}"] if count else []
-    if not isinstance(model, ControlNetModel):
+    if not _is_controlnet(model):
         names.append(f"up_blocks.{_up_cut(model, depth)[0]}")
     for name in names:
         block = blocks[name]
-        if reason := "is ignored" if is_within(name, ignored) else why_altered(block):
+        if reason := IGNORED if is_within(name, ignored) else why_altered(block):
             return f"cannot cut {name}, which {reason}"
-        if not (patching.installed(block) or patching.install(block, BlockForward(block))):
-            return f"cannot cut {name}, which has a replaced forward"
+        if not can_patch(block):
+            return f"cannot cut {name}, which {REPLACED}"
+        patch(block)
     return None
 
 
@@ -140,6 +138,10 @@ class _StandIn:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with detoured({self._block: self._run}):
             return self._block(*args, **kwargs)
+
+
+def _is_controlnet(model: nn.Module) -> bool:
+    return spec_for(model).role == "controlnet"
 
 
 def _run_with(model: Any, named: dict[str, Any], **attributes: Any) -> Any:

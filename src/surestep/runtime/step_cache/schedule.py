@@ -1,4 +1,4 @@
-"""Which of a denoiser's calls run whole, and which earlier call each of the others draws on."""
+"""Which of a denoiser's calls run in full, and which earlier call each of the others draws on."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -9,17 +9,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from surestep.runtime import conventions, patching
-from surestep.runtime.dispatch import STAND_IN, ReplacedForward
-from surestep.runtime.guards.opaque import REPLACED
-from surestep.runtime.stats import Options, Stats
+from surestep.models import ModelSpec, spec_for
+from surestep.runtime import patching
+from surestep.runtime.dispatch import Invocation
+from surestep.runtime.guards import calls
+from surestep.runtime.options import Options
+from surestep.runtime.stats import Stats
 from surestep.runtime.step_cache import deep_cache, scope
-from surestep.runtime.step_cache.strategies import Reuse, Run, reuse_for
+from surestep.runtime.step_cache.strategies import Run, Strategy, strategy_for
 from surestep.utils import arguments
 from surestep.utils.context import set_to
+from surestep.utils.reasons import REPLACED, Code, Reason
 from surestep.utils.signatures import by_name
-
-_TIMESTEP_NAMES = ("timestep", "timesteps", "t")
 
 
 class Plan(NamedTuple):
@@ -36,11 +37,11 @@ def planned(plan: Plan) -> AbstractContextManager[None]:
     return set_to(_override, plan)
 
 
-def plan_for(model: nn.Module, options: Options) -> Plan | None:
+def plan_for(spec: ModelSpec, options: Options) -> Plan | None:
     plan, interval = _override.get(), options.step_cache
     if plan is None and interval is not None:
         plan = Plan(lambda step: step % interval == 0)
-    return plan if plan is not None and conventions.is_denoiser(model) else None
+    return plan if plan is not None and spec.step_cache else None
 
 
 @dataclass
@@ -49,7 +50,7 @@ class _Slot:
 
     form: Any
     prompt: list[Tensor]
-    reuse: Reuse
+    strategy: Strategy
     is_current: bool = False
 
     def fits(self, form: Any, prompt: list[Tensor]) -> bool:
@@ -80,26 +81,29 @@ class _Progress:
                 slot.is_current = False
 
 
-def run(
-    model: nn.Module, args: Any, kwargs: Any, plan: Plan, call: Run, options: Options, stats: Stats
-) -> Any:
-    """`call` makes the model's own call. Where the cache cannot serve, that is all that happens."""
+def run(model: nn.Module, call: Invocation, plan: Plan, guarded: Run, options: Options, stats: Stats) -> Any:
+    """`guarded` makes a call of the model. Where the cache cannot serve, it is given `call` as it is."""
 
-    def run_uncached(reason: str, is_error: bool = options.strict) -> Any:
-        stats.fall_back("", f"has no step cache: it {reason}", is_error)
-        return call({})
+    def run_uncached(reason: Reason) -> Any:
+        stats.fall_back("", reason.after("has no step cache: it"), options.strict)
+        return guarded(call)
 
     if torch.is_grad_enabled():
-        return run_uncached("may need gradients", is_error=False)
-    if isinstance(kwargs.get(STAND_IN), ReplacedForward):
+        return run_uncached(Reason("may need gradients", Code.NEEDS_GRADIENTS))
+    if call.is_replaced:
         return run_uncached(REPLACED)
-    named, state = by_name(model, args, kwargs), scope.state()
-    timestep = _timestep_in(named)
+    named, state = by_name(model, call.args, call.kwargs), scope.state()
+    inputs = spec_for(model).inputs_of(model, named)
+    timestep = _as_number(timesteps := named.get(inputs.timestep))
     if state is None:
-        return run_uncached("was called outside a pipeline")
+        return run_uncached(Reason("was called outside a pipeline"))
     if timestep is None:
-        return run_uncached("was given no timestep")
-    if reason := _why_not(model, named, plan, options):
+        return run_uncached(Reason("was given no timestep"))
+    if named.get("guess_mode"):
+        return run_uncached(Reason("weighs its outputs by their number in guess_mode"))
+    if calls.is_parallel(model) and getattr(timesteps, "ndim", 0) > 1:
+        return run_uncached(Reason("sees only its own tokens' timesteps, so its processes might disagree"))
+    if reason := _why_not(model, call, plan, options):
         return run_uncached(reason)
     progress = state.setdefault(model, _Progress(timestep))
     progress.move_to(timestep, plan)
@@ -107,37 +111,35 @@ def run(
     # Out of the table while it runs: a call that raises leaves nothing to draw on.
     slot = progress.slots.pop(place, None)
     form = plan.depth, [(tensor.shape, tensor.dtype, tensor.device) for tensor in arguments.tensors_in(named)]
-    prompt = arguments.tensors_in(named.get("encoder_hidden_states"))
+    prompt = arguments.tensors_in(named.get(inputs.prompt))
     if slot is None or not slot.fits(form, prompt):
-        slot = _Slot(form, prompt, reuse_for(model, plan.depth))
-    output = slot.reuse.run_cached(call, progress.step) if slot.is_current else None
+        slot = _Slot(form, prompt, strategy_for(model, plan.depth))
+    output = slot.strategy.run_cached(guarded, call, progress.step) if slot.is_current else None
     if output is None:
-        output = slot.reuse.run_full(call, progress.step)
+        output = slot.strategy.run_full(guarded, call, progress.step)
     else:
         stats.cached_calls += 1
     slot.is_current, progress.slots[place] = True, slot
     return output
 
 
-def why_never(model: nn.Module, options: Options) -> str | None:
+def why_never(model: nn.Module, options: Options) -> Reason | None:
     """What stands in the way of every call."""
+    if not spec_for(model).step_cache:
+        return Reason(f"is a {type(model).__name__}, which has none")
     if patching.runs_other_forward(model):
         return REPLACED
-    return _why_not(model, {}, Plan(bool), options)
+    return _why_not(model, Invocation((), {}), Plan(bool), options)
 
 
-def _why_not(model: nn.Module, named: dict[str, Any], plan: Plan, options: Options) -> str | None:
-    if named.get("guess_mode"):
-        return "weighs its outputs by their number in guess_mode"
-    if isinstance(model, conventions.DENOISERS):
-        return deep_cache.prepare(model, plan.depth, options.ignored)
-    if conventions.is_parallel(model) and getattr(named.get("timestep"), "ndim", 0) > 1:
-        return "sees only its own tokens' timesteps, so its processes might disagree"
-    return conventions.why_calls_matter(model, named)
+def _why_not(model: nn.Module, call: Invocation, plan: Plan, options: Options) -> Reason | None:
+    if spec_for(model).step_cache == "taylorseer":
+        return calls.why_calls_matter(model, call)
+    obstacle = deep_cache.prepare(model, plan.depth, options.ignored)
+    return Reason(obstacle) if obstacle else None
 
 
-def _timestep_in(named: dict[str, Any]) -> float | None:
-    value = next((named[name] for name in _TIMESTEP_NAMES if name in named), None)
-    if isinstance(value, Tensor) and value.numel():
-        return value.max().item()  # Tokens that are given, not generated, have timestep 0.
-    return value if isinstance(value, int | float) else None
+def _as_number(timestep: Any) -> float | None:
+    if isinstance(timestep, Tensor) and timestep.numel():
+        return timestep.max().item()  # Tokens that are given, not generated, have timestep 0.
+    return timestep if isinstance(timestep, int | float) else None

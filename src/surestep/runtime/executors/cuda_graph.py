@@ -1,0 +1,66 @@
+"""Capture and replay on a CUDA device."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+
+from surestep.blocks.side_stream import SideStream
+
+_latest_streams: dict[torch.device, torch.cuda.Stream] = {}
+
+
+class CudaGraph:
+    def __init__(self, device: torch.device, sibling: Any) -> None:
+        self._device, self._pool = device, sibling and sibling.graph.pool()
+        with torch.cuda.device(device):
+            # What the uncaptured call left in the allocator's cache is of no use to the graph's own pool.
+            torch.cuda.empty_cache()
+            self.graph = torch.cuda.CUDAGraph()
+
+    @contextmanager
+    def capturing(self) -> Iterator[None]:
+        with torch.cuda.device(self._device):
+            torch.cuda.synchronize()
+            with torch.cuda.stream(_stream(self._device, "main")), _collector_paused():
+                self.graph.capture_begin(self._pool, capture_error_mode="thread_local")
+                try:
+                    yield
+                finally:
+                    self.graph.capture_end()
+
+    def wait_for_others(self) -> None:
+        stream = torch.cuda.current_stream(self._device)
+        if (latest := _latest_streams.get(self._device, stream)) != stream:
+            stream.wait_stream(latest)
+        _latest_streams[self._device] = stream
+
+    def replay(self) -> None:
+        self.graph.replay()
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Garbage may hold an old graph, and destroying one breaks the capture that is under way."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def side_stream(device: torch.device) -> SideStream | None:
+    """Only within a capture: outside one, switching streams costs the host more than it saves the GPU."""
+    is_capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    return SideStream(_stream(device, "side")) if is_capturing else None
+
+
+@cache
+def _stream(device: torch.device, role: str) -> torch.cuda.Stream:
+    # The same ones for the whole process: cuBLAS keeps a workspace for every stream that it meets.
+    return torch.cuda.Stream(device)

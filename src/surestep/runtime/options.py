@@ -1,0 +1,16 @@
+"""What a user asked of one model. Pickles store these fields by name, so a new one needs a default."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Options:
+    # Names of modules within the model.
+    ignored: tuple[str, ...] = ()
+    graphs: bool | Literal["auto"] = "auto"
+    strict: bool = False
+    # Classes of attention processor that the user declares safe to capture.
+    capturable: tuple[type, ...] = ()
+    step_cache: int | None = None
+    fp8: bool = False

@@ -1,0 +1,45 @@
+"""Where a model's weights come from during a call. Rewrites read them in no other way."""
+
+from collections.abc import Hashable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+
+from surestep.ops import Quantized
+from surestep.weights.channels_last import as_stored
+from surestep.weights.tensor import QuantizedWeight
+
+
+class WeightSource(Protocol):
+    def acquire(self, block: nn.Module) -> AbstractContextManager[Any]:
+        """Within it, all of the block's weights are ready to read, by a rewrite or by diffusers' code.
+
+        It nests: the model comes first, then each block as it runs.
+        """
+
+    def get(self, layer: nn.Module, name: str) -> Tensor | Quantized | None:
+        """A quantized convolution's weight has a row for each filter, with the channels last."""
+
+    def graph_key(self) -> Hashable | None:
+        """A CUDA graph is valid while this stays the same. None forbids capture."""
+
+
+class Resident:
+    """The weights that the layers hold themselves."""
+
+    def acquire(self, block: nn.Module) -> AbstractContextManager[Any]:
+        return _READY
+
+    def get(self, layer: nn.Module, name: str) -> Tensor | Quantized | None:
+        # Not as an attribute: without a graph the host is the bottleneck, and `Module.__getattr__` is slow.
+        value: Any = layer._parameters.get(name)
+        if value is None:
+            return vars(layer).get(name, layer._buffers.get(name))
+        return value.stored.quantized if type(value) is QuantizedWeight else as_stored(value)
+
+    def graph_key(self) -> Hashable | None:
+        return ()
+
+
+_READY = nullcontext()
