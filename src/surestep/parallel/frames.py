@@ -1,4 +1,4 @@
-"""Share out the chunks of frames that Stable Video Diffusion decodes one after another."""
+"""Shard the chunks of frames that Stable Video Diffusion decodes one after another."""
 
 from functools import partial
 from typing import Any
@@ -20,14 +20,14 @@ def share(pipe: Any) -> None:
 def _decode(pipe: Any, latents: Tensor, num_frames: int, decode_chunk_size: int) -> Tensor:
     """In the pipeline's own chunks, since the decoder mixes the frames of a chunk."""
     chunks = latents.flatten(0, 1).split(decode_chunk_size)
-    rank, count = dist.get_rank(), dist.get_world_size()
+    rank, world_size = dist.get_rank(), dist.get_world_size()
     size = [side * pipe.vae_scale_factor for side in latents.shape[-2:]]
     video = latents.new_empty(
         len(latents) * num_frames, pipe.vae.config.out_channels, *size, dtype=torch.float32
     )
-    places = video.split(decode_chunk_size)
-    for chunk, place in list(zip(chunks, places, strict=True))[rank::count]:
-        place.copy_(type(pipe).decode_latents(pipe, chunk[None], len(chunk), len(chunk))[0].transpose(0, 1))
-    for index, place in enumerate(places):
-        dist.broadcast(place, index % count)
+    outputs = video.split(decode_chunk_size)
+    for chunk, output in list(zip(chunks, outputs, strict=True))[rank::world_size]:
+        output.copy_(type(pipe).decode_latents(pipe, chunk[None], len(chunk), len(chunk))[0].transpose(0, 1))
+    for index, output in enumerate(outputs):
+        dist.broadcast(output, index % world_size)
     return video.unflatten(0, (-1, num_frames)).transpose(1, 2)

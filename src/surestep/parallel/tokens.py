@@ -1,9 +1,8 @@
-"""Share out a transformer's tokens, with diffusers' context parallelism."""
+"""Shard a transformer's tokens, with diffusers' context parallelism."""
 
 import math
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import diffusers
 import torch
@@ -20,26 +19,44 @@ def can_share(model: Any) -> bool:
 
 
 def share(model: Any) -> None:
-    """Ulysses' exchange of heads for tokens, in the form that takes any number of tokens."""
-    count, has_gpu = dist.get_world_size(), torch.cuda.is_available()
-    heads = model.config.get("num_attention_heads")
-    if isinstance(heads, int) and -heads % count >= math.ceil(heads / count):  # The last would get none.
+    """Ulysses attention, in the variant that takes any number of tokens."""
+    world_size, heads = dist.get_world_size(), model.config.get("num_attention_heads")
+    # The last rank would get no head.
+    if isinstance(heads, int) and -heads % world_size >= math.ceil(heads / world_size):
         raise SurestepError(
-            f"{count} processes cannot share the {heads} heads of {type(model).__name__}: "
-            "start a number that divides them"
+            f"cannot shard the {heads} attention heads of {type(model).__name__} across {world_size} "
+            f"processes; start a number of processes that divides {heads}"
         )
-    mesh = init_device_mesh("cuda" if has_gpu else "cpu", (1, count), mesh_dim_names=("ring", "ulysses"))
-    config = diffusers.ContextParallelConfig(ulysses_degree=count, ulysses_anything=True, mesh=mesh)
     plan = dict(model._cp_plan)
     for name, entry in model._cp_plan.items():
         if isinstance(entry, ContextParallelOutput) and "*" not in name:
             del plan[name]
-            model.get_submodule(name).register_forward_hook(partial(_join, entry.gather_dim))
-    # diffusers divides by the number of GPUs.
-    with mock.patch.object(torch.accelerator, "device_count", return_value=max(torch.cuda.device_count(), 1)):
+            model.get_submodule(name).register_forward_hook(partial(_gather_output, entry.gather_dim))
+    # diffusers' own set-up divides by the number of GPUs, which fails on a CPU, so this model gets a config
+    # that is set up already. `enable_parallelism` still checks the attention back end and adds the hooks.
+    config = _ulysses_config(world_size)
+    model._resolve_parallel_config = partial(_adopt_config, model)
+    try:
         model.enable_parallelism(config=config, cp_plan=plan)
+    finally:
+        del model._resolve_parallel_config
 
 
-def _join(dim: int, layer: Any, args: Any, own: torch.Tensor) -> torch.Tensor:
-    """In place of diffusers' own, which fails on gloo when the tokens do not divide evenly."""
-    return gather(own, lengths_of(own, dim), dim)
+def _ulysses_config(world_size: int) -> Any:
+    has_gpu = torch.cuda.is_available()
+    device = torch.device("cuda", torch.cuda.current_device()) if has_gpu else torch.device("cpu")
+    mesh = init_device_mesh(device.type, (1, world_size), mesh_dim_names=("ring", "ulysses"))
+    ulysses = diffusers.ContextParallelConfig(ulysses_degree=world_size, ulysses_anything=True, mesh=mesh)
+    config = diffusers.ParallelConfig(context_parallel_config=ulysses)
+    config.setup(dist.get_rank(), world_size, device, mesh=mesh)
+    return config
+
+
+def _adopt_config(model: Any, config: Any) -> Any:
+    model._parallel_config = config
+    return config
+
+
+def _gather_output(dim: int, layer: Any, args: Any, local: torch.Tensor) -> torch.Tensor:
+    """Replaces diffusers' hook, which fails on gloo when the tokens do not divide evenly."""
+    return gather(local, lengths_of(local, dim), dim)
