@@ -8,7 +8,7 @@ from surestep.errors import SurestepError
 class Training(NamedTuple):
     frames: int
     side: int
-    has_whole_loss: bool = True
+    has_full_loss: bool = True
     cap_gib: int | None = None
 
 
@@ -17,20 +17,20 @@ SMALL = ("small-sd-unet", "small-sd-vae", "small-svd-unet", "small-svd-vae")
 _BF16 = ("cogvideox-vae", "wan-vae", "flux-transformer", "wan-transformer")
 TEXT = ("clip-text", "t5-text")
 _OTHER_CALLS = ("sdxl-vae-fp32", *TEXT, *_BF16, *(f"small-{name}" for name in _BF16))
-# An 80 GB GPU cannot hold these for every method at once.
-BULKY = ("cogvideox-vae", "flux-transformer")
+# 80 GB of VRAM cannot hold these for every method at once.
+LARGE = ("cogvideox-vae", "flux-transformer")
 PIPELINES = ("sdxl-pipeline", "svd-pipeline", "cifar-pipeline", "sdxl-offload")
 # With code that surestep does not know, so it may fall back. torch.compile's graph would not run that code.
 WITH_USER_CODE = ("sdxl-processor", "sdxl-hook", "sdxl-offload")
 EXTRAS = ("sdxl-lora", "sdxl-controlnet", *WITH_USER_CODE)
 TRAINING = {
-    "train-l1-kl": Training(49, 256, has_whole_loss=False),
+    "train-l1-kl": Training(49, 256, has_full_loss=False),
     "train-17": Training(17, 256),
     "train-49": Training(49, 256, cap_gib=22),
     "train-81": Training(81, 256),
     "train-161": Training(161, 256),
     "train-49-512": Training(49, 512),
-    "small-train-l1-kl": Training(17, 32, has_whole_loss=False),
+    "small-train-l1-kl": Training(17, 32, has_full_loss=False),
     "small-train": Training(9, 32),
 }
 SWITCHING = ("lora-switch", "small-lora-switch")
@@ -51,26 +51,26 @@ _ONLY_FOR = {
 }
 
 
-def runs_on_a_cpu(workload: str) -> bool:
+def runs_on_cpu(workload: str) -> bool:
     return workload.startswith("small") or workload == "cifar-pipeline"
 
 
 def peers_of(workload: str, asked: list[str]) -> list[str]:
     """Those of `asked` that can run it."""
-    if workload in TRAINING and TRAINING[workload].has_whole_loss:
+    if workload in TRAINING and TRAINING[workload].has_full_loss:
         return []
     if workload in (*TRAINING, *SWITCHING, *TEXT):
         return [peer for peer in asked if peer == "eager"]
-    unfit = ["compile"] * (workload in WITH_USER_CODE) + [
-        peer for peer, fit in _ONLY_FOR.items() if workload not in fit
+    unsupported = ["compile"] * (workload in WITH_USER_CODE) + [
+        peer for peer, supported in _ONLY_FOR.items() if workload not in supported
     ]
-    return [peer for peer in asked if peer not in unfit]
+    return [peer for peer in asked if peer not in unsupported]
 
 
 def expand_workloads(names: list[str]) -> list[str]:
     for name in names:
         if name not in WORKLOADS and name not in PRESETS:
-            raise SurestepError(f"no workload {name}; choose from {', '.join((*PRESETS, *WORKLOADS))}")
+            raise SurestepError(f"unknown workload {name}; choose from {', '.join((*PRESETS, *WORKLOADS))}")
     return list(dict.fromkeys(workload for name in names for workload in PRESETS.get(name, (name,))))
 
 

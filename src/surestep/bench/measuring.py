@@ -1,4 +1,4 @@
-"""The measurements of one workload under one method. Each `Subject` has a process to itself."""
+"""The measurements of one workload under one method. Each runs in its own process."""
 
 import gc
 import os
@@ -12,17 +12,17 @@ from typing import Any
 import torch
 
 import surestep
-from surestep.bench.catalogue import BULKY, PIPELINES, TEXT, WITH_USER_CODE
+from surestep.bench.catalogue import LARGE, PIPELINES, TEXT, WITH_USER_CODE
 from surestep.bench.methods import apply_method
-from surestep.bench.models import usual_dtype
+from surestep.bench.models import default_dtype
 from surestep.bench.pipelines import build_pipeline
 from surestep.bench.text import build_encoder
 from surestep.bench.workloads import Job, build_call
 from surestep.utils.metrics import distance
 
-_FEWEST_REPEATS, _LEAST_SECONDS = 5, 1.0
+_MIN_REPEATS, _MIN_SECONDS = 5, 1.0
 _PROFILE_ROWS = 25
-_MOST_REFERENCE_GIB = 48
+_MAX_REFERENCE_GIB = 48
 
 
 def build_job(workload: str, device: torch.device, dtype: torch.dtype) -> Job:
@@ -45,19 +45,19 @@ def seconds_of(work: Callable[[], Any], device: torch.device) -> float:
     return time.perf_counter() - start
 
 
-def steady_figures(work: Callable[[], Any], device: torch.device, repeats: int) -> dict[str, Any]:
-    """The first call sets things up, such as an optimiser's state, so it is reported apart."""
-    figures = {"first_call_s": seconds_of(work, device), "repeats": repeats}
+def steady_state_metrics(work: Callable[[], Any], device: torch.device, repeats: int) -> dict[str, Any]:
+    """The first call sets things up, such as an optimizer's state, so it is reported apart."""
+    metrics = {"first_call_s": seconds_of(work, device), "repeats": repeats}
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
-    figures["ms"] = 1000 * statistics.median(seconds_of(work, device) for _ in range(repeats))
+    metrics["ms"] = 1000 * statistics.median(seconds_of(work, device) for _ in range(repeats))
     if device.type == "cuda":
-        figures["peak_mib"] = torch.cuda.max_memory_reserved() / 2**20
-        figures["allocated_mib"] = torch.cuda.max_memory_allocated() / 2**20
-    return figures
+        metrics["peak_mib"] = torch.cuda.max_memory_reserved() / 2**20
+        metrics["allocated_mib"] = torch.cuda.max_memory_allocated() / 2**20
+    return metrics
 
 
-class Subject:
+class InferenceBenchmark:
     def __init__(self, workload: str, device: str) -> None:
         self.workload, self.device = workload, torch.device(device)
         self.job: Any = None
@@ -66,9 +66,9 @@ class Subject:
 
     def save_reference(self, path: str) -> dict[str, Any]:
         """Plain diffusers in fp32, with TF32 off."""
-        if self.device.type == "cuda" and self.workload not in BULKY:
+        if self.device.type == "cuda" and self.workload not in LARGE:
             # torch.compile is at work on the same GPU, and the allocator's cache would leave it no room.
-            cap_memory(self.device, _MOST_REFERENCE_GIB)
+            cap_memory(self.device, _MAX_REFERENCE_GIB)
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             torch.save(build_job(self.workload, self.device, torch.float32).result().cpu(), path)
         self._release()
@@ -76,18 +76,18 @@ class Subject:
 
     def start(self, method: str) -> dict[str, Any]:
         """Build the workload, and time the method's set-up together with its first call."""
-        self.job = build_job(self.workload, self.device, usual_dtype(self.device, self.workload))
+        self.job = build_job(self.workload, self.device, default_dtype(self.device, self.workload))
         self._release()
 
         def first_call() -> None:
             apply_method(method, self.job.target, strict=self.workload not in WITH_USER_CODE)
             self.output = self.job.result().cpu()
 
-        figures = {"first_call_s": self._seconds(first_call)}
+        metrics = {"first_call_s": self._seconds(first_call)}
         if self.workload not in PIPELINES:
-            figures["second_call_s"] = self._seconds(self.job.run)  # It captures surestep's graph.
+            metrics["second_call_s"] = self._seconds(self.job.run)  # It captures surestep's graph.
         self._release()
-        return figures
+        return metrics
 
     def measure(self, reference: str) -> dict[str, Any]:
         is_long = self.workload in PIPELINES and (self.workload, self.device.type) != (
@@ -100,16 +100,16 @@ class Subject:
         if not is_long:
             self.output = self.job.result().cpu()
         times = [self._seconds(self.job.run)]
-        while not is_long and (len(times) < _FEWEST_REPEATS or sum(times) < _LEAST_SECONDS):
+        while not is_long and (len(times) < _MIN_REPEATS or sum(times) < _MIN_SECONDS):
             times.append(self._seconds(self.job.run))
-        figures: dict[str, Any] = {"ms": 1000 * statistics.median(times), "repeats": len(times)}
+        metrics: dict[str, Any] = {"ms": 1000 * statistics.median(times), "repeats": len(times)}
         if self.device.type == "cuda":
-            figures["peak_mib"] = torch.cuda.max_memory_reserved() / 2**20
+            metrics["peak_mib"] = torch.cuda.max_memory_reserved() / 2**20
         if Path(reference).exists():
-            figures["distance"] = distance(self.output, torch.load(reference))
-        figures["graphs"] = surestep.report(self.job.target).graphs_captured
+            metrics["distance"] = distance(self.output, torch.load(reference))
+        metrics["graphs"] = surestep.report(self.job.target).graphs_captured
         self._release()
-        return figures
+        return metrics
 
     def resize(self) -> dict[str, Any]:
         """What the first two calls at a new size cost beyond later ones."""
@@ -126,8 +126,8 @@ class Subject:
     def profile(self) -> dict[str, Any]:
         """The kernels (on a CPU, the operators) that take longest: name, launches and milliseconds."""
         on_gpu = self.device.type == "cuda"
-        kinds = torch.profiler.ProfilerActivity
-        with torch.profiler.profile(activities=[kinds.CUDA if on_gpu else kinds.CPU]) as profiler:
+        activities = torch.profiler.ProfilerActivity
+        with torch.profiler.profile(activities=[activities.CUDA if on_gpu else activities.CPU]) as profiler:
             self._seconds(self.job.run)
         microseconds: Counter[str] = Counter()
         launches: Counter[str] = Counter()

@@ -11,7 +11,7 @@ import torch
 
 _ARCHITECTURES = json.loads(resources.files(__package__).joinpath("architectures.json").read_text())
 
-# The same blocks but narrower or fewer, for a CPU.
+# The same blocks with fewer channels or layers, for a CPU.
 _SMALL: dict[str, dict[str, Any]] = {
     "sd15-unet": {"block_out_channels": [64, 128, 256, 256], "attention_head_dim": 2},
     "svd-unet": {"block_out_channels": [64, 128, 256, 256], "num_attention_heads": [1, 2, 4, 4]},
@@ -25,32 +25,32 @@ _SMALL: dict[str, dict[str, Any]] = {
 
 
 def build_model(name: str, device: torch.device, dtype: torch.dtype, small: bool = False) -> Any:
-    """The weights are drawn in the usual type whatever `dtype` is, so that a reference has the same ones."""
+    """Initialized in the default dtype and then cast, so that an fp32 reference has the same weights."""
     architecture = _ARCHITECTURES[name]
     config = architecture["config"] | (_SMALL[name] if small else {})
-    with drawn_in(usual_dtype(device, name), device):
+    with seeded_init(default_dtype(device, name), device):
         model = getattr(diffusers, architecture["class"])(**config)
-    # As `from_pretrained` casts. `to` would round Wan's norms and rotary tables too.
-    kept_wide = set(model._keep_in_fp32_modules or ())
+    # As `from_pretrained` casts. `to` would round Wan's norms and RoPE tables too.
+    kept_in_fp32 = set(model._keep_in_fp32_modules or ())
     for weight_name, weight in model.to(device).named_parameters():
-        weight.data = weight.data.to(torch.float32 if kept_wide & set(weight_name.split(".")) else dtype)
+        weight.data = weight.data.to(torch.float32 if kept_in_fp32 & set(weight_name.split(".")) else dtype)
     return model.eval().requires_grad_(False)
 
 
 @contextmanager
-def drawn_in(dtype: torch.dtype, device: torch.device) -> Iterator[None]:
-    default_dtype = torch.get_default_dtype()
+def seeded_init(dtype: torch.dtype, device: torch.device) -> Iterator[None]:
+    previous = torch.get_default_dtype()
     torch.manual_seed(0)
     torch.set_default_dtype(dtype)
     try:
         with device:
             yield
     finally:
-        torch.set_default_dtype(default_dtype)
+        torch.set_default_dtype(previous)
 
 
-def usual_dtype(device: torch.device, name: str = "") -> torch.dtype:
-    """Of the architecture or workload `name`."""
+def default_dtype(device: torch.device, name: str = "") -> torch.dtype:
+    """The dtype that people run the architecture or workload `name` in."""
     if device.type != "cuda":
         return torch.float32
     is_bf16 = _ARCHITECTURES.get(name.removeprefix("small-"), {}).get("dtype") == "bfloat16"
@@ -58,7 +58,7 @@ def usual_dtype(device: torch.device, name: str = "") -> torch.dtype:
 
 
 def noise(
-    shape: tuple[int, ...], device: torch.device, dtype: torch.dtype, usual: torch.dtype | None = None
+    shape: tuple[int, ...], device: torch.device, dtype: torch.dtype, rounded_to: torch.dtype | None = None
 ) -> torch.Tensor:
-    drawn = torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
-    return drawn.to(usual or usual_dtype(device)).to(device, dtype)
+    values = torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
+    return values.to(rounded_to or default_dtype(device)).to(device, dtype)

@@ -14,7 +14,7 @@ from diffusers import (
 )
 from torch import Tensor, nn
 
-from surestep.bench.models import build_model, noise, usual_dtype
+from surestep.bench.models import build_model, default_dtype, noise
 from surestep.bench.workloads import Job
 
 CIFAR_MODEL = "google/ddpm-cifar10-32"
@@ -50,7 +50,9 @@ def _sdxl(device: torch.device, dtype: torch.dtype) -> Job:
         "negative_pooled_prompt_embeds": pooled[1:],
         "latents": noise((1, 4, 128, 128), device, dtype),
     }
-    return _job(pipe, lambda kind: pipe(**inputs, num_inference_steps=30, output_type=kind).images)
+    return _job(
+        pipe, lambda output_type: pipe(**inputs, num_inference_steps=30, output_type=output_type).images
+    )
 
 
 class _FixedEmbedding(nn.Module):
@@ -86,8 +88,8 @@ def _svd(device: torch.device, dtype: torch.dtype) -> Job:
     image = noise((1, 3, 576, 1024), device, torch.float32).sigmoid()
     latents = noise((1, 25, 4, 72, 128), device, dtype)
 
-    def sample(kind: str) -> Any:
-        settings = {"num_inference_steps": 25, "decode_chunk_size": 8, "output_type": kind}
+    def sample(output_type: str) -> Any:
+        settings = {"num_inference_steps": 25, "decode_chunk_size": 8, "output_type": output_type}
         return pipe(image, latents=latents, generator=torch.Generator().manual_seed(0), **settings).frames
 
     return _job(pipe, sample)
@@ -95,7 +97,7 @@ def _svd(device: torch.device, dtype: torch.dtype) -> Job:
 
 def _cifar(device: torch.device, dtype: torch.dtype) -> Job:
     """Trained weights. The loop is written out, since diffusers' pipeline takes no starting noise."""
-    unet = UNet2DModel.from_pretrained(CIFAR_MODEL, dtype=usual_dtype(device))
+    unet = UNet2DModel.from_pretrained(CIFAR_MODEL, dtype=default_dtype(device))
     nn.Module.to(unet, device, dtype)
     scheduler = DDIMScheduler.from_pretrained(CIFAR_MODEL)
     start = noise((64 if device.type == "cuda" else 4, 3, 32, 32), device, dtype)

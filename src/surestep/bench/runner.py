@@ -11,29 +11,29 @@ from typing import Any
 
 import torch
 
-from surestep.bench.catalogue import BULKY, SWITCHING, TRAINING, peers_of
+from surestep.bench.catalogue import LARGE, SWITCHING, TRAINING, peers_of
 from surestep.bench.worker import Worker
 
 RESULTS_FORMAT = 1
 # They need mostly the same kernels, so they share a cache.
 _OURS = ("surestep", "step-cache", "fp8")
-Figures = dict[str, Any]
+Metrics = dict[str, Any]
 
 
 def run_benchmarks(
     workloads: list[str], peers: list[str], jobs: int, profile: bool, announce: Callable[[str], None]
-) -> Iterator[Figures]:
+) -> Iterator[Metrics]:
     """Yield the results so far after each workload. `jobs` workloads are prepared at once."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    results: Figures = {
+    results: Metrics = {
         "format": RESULTS_FORMAT,
         "machine": _describe_machine(device),
         "jobs": jobs,
         "workloads": {},
     }
-    lone = [name for name in workloads if name in (*TRAINING, *SWITCHING)]
-    bulky = [name for name in workloads if name in BULKY]
-    workloads = [name for name in workloads if name not in lone + bulky]
+    exclusive = [name for name in workloads if name in (*TRAINING, *SWITCHING)]
+    large = [name for name in workloads if name in LARGE]
+    workloads = [name for name in workloads if name not in exclusive + large]
     for start in range(0, len(workloads), jobs):
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, ExitStack() as stack:
             trials = [
@@ -48,20 +48,20 @@ def run_benchmarks(
                 announce(f"{trial.workload}: timing")
                 results["workloads"][trial.workload] = trial.measure(profile)
                 yield results
-    for name in bulky:
-        announce(f"{name}: each method in turn")
+    for name in large:
+        announce(f"{name}: one method at a time")
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, ExitStack() as stack:
             trial = _Trial(name, peers_of(name, peers), device, Path(folder, name), stack)
-            results["workloads"][name] = trial.run_in_turn(profile)
+            results["workloads"][name] = trial.run_sequentially(profile)
         yield results
-    for name, figures in _measure_alone(lone, peers, device, announce):
-        results["workloads"][name] = figures
+    for name, metrics in _measure_exclusively(exclusive, peers, device, announce):
+        results["workloads"][name] = metrics
         yield results
 
 
-def _measure_alone(
+def _measure_exclusively(
     workloads: list[str], peers: list[str], device: str, announce: Callable[[str], None]
-) -> Iterator[tuple[str, Figures]]:
+) -> Iterator[tuple[str, Metrics]]:
     """Each with the whole GPU to itself. The processes start together, since importing is slow."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, ExitStack() as stack:
         workers = {
@@ -73,11 +73,11 @@ def _measure_alone(
         }
         for name, by_method in workers.items():
             announce(f"{name}: timing")
-            figures = {}
+            metrics = {}
             for method, worker in by_method.items():
-                figures[method] = worker.ask("measure", method)
+                metrics[method] = worker.ask("measure", method)
                 worker.close()
-            yield name, figures
+            yield name, metrics
 
 
 class _Trial:
@@ -89,10 +89,10 @@ class _Trial:
 
         folder.mkdir()
         self.workload, self._reference = workload, str(folder / "reference.pt")
-        self._figures: Figures = {method: {} for method in ("surestep", *peers)}
+        self._figures: Metrics = {method: {} for method in ("surestep", *peers)}
         caches = {method: "surestep" if method in _OURS else method for method in self._figures}
         self._workers = {method: spawn(caches[method]) for method in self._figures if method != "no-graphs"}
-        self._referee = spawn("reference")
+        self._reference_worker = spawn("reference")
         self._second_start = spawn("surestep")
 
     def start_compiling(self) -> None:
@@ -124,21 +124,21 @@ class _Trial:
         else:
             self._second_start.close()
 
-    def measure(self, profile: bool) -> Figures:
+    def measure(self, profile: bool) -> Metrics:
         for method, worker in self._workers.items():
             self._figures[method] |= worker.ask("measure", self._reference)
-        self._study_surestep(profile)
+        self._resize_and_profile(profile)
         for worker in self._workers.values():
             worker.close()
         return self._figures
 
-    def run_in_turn(self, profile: bool) -> Figures:
-        """In place of all the steps above, with one model on the GPU at a time."""
+    def run_sequentially(self, profile: bool) -> Metrics:
+        """Replaces the steps above, with one model on the GPU at a time."""
         self._save_reference()
         for method, worker in self._workers.items():
             self._figures[method] |= worker.ask("start", method) | worker.ask("measure", self._reference)
             if method == "surestep":
-                self._study_surestep(profile)
+                self._resize_and_profile(profile)
             worker.close()
         self.start_from_warm_cache()
         if "no-graphs" in self._workers:
@@ -146,11 +146,11 @@ class _Trial:
         return self._figures
 
     def _save_reference(self) -> None:
-        if error := self._referee.ask("save_reference", self._reference).get("error"):
+        if error := self._reference_worker.ask("save_reference", self._reference).get("error"):
             self._figures["reference"] = {"error": error}
-        self._referee.close()
+        self._reference_worker.close()
 
-    def _study_surestep(self, profile: bool) -> None:
+    def _resize_and_profile(self, profile: bool) -> None:
         # The profile comes last, since a process that has been profiled launches more slowly.
         for request in ("resize", "profile") if profile else ("resize",):
             self._figures["surestep"] |= self._workers["surestep"].ask(request)

@@ -15,10 +15,10 @@ _COLUMNS = {
 def describe_workload(name: str, methods: dict[str, Any]) -> str:
     ours = methods["surestep"]
     rows = [[name, *(title for title, _ in _COLUMNS.values())]]
-    for method, figures in methods.items():
-        if method != "surestep" and "ms" in figures and "ms" in ours:
-            figures = figures | {"ratio": figures["ms"] / ours["ms"]}
-        cells = (form.format(figures[key]) if key in figures else "-" for key, (_, form) in _COLUMNS.items())
+    for method, metrics in methods.items():
+        if method != "surestep" and "ms" in metrics and "ms" in ours:
+            metrics = metrics | {"ratio": metrics["ms"] / ours["ms"]}
+        cells = (form.format(metrics[key]) if key in metrics else "-" for key, (_, form) in _COLUMNS.items())
         rows.append([f"  {method}", *cells])
     columns = [column for column in zip(*rows, strict=True) if set(column[1:]) != {"-"}]
     widths = [max(map(len, column)) for column in columns]
@@ -34,6 +34,6 @@ def describe_workload(name: str, methods: dict[str, Any]) -> str:
         )
     lines += [f"  {ms:9.3f} ms  {count:5}×  {kernel}" for kernel, count, ms in ours.get("profile", ())]
     lines += [
-        f"  {method} failed: {figures['error']}" for method, figures in methods.items() if "error" in figures
+        f"  {method} failed: {metrics['error']}" for method, metrics in methods.items() if "error" in metrics
     ]
     return "\n".join(lines)

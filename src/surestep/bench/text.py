@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from surestep.bench.models import drawn_in, usual_dtype
+from surestep.bench.models import default_dtype, seeded_init
 from surestep.bench.workloads import Job
 
 _OPEN_CLIP_G = {
@@ -27,7 +27,7 @@ def build_encoder(name: str, device: torch.device, dtype: torch.dtype) -> Job:
     import transformers
 
     model: Any
-    with drawn_in(usual_dtype(device), device):
+    with seeded_init(default_dtype(device), device):
         if name == "clip-text":
             model, length = (
                 transformers.CLIPTextModel(transformers.CLIPTextConfig.from_dict(_OPEN_CLIP_G)),

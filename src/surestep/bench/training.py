@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from surestep.bench.catalogue import TRAINING
-from surestep.bench.measuring import cap_memory, steady_figures
+from surestep.bench.measuring import cap_memory, steady_state_metrics
 from surestep.bench.models import build_model, noise
 from surestep.errors import SurestepError
 from surestep.train.config.settings import LossSettings, TrainerSettings
@@ -16,14 +16,14 @@ from surestep.train.learner import Learner
 from surestep.train.losses.lpips import Lpips
 from surestep.train.ranks import Ranks
 
-_RATE, _KL_WEIGHT = 1e-5, 1e-6
-_WHOLE_LOSS = LossSettings(disc_start=0, kl_weight=_KL_WEIGHT, l2_loss_weight=0.1, disc_weight=0.5)
+_LEARNING_RATE, _KL_WEIGHT = 1e-5, 1e-6
+_FULL_LOSS = LossSettings(disc_start=0, kl_weight=_KL_WEIGHT, l2_loss_weight=0.1, disc_weight=0.5)
 _L1_AND_KL = LossSettings(
     disc_start=0, kl_weight=_KL_WEIGHT, perceptual_weight=0, disc_factor=0, outlier_penalty_loss_weight=0
 )
 
 
-class TrainingSubject:
+class TrainingBenchmark:
     def __init__(self, workload: str, device: str) -> None:
         self._is_small, self._workload = workload.startswith("small"), TRAINING[workload]
         self._device = torch.device(device)
@@ -34,15 +34,17 @@ class TrainingSubject:
             cap_memory(device, workload.cap_gib)
         vae = build_model("cogvideox-vae", device, torch.float32, self._is_small).requires_grad_()
         clip = noise((1, 3, workload.frames, workload.side, workload.side), device, torch.float32).tanh()
-        loss = _WHOLE_LOSS if workload.has_whole_loss else _L1_AND_KL
-        update = _our_update(vae, clip, loss) if method == "surestep" else _checkpointed_update(vae, clip)
-        return steady_figures(update, device, repeats=3)
+        loss = _FULL_LOSS if workload.has_full_loss else _L1_AND_KL
+        update = (
+            _surestep_update(vae, clip, loss) if method == "surestep" else _checkpointed_update(vae, clip)
+        )
+        return steady_state_metrics(update, device, repeats=3)
 
 
-def _our_update(vae: Any, clip: Tensor, loss: LossSettings) -> Callable[[], None]:
+def _surestep_update(vae: Any, clip: Tensor, loss: LossSettings) -> Callable[[], None]:
     trainer = TrainerSettings(precision="bf16" if clip.is_cuda else "32")
     lpips = Lpips(None) if loss.perceptual_weight else None
-    learner = Learner(vae, lpips, loss, trainer, Ranks(clip.device), _RATE, decay=0.9999)
+    learner = Learner(vae, lpips, loss, trainer, Ranks(clip.device), _LEARNING_RATE, decay=0.9999)
 
     def update() -> None:
         if not learner.update([Batch(clip, [0])], step=0).was_taken:
@@ -53,7 +55,7 @@ def _our_update(vae: Any, clip: Tensor, loss: LossSettings) -> Callable[[], None
 
 def _checkpointed_update(vae: Any, clip: Tensor) -> Callable[[], None]:
     vae.train().enable_gradient_checkpointing()
-    adam = torch.optim.AdamW(vae.parameters(), _RATE, weight_decay=0.05, fused=clip.is_cuda or None)
+    adam = torch.optim.AdamW(vae.parameters(), _LEARNING_RATE, weight_decay=0.05, fused=clip.is_cuda or None)
 
     def update() -> None:
         with torch.autocast(clip.device.type, torch.bfloat16, enabled=clip.is_cuda):

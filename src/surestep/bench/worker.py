@@ -1,4 +1,4 @@
-"""A process that holds one `Subject`, with compiler caches of its own, and measures it on request."""
+"""A process that holds one benchmark, with compiler caches of its own, and runs its steps on request."""
 
 import multiprocessing
 import os
@@ -49,29 +49,29 @@ class Worker:
         self._connection.close()
 
 
-def _subject_for(workload: str) -> Any:
-    """Imported late: the caches must be named first."""
+def _benchmark_class(workload: str) -> Any:
+    """Imported late: the cache directories must be set first."""
     if workload in TRAINING:
-        from surestep.bench.training import TrainingSubject
+        from surestep.bench.training import TrainingBenchmark
 
-        return TrainingSubject
+        return TrainingBenchmark
     if workload in SWITCHING:
-        from surestep.bench.switching import SwitchingSubject
+        from surestep.bench.switching import SwitchingBenchmark
 
-        return SwitchingSubject
-    from surestep.bench.measuring import Subject
+        return SwitchingBenchmark
+    from surestep.bench.measuring import InferenceBenchmark
 
-    return Subject
+    return InferenceBenchmark
 
 
 def _serve(connection: Connection, workload: str, device: str, caches: Path) -> None:
     os.environ.update({name: str(caches / name.lower()) for name in _CACHES})
     os.environ.pop("SURESTEP_DISABLE", None)
     try:
-        subject = _subject_for(workload)(workload, device)
+        benchmark = _benchmark_class(workload)(workload, device)
         while True:
             request, args = connection.recv()
-            connection.send(getattr(subject, request)(*args))
+            connection.send(getattr(benchmark, request)(*args))
     except (EOFError, KeyboardInterrupt):
         return
     except Exception as error:

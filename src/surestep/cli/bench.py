@@ -23,7 +23,9 @@ def bench(
     against: Annotated[str, typer.Option(help=f"Any of {','.join(catalogue.PEERS)}.")] = "eager,compile",
     json_path: Annotated[Path | None, typer.Option("--json", help="Write the results here too.")] = None,
     profile: Annotated[bool, typer.Option("--profile", help="Show where surestep's time goes.")] = False,
-    jobs: Annotated[int, typer.Option(min=1, help="Workloads to compile at once. Needs their memory.")] = 1,
+    jobs: Annotated[
+        int, typer.Option(min=1, help="Workloads to compile at once. They must fit in VRAM together.")
+    ] = 1,
 ) -> None:
     """Measure surestep beside eager PyTorch and torch.compile, on seeded random weights."""
     names, peers = catalogue.expand_workloads(workloads or []), catalogue.parse_peers(against)
@@ -38,7 +40,7 @@ def bench(
     has_gpu = torch.cuda.is_available()
     names = names or list(catalogue.MAIN if has_gpu else catalogue.SMALL)
     for name in names:
-        if not has_gpu and not catalogue.runs_on_a_cpu(name):
+        if not has_gpu and not catalogue.runs_on_cpu(name):
             raise SurestepError(f"{name} needs a CUDA GPU; `surestep bench small` runs on a CPU")
     failed = False
     progress = Console(stderr=True, log_path=False)
@@ -49,7 +51,7 @@ def bench(
             if len(results["workloads"]) == 1:
                 print(", ".join(f"{key} {value}" for key, value in results["machine"].items()))
             print(f"\n{describe_workload(name, methods)}", flush=True)
-            failed |= any("error" in figures for figures in methods.values())
+            failed |= any("error" in metrics for metrics in methods.values())
             if json_path is not None:
                 json_path.write_text(json.dumps(results, indent=1) + "\n")
     if failed:

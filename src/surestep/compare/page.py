@@ -7,7 +7,7 @@ from html import escape
 from statistics import median
 
 from surestep.compare.scores import DIFFERENCE_GAIN, Score, psnr_of, ssim_of
-from surestep.compare.trials import Media, Shot, Trial
+from surestep.compare.trials import Media, Sample, Trial
 
 _POLICY = "default-src 'none'; img-src data:; media-src data:; style-src 'unsafe-inline'"
 _STYLE = """
@@ -19,31 +19,31 @@ p { max-width: 50rem; }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
 th, td { border-bottom: 1px solid #8886; padding: .3rem .8rem; text-align: right; }
 th:first-child, td:first-child { text-align: left; }
-.shots { display: grid; grid-auto-flow: column; grid-auto-columns: minmax(12rem, 32rem); }
-.shots { gap: .5rem; overflow-x: auto; }
+.samples { display: grid; grid-auto-flow: column; grid-auto-columns: minmax(12rem, 32rem); }
+.samples { gap: .5rem; overflow-x: auto; }
 figure { margin: 0; display: grid; grid-row: span 3; grid-template-rows: subgrid; }
 img, video { width: 100%; }
 pre { overflow-x: auto; }
 """
 _METHOD = f"""Times are medians of whole generations, after a first run that also compiles. PSNR and SSIM
 compare 8-bit images with diffusers' own from the same seed: they show how much an image changed, not
-whether it got worse. "Worst" is the lowest PSNR of a single image or clip. Memory is the peak that PyTorch
-reserved on the GPU, and is not measured on a CPU. Beneath each result is its difference from diffusers',
+whether it got worse. "Worst" is the lowest PSNR of a single image or clip. VRAM is the peak that PyTorch
+reserved, and is not measured on a CPU. Beneath each result is its difference from diffusers',
 {DIFFERENCE_GAIN} times as bright. Clips are compressed for this page after they are scored. Random weights
 prove nothing about quality."""
 
 
 def summary(trials: Sequence[Trial]) -> list[list[str]]:
-    rows = [["setting", "PSNR, dB", "worst, dB", "SSIM", "time, s", "speed", "first run, s", "memory, MiB"]]
-    times = [median(shot.seconds for shot in trial.shots) for trial in trials]
+    rows = [["setting", "PSNR, dB", "worst, dB", "SSIM", "time, s", "speed", "first run, s", "VRAM, MiB"]]
+    times = [median(sample.seconds for sample in trial.samples) for trial in trials]
     for trial, seconds in zip(trials, times, strict=True):
         quality = ["-"] * 3
-        if scores := [each for shot in trial.shots for each in shot.scores]:
+        if scores := [each for sample in trial.samples for each in sample.scores]:
             worst = max(scores, key=lambda each: each.squared_error)
             quality = [_decibels(scores), _decibels([worst]), f"{ssim_of(scores):.4f}"]
         speed = [f"{seconds:.2f}", f"{times[0] / seconds:.2f}×", f"{trial.first_seconds:.1f}"]
-        memory = "-" if trial.peak_bytes is None else f"{trial.peak_bytes / 2**20:.0f}"
-        rows.append([trial.setting, *quality, *speed, memory])
+        vram = "-" if trial.peak_bytes is None else f"{trial.peak_bytes / 2**20:.0f}"
+        rows.append([trial.setting, *quality, *speed, vram])
     return rows
 
 
@@ -52,7 +52,7 @@ def as_text(rows: list[list[str]]) -> str:
     return "\n".join("  ".join([name.ljust(first), *map(str.rjust, cells, others)]) for name, *cells in rows)
 
 
-def as_html(title: str, facts: str, headings: Sequence[str], trials: Sequence[Trial]) -> str:
+def as_html(title: str, description: str, headings: Sequence[str], trials: Sequence[Trial]) -> str:
     """`headings` name the requests."""
     head, *rows = summary(trials)
     lines = [
@@ -60,25 +60,25 @@ def as_html(title: str, facts: str, headings: Sequence[str], trials: Sequence[Tr
         '<meta name="viewport" content="width=device-width">',
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
         f"{_text('title', title)}<style>{_STYLE}</style></head><body>",
-        _text("h1", title) + _text("p", facts),
+        _text("h1", title) + _text("p", description),
         f"<table>{_row('th', head)}{''.join(_row('td', row) for row in rows)}</table>",
         _text("p", _METHOD),
     ]
     for index, heading in enumerate(headings):
-        figures = "".join(_figure(trial.setting, trial.shots[index]) for trial in trials)
-        lines.append(f'{_text("h2", heading)}<div class="shots">{figures}</div>')
+        figures = "".join(_figure(trial.setting, trial.samples[index]) for trial in trials)
+        lines.append(f'{_text("h2", heading)}<div class="samples">{figures}</div>')
     lines.append(_text("h2", "What ran fast"))
     for trial in trials[1:]:
         lines.append(f"<details>{_text('summary', trial.setting)}{_text('pre', trial.report)}</details>")
     return "\n".join([*lines, "</body></html>\n"])
 
 
-def _figure(setting: str, shot: Shot) -> str:
-    figures, media = f"{shot.seconds:.2f} s", _media(shot.media, setting)
-    if shot.difference is not None:
-        figures += f", PSNR {_decibels(shot.scores)}, SSIM {ssim_of(shot.scores):.4f}"
-        media += _media(shot.difference, f"difference of {setting}")
-    return f"<figure><figcaption>{_text('b', setting)}<br>{figures}</figcaption>{media}</figure>"
+def _figure(setting: str, sample: Sample) -> str:
+    caption, media = f"{sample.seconds:.2f} s", _media(sample.media, setting)
+    if sample.difference is not None:
+        caption += f", PSNR {_decibels(sample.scores)}, SSIM {ssim_of(sample.scores):.4f}"
+        media += _media(sample.difference, f"difference of {setting}")
+    return f"<figure><figcaption>{_text('b', setting)}<br>{caption}</figcaption>{media}</figure>"
 
 
 def _media(media: Media, label: str) -> str:

@@ -1,4 +1,4 @@
-"""How far one run's images or clips lie from another's."""
+"""PSNR, SSIM and difference images of one run against another."""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ DIFFERENCE_GAIN = 4
 
 
 class Score(NamedTuple):
-    """Of one image or clip, on the bytes that a user gets."""
+    """Of one image or clip, computed on its 8-bit pixels."""
 
     squared_error: float
     ssim: float

@@ -20,7 +20,7 @@ class Media(NamedTuple):
 
 
 @dataclass
-class Shot:
+class Sample:
     """One request under one setting. Plain diffusers' has neither scores nor a difference."""
 
     seconds: float
@@ -33,7 +33,7 @@ class Shot:
 class Trial:
     setting: str
     first_seconds: float
-    shots: list[Shot]
+    samples: list[Sample]
     peak_bytes: int | None
     report: str
 
@@ -41,7 +41,7 @@ class Trial:
 def run_trials(
     pipe: Any,
     device: torch.device,
-    draws: Sequence[Callable[[], Clips]],
+    runs: Sequence[Callable[[], Clips]],
     encode: Callable[[Clips], Media],
     settings: dict[str, dict[str, Any]],
     announce: Callable[[str], None],
@@ -53,30 +53,30 @@ def run_trials(
         if options is not None:
             surestep.accelerate(pipe, **options)
         announce(f"{setting}: warming up")
-        first_seconds, _ = _timed(draws[0], device)
+        first_seconds, _ = _timed(runs[0], device)
         gc.collect()
         if device.type == "cuda":
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats(device)
-        shots = []
-        for index, draw in enumerate(draws):
-            announce(f"{setting}: {index + 1} of {len(draws)}")
-            seconds, clips = _timed(draw, device)
+        samples = []
+        for index, run in enumerate(runs):
+            announce(f"{setting}: {index + 1} of {len(runs)}")
+            seconds, clips = _timed(run, device)
             if options is None:
                 references.append(clips)
-                shots.append(Shot(seconds, encode(clips)))
+                samples.append(Sample(seconds, encode(clips)))
             else:
                 pair = references[index], clips
-                shots.append(Shot(seconds, encode(clips), score(*pair), encode(difference(*pair))))
+                samples.append(Sample(seconds, encode(clips), score(*pair), encode(difference(*pair))))
         peak = torch.cuda.max_memory_reserved(device) if device.type == "cuda" else None
         report = "" if options is None else str(surestep.report(pipe))
-        trials.append(Trial(setting, first_seconds, shots, peak, report))
+        trials.append(Trial(setting, first_seconds, samples, peak, report))
         surestep.restore(pipe)
     return trials
 
 
-def _timed(draw: Callable[[], Clips], device: torch.device) -> tuple[float, Clips]:
+def _timed(run: Callable[[], Clips], device: torch.device) -> tuple[float, Clips]:
     torch.get_device_module(device).synchronize()
     start = perf_counter()
-    clips = draw()  # Bringing them to the host waits for the GPU.
+    clips = run()  # Bringing them to the host waits for the GPU.
     return perf_counter() - start, clips
