@@ -9,6 +9,7 @@ from surestep.cli.bench import bench
 from surestep.cli.compare import compare
 from surestep.cli.doctor import doctor
 from surestep.cli.generate import generate
+from surestep.cli.messages import print_error
 from surestep.cli.train_vae import PASS_THROUGH, train_vae
 from surestep.errors import SurestepError
 
@@ -29,5 +30,5 @@ def main() -> None:
     try:
         app(prog_name="surestep")
     except SurestepError as error:
-        print(f"surestep: {error}", file=sys.stderr)
+        print_error(error)
         sys.exit(1)

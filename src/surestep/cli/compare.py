@@ -11,13 +11,13 @@ from surestep.generation.paths import require_writable
 from surestep.generation.request import Request, parse_size
 from surestep.utils.support import require_support
 
-_USUAL_INTERVALS = [2, 3, 5]
+_DEFAULT_INTERVALS = [2, 3, 5]
 
 
 def compare(
     model: options.Model = options.DEFAULT_MODEL,
-    prompt: Annotated[list[str] | None, typer.Option(help="What to draw. Repeat it for more.")] = None,
-    image: options.FeatureMap = None,
+    prompt: Annotated[list[str] | None, typer.Option(help="What to generate. Repeat it for more.")] = None,
+    image: options.Image = None,
     steps: options.Steps = None,
     size: options.Size = None,
     frames: options.Frames = None,
@@ -36,7 +36,7 @@ def compare(
         for text in prompts
         for number in dict.fromkeys(seed or [0])
     ]
-    intervals = step_cache or _USUAL_INTERVALS
+    intervals = step_cache or _DEFAULT_INTERVALS
     if min(intervals) < 1:
         raise SurestepError(f"--step-cache must be at least 1, not {min(intervals)}")
     if out.suffix.lower() not in (".html", ".htm"):

@@ -39,7 +39,11 @@ def doctor() -> None:
             "To check the kernels without a GPU, set TRITON_INTERPRET=1 and SURESTEP_KERNELS=triton."
         )
     reason = why_no_kernels(device)
-    print(f"\nChecking the PyTorch forms, since {reason}:" if reason else "\nChecking the Triton kernels:")
+    print(
+        f"\nChecking the PyTorch reference ops, since {reason}:"
+        if reason
+        else "\nChecking the Triton kernels:"
+    )
     passed = _print_checks(device)
     if not passed:
         advice.append(
@@ -47,7 +51,7 @@ def doctor() -> None:
         )
     if has_gpu and reason:
         advice.append(f"For full speed surestep needs Triton 3.6 and an Ampere or newer GPU, but {reason}.")
-    print("", *advice or ["All is well."], sep="\n")
+    print("", *advice or ["No problems found."], sep="\n")
     if not passed:
         raise typer.Exit(1)
 
@@ -70,8 +74,8 @@ def _describe_gpu() -> str:
 def _advice(versions: dict[str, str | None], has_gpu: bool, built_for_cuda: bool) -> list[str]:
     advice = []
     if not has_gpu:
-        cure = "check the driver with nvidia-smi" if built_for_cuda else "install a CUDA build of torch"
-        advice.append(f"No CUDA GPU is in use, so surestep runs on PyTorch ops. If you have one, {cure}.")
+        fix = "check the driver with nvidia-smi" if built_for_cuda else "install a CUDA build of torch"
+        advice.append(f"No CUDA GPU is in use, so surestep runs on PyTorch ops. If you have one, {fix}.")
     elif not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
         advice.append("Triton needs a C compiler: install gcc, or name one in CC.")
     if os.environ.get("SURESTEP_DISABLE", "") not in ("", "0"):

@@ -6,17 +6,19 @@ from typing import Annotated
 import typer
 
 from surestep.cli import options
+from surestep.cli.messages import print_notice
 from surestep.errors import SurestepError
 from surestep.generation.job_lists import read_jobs
 from surestep.generation.paths import require_writable
 from surestep.generation.request import Request, parse_size
 from surestep.utils.files import open_image
+from surestep.utils.support import require_support
 
 
 def generate(
     model: options.Model = options.DEFAULT_MODEL,
-    prompt: Annotated[str | None, typer.Option(help="What to draw.")] = None,
-    image: options.FeatureMap = None,
+    prompt: Annotated[str | None, typer.Option(help="What to generate.")] = None,
+    image: options.Image = None,
     steps: options.Steps = None,
     size: options.Size = None,
     frames: options.Frames = None,
@@ -30,10 +32,10 @@ def generate(
         Path | None, typer.Option(help="A job on each line: a prompt, or in a .jsonl file an object.")
     ] = None,
     step_cache: Annotated[
-        int | None, typer.Option(help="Run the whole denoiser only every Nth step. It changes the image.")
+        int | None, typer.Option(help="Run a full denoiser step only every Nth step. It changes the image.")
     ] = None,
     parallel: Annotated[
-        bool, typer.Option("--parallel", help="Share one job among torchrun's processes.")
+        bool, typer.Option("--parallel", help="Shard one job across torchrun's processes.")
     ] = False,
 ) -> None:
     """Make images or a video with an accelerated pipeline."""
@@ -47,20 +49,22 @@ def generate(
             open_image(image)
         jobs = read_jobs(prompts, request)
 
-        from surestep.generation.jobs import run_jobs
+        from surestep.cli.job_progress import run_job_list
 
-        run_jobs(model, jobs, out or Path("surestep-out"))
+        run_job_list(model, jobs, out or Path("surestep-out"))
         return
     if out is not None and out.suffix.lower() not in (".png", ".mp4"):
         raise SurestepError(f"cannot write {out}: name a .png or an .mp4 file")
     if parallel:
-        from surestep.generation.together import sample_together
+        require_support("--parallel")
 
-        if written := sample_together(request, out):
+        from surestep.generation.sharded import sample_sharded
+
+        if written := sample_sharded(request, out, print_notice):
             print(f"Wrote {written}")
         return
     require_writable(out or Path("surestep.png"))
 
     from surestep.generation.sampling import sample
 
-    print(f"Wrote {sample(request, out)}")
+    print(f"Wrote {sample(request, out, print_notice)}")

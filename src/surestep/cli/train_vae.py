@@ -13,7 +13,7 @@ PASS_THROUGH = {"allow_extra_args": True, "ignore_unknown_options": True, "help_
 
 
 def train_vae(context: typer.Context) -> None:
-    """Train a video VAE in little memory, from EasyAnimate's config or a folder of videos."""
+    """Train a video VAE in little VRAM, from EasyAnimate's config or a folder of videos."""
     flags = parse_flags(context.args)
     if missing := [name for name in ("omegaconf", "tensorboard") if find_spec(name) is None]:
         raise SurestepError(f"training needs {' and '.join(missing)}: pip install 'surestep[train]'")
@@ -29,6 +29,6 @@ def train_vae(context: typer.Context) -> None:
 
 
 def _say(message: str) -> None:
-    """Once for the run, however many processes it has."""
+    """Only on rank 0, so that it appears once."""
     if os.environ.get("RANK", "0") == "0":
         print(message, flush=True)

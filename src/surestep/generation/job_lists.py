@@ -1,4 +1,4 @@
-"""Read the file of `--prompts`. A bad line becomes a job that only reports why it is bad."""
+"""Read a job list. A bad line becomes a job that holds its error."""
 
 import codecs
 import json
@@ -19,7 +19,7 @@ _KEYS = dict.fromkeys(("prompt", "image", "size", "out"), str) | dict.fromkeys(
 class Job(NamedTuple):
     line: int
     request: Request | SurestepError
-    # Of its file, if the line gives one.
+    # The output file's name, if the line gives one.
     name: str | None = None
 
 
@@ -47,7 +47,7 @@ def read_jobs(path: Path, defaults: Request) -> list[Job]:
         except SurestepError as error:
             jobs.append(Job(number, error))
     if not jobs:
-        raise SurestepError(f"{path} holds no prompts")
+        raise SurestepError(f"{path} holds no prompts; write one on each line")
     return jobs
 
 
@@ -75,9 +75,10 @@ def _parse(line: bytes, is_json: bool) -> dict[str, Any]:
         raise SurestepError("it is neither a prompt nor an object")
     for key, value in options.items():
         if key not in _KEYS:
-            raise SurestepError(f"it has the key {key!r}; the keys are {', '.join(_KEYS)}")
+            raise SurestepError(f"unknown key {key!r}; the keys are {', '.join(_KEYS)}")
         if value is not None and type(value) is not _KEYS[key]:
-            raise SurestepError(f"{key} must be {'text' if _KEYS[key] is str else 'a whole number'}")
+            expected = "a string" if _KEYS[key] is str else "an integer"
+            raise SurestepError(f"{key} must be {expected}, not {json.dumps(value)}")
     return {key: value for key, value in options.items() if value is not None}
 
 
@@ -86,4 +87,4 @@ def _claim(name: str, line: int, lines_by_name: dict[str, int]) -> None:
         raise SurestepError(f"out must be a file's name, with no folder, not {name!r}")
     # Some file systems ignore case.
     if (first := lines_by_name.setdefault(name.casefold(), line)) != line:
-        raise SurestepError(f"line {first} already writes {name}")
+        raise SurestepError(f"line {first} already writes {name}; choose another name")

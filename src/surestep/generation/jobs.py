@@ -1,100 +1,117 @@
-"""Work through a list of jobs, alone or as one of torchrun's processes."""
+"""Run a job list, alone or as one of torchrun's processes."""
 
 import hashlib
 import json
 import re
-import sys
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import asdict
+from enum import Enum, auto
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from surestep.errors import SurestepError, one_line
 from surestep.generation import loading, process_group, sampling
 from surestep.generation.job_lists import Job
+from surestep.generation.messages import Notify
 from surestep.generation.paths import require_writable
 from surestep.generation.request import Request
 from surestep.utils.files import replacing
 from surestep.utils.support import why_unsupported
 
-_WRITTEN, _SKIPPED, _FAILED = _OUTCOMES = ("written", "already there", "failed")
-_LONGEST_SLUG = 40
+_MAX_SLUG_LENGTH = 40
 
 
-def run_jobs(model: str, jobs: list[Job], folder: Path) -> None:
-    worker = _Worker(model, folder)
-    # Starting from an image may take another pipeline, which is then loaded only once.
+class Status(Enum):
+    WRITTEN = auto()
+    SKIPPED = auto()  # Its file exists.
+    FAILED = auto()
+
+
+class JobResult(NamedTuple):
+    line: int
+    status: Status
+    path: Path | None = None
+    error: SurestepError | None = None
+
+
+def run_jobs(
+    model: str, jobs: list[Job], folder: Path, notify: Notify, on_result: Callable[[JobResult], None]
+) -> dict[Status, int] | None:
+    """`on_result` gets this process's results. Rank 0 returns the totals of all processes."""
+    worker = _Worker(model, folder, notify)
+    # Image-to-image may need another pipeline, which is then loaded only once.
     jobs = sorted(jobs, key=lambda job: isinstance(job.request, Request) and job.request.image is not None)
-    with process_group.joined() as own:
-        outcomes = Counter(worker.run(jobs[index], own) for index in own.claim(len(jobs)))
-        totals = dict(zip(_OUTCOMES, own.add_up([outcomes[name] for name in _OUTCOMES]), strict=True))
-    if own.rank == 0:
-        summary = ", ".join(f"{count} {name}" for name, count in totals.items() if count)
-        if totals[_FAILED]:
-            raise SurestepError(f"{folder}: {summary}")
-        print(f"{folder}: {summary}")
+    counts: Counter[Status] = Counter()
+    with process_group.joined() as group:
+        for index in group.claim(len(jobs)):
+            result = worker.run(jobs[index], group)
+            counts[result.status] += 1
+            on_result(result)
+        totals = group.sum([counts[status] for status in Status])
+    return dict(zip(Status, totals, strict=True)) if group.rank == 0 else None
 
 
 class _Worker:
-    def __init__(self, model: str, folder: Path) -> None:
-        self._kinds = {from_image: loading.pipeline_class(model, from_image) for from_image in (False, True)}
+    def __init__(self, model: str, folder: Path, notify: Notify) -> None:
+        self._classes = {
+            from_image: loading.pipeline_class(model, from_image) for from_image in (False, True)
+        }
         try:
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise SurestepError(f"cannot make the folder {folder}: {error.strerror}") from error
         require_writable(folder / "surestep.png")
-        self._folder = folder
+        self._folder, self._notify = folder, notify
         self._pipe: Any = None
 
-    def run(self, job: Job, own: process_group.ProcessGroup) -> str:
+    def run(self, job: Job, group: process_group.ProcessGroup) -> JobResult:
         request = job.request
         if isinstance(request, SurestepError):
-            return _fail(job, request)
-        kind = self._kinds[request.image is not None]
+            return _failure(job, request)
+        cls = self._classes[request.image is not None]
         try:
-            arguments = sampling.arguments_for(request, kind)
-            path = self._folder / (job.name or _name_for(request) + sampling.suffix_of(kind))
+            arguments = sampling.arguments_for(request, cls)
+            path = self._folder / (job.name or _name_for(request) + sampling.suffix_of(cls))
             if path.is_file():
-                return _SKIPPED
-            sampling.require_output(path, kind)
+                return JobResult(job.line, Status.SKIPPED, path)
+            sampling.require_output(path, cls)
         except (SurestepError, OSError, ValueError) as error:
-            return _fail(job, error)
-        pipe = self._load(kind, request, own)  # If that fails, so would every job.
+            return _failure(job, error)
+        pipe = self._load(cls, request, group)  # If that fails, so would every job.
         try:
-            results = sampling.draw(pipe, request, arguments)
+            clips = sampling.run_pipeline(pipe, request, arguments, self._notify)
             with replacing(path, is_shared=True) as partial:
-                sampling.write(pipe, results, partial)
+                sampling.write(pipe, clips, partial)
         except Exception as error:
-            if own.device.type == "cuda":
+            if group.device.type == "cuda":
                 torch.cuda.synchronize()  # Raises if the GPU is lost, and no later job could run.
-            return _fail(job, error)
+            return _failure(job, error)
         finally:
-            # A rescue in fp32 is remembered, but no job may depend on those that this process ran before.
+            # The runtime remembers a retry in fp32, but no job may depend on those that ran before it.
             if not why_unsupported():
                 from surestep.runtime.attachment import forget_overflows
 
                 forget_overflows(pipe)
-        print(f"Line {job.line}: wrote {path}", flush=True)
-        return _WRITTEN
+        return JobResult(job.line, Status.WRITTEN, path)
 
-    def _load(self, kind: Any, request: Request, own: process_group.ProcessGroup) -> Any:
-        if type(self._pipe) is not kind:
-            self._pipe = None  # Its memory is needed for the next one.
-            self._pipe = sampling.load_accelerated(kind, request, own.device)
-            self._pipe.set_progress_bar_config(disable=own.count > 1)
+    def _load(self, cls: Any, request: Request, group: process_group.ProcessGroup) -> Any:
+        if type(self._pipe) is not cls:
+            self._pipe = None  # Frees its VRAM for the next one.
+            self._pipe = sampling.load_accelerated(cls, request, group.device, self._notify)
+            self._pipe.set_progress_bar_config(disable=group.world_size > 1)
         return self._pipe
 
 
-def _fail(job: Job, error: Exception) -> str:
-    reason = error if isinstance(error, SurestepError) else one_line(error)
-    print(f"surestep: line {job.line}: {reason}", file=sys.stderr, flush=True)
-    return _FAILED
+def _failure(job: Job, error: Exception) -> JobResult:
+    reason = error if isinstance(error, SurestepError) else SurestepError(one_line(error))
+    return JobResult(job.line, Status.FAILED, error=reason)
 
 
 def _name_for(request: Request) -> str:
-    """From all that decides the result: an edited line is drawn again, and a moved one is not."""
+    """Hashes all that decides the result: an edited line runs again, and a moved one does not."""
     settings = {name: value for name, value in asdict(request).items() if value is not None}
     if Path(request.model).exists():
         settings["model"] = str(Path(request.model).resolve())
@@ -102,5 +119,5 @@ def _name_for(request: Request) -> str:
         settings["image"] = hashlib.sha256(request.image.read_bytes()).hexdigest()
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:12]
     subject = request.prompt or (request.image.stem if request.image else "")
-    slug = "-".join(re.findall(r"\w+", subject.lower()))[:_LONGEST_SLUG].rstrip("-")
+    slug = "-".join(re.findall(r"\w+", subject.lower()))[:_MAX_SLUG_LENGTH].rstrip("-")
     return f"{slug}-{digest}" if slug else digest

@@ -1,6 +1,5 @@
-"""The processes that torchrun started to share a list of jobs, or one job."""
+"""The processes that torchrun started to run a job list, or to shard one job."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,74 +9,52 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from surestep.errors import SurestepError, one_line
-from surestep.generation.loading import own_device
+from surestep.utils.distributed import default_group, explain_failed_collectives, read_launch, select_device
 
 # A process may wait for another's long video. One that dies closes its connections, which ends the wait.
-_PATIENCE = timedelta(days=1)
-# NCCL may notice a death only by its silence.
-_PATIENCE_ON_GPUS = timedelta(minutes=10)
+_GLOO_TIMEOUT = timedelta(days=1)
+# NCCL may notice a dead process only by timing out.
+_NCCL_TIMEOUT = timedelta(minutes=10)
 
 
 @dataclass(frozen=True)
 class ProcessGroup:
     device: torch.device
-    rank: int = 0
-    count: int = 1
-    store: Any = None
-    # For waiting on each other. None is the default group.
-    patient_group: Any = None
+    rank: int
+    world_size: int
+    store: Any
+    # For long waits. None is the default group.
+    gloo_group: Any
 
     def claim(self, jobs: int) -> Iterator[int]:
-        """The numbers of this process's jobs. Whoever is free takes the next one."""
-        if self.count == 1:
+        """The indices of this process's jobs. Whichever process is free takes the next one."""
+        if self.world_size == 1:
             yield from range(jobs)
             return
         while True:
-            with needing_others():
+            with explain_failed_collectives():
                 index = self.store.add("claimed", 1) - 1
             if index >= jobs:
                 return
             yield index
 
-    def add_up(self, counts: list[int]) -> list[int]:
+    def sum(self, counts: list[int]) -> list[int]:
         totals = torch.tensor(counts)
-        if self.count > 1:
-            with needing_others():
-                dist.all_reduce(totals, group=self.patient_group)
+        if self.world_size > 1:
+            with explain_failed_collectives():
+                dist.all_reduce(totals, group=self.gloo_group)
         return totals.tolist()
+
+    def barrier(self) -> None:
+        self.sum([0])  # `dist.barrier` may pick NCCL, with its short timeout.
 
 
 @contextmanager
 def joined(exchanges_tensors: bool = False) -> Iterator[ProcessGroup]:
-    device = own_device()
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        yield ProcessGroup(device)
-        return
-    store, rank, count = next(dist.rendezvous("env://"))
-    # torchrun keeps its store when it restarts the processes.
-    store = dist.PrefixStore(f"surestep-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-    place = {"store": store, "rank": rank, "world_size": count}
-    uses_gpus = exchanges_tensors and device.type == "cuda"
-    if uses_gpus:
-        dist.init_process_group("cpu:gloo,cuda:nccl", **place, timeout=_PATIENCE_ON_GPUS)
-    else:
-        dist.init_process_group("gloo", **place, timeout=_PATIENCE)
-    try:
-        patient_group = dist.new_group(backend="gloo", timeout=_PATIENCE) if uses_gpus else None
-        yield ProcessGroup(device, rank, count, store, patient_group)
-    finally:
-        dist.destroy_process_group()
-
-
-@contextmanager
-def needing_others() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        # gloo's errors have no class of their own.
-        if not isinstance(error, dist.DistError) and "gloo" not in str(error).lower():
-            raise
-        raise SurestepError(
-            f"another process has died or is out of reach; run the command again. {one_line(error)}"
-        ) from error
+    launch, device = read_launch(), select_device()
+    uses_nccl = exchanges_tensors and device.type == "cuda" and launch.world_size > 1
+    backend, timeout = ("cpu:gloo,cuda:nccl", _NCCL_TIMEOUT) if uses_nccl else ("gloo", _GLOO_TIMEOUT)
+    with default_group(backend, timeout) as store:
+        gloo_group = dist.new_group(backend="gloo", timeout=_GLOO_TIMEOUT) if uses_nccl else None
+        rank = launch.rank if launch.world_size > 1 else 0
+        yield ProcessGroup(device, rank, launch.world_size, store, gloo_group)

@@ -1,14 +1,16 @@
-"""What one image or video is asked to be, and the checks of that which need no model."""
+"""The settings of one image or video, with the checks that need no model."""
 
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from surestep.errors import SurestepError
+from surestep.generation.messages import Field, RequestError
 
 
 @dataclass(frozen=True)
 class Request:
+    """The field names are hashed into output file names. A new field must default to None."""
+
     model: str
     prompt: str | None
     image: Path | None
@@ -20,17 +22,11 @@ class Request:
     step_cache: int | None = None
 
     def __post_init__(self) -> None:
-        numbers = {
-            "steps": self.steps,
-            "frames": self.frames,
-            "count": self.count,
-            "step-cache": self.step_cache,
-        }
-        for name, number in numbers.items():
-            if number is not None and number < 1:
-                raise SurestepError(f"--{name} must be at least 1, not {number}")
+        for name in ("steps", "frames", "count", "step_cache"):
+            if (number := getattr(self, name)) is not None and number < 1:
+                raise RequestError(Field(name), f" must be at least 1, not {number}")
         if not 0 <= self.seed < 2**63:
-            raise SurestepError(f"--seed must be from 0 to 2^63 - 1, not {self.seed}")
+            raise RequestError(Field("seed"), f" must be from 0 to 2^63 - 1, not {self.seed}")
 
 
 def parse_size(size: str | None) -> tuple[int, int] | None:
@@ -38,5 +34,5 @@ def parse_size(size: str | None) -> tuple[int, int] | None:
         return None
     match = re.fullmatch(r"([1-9][0-9]*)[xX×]([1-9][0-9]*)", size)
     if match is None:
-        raise SurestepError(f"--size must be WIDTHxHEIGHT, such as 1024x576, not {size!r}")
+        raise RequestError(Field("size"), f" must be WIDTHxHEIGHT, such as 1024x576, not {size!r}")
     return int(match[1]), int(match[2])

@@ -15,12 +15,12 @@ def write_images(images: Sequence[Image.Image], path: Path) -> None:
         _grid(images).save(path, "PNG")
 
 
-def write_video(videos: Sequence[Sequence[Image.Image]], path: Path, frames_a_second: int) -> None:
+def write_video(videos: Sequence[Sequence[Image.Image]], path: Path, fps: int) -> None:
     import av
 
-    frames = [_grid(moment) for moment in zip(*videos, strict=True)]
+    frames = [_grid(tiles) for tiles in zip(*videos, strict=True)]
     with _writing(path), path.open("wb") as file, av.open(file, "w", format="mp4") as container:
-        stream = container.add_stream("libx264", rate=frames_a_second, options={"crf": "17"})
+        stream = container.add_stream("libx264", rate=fps, options={"crf": "17"})
         stream.width, stream.height = frames[0].size
         stream.pix_fmt = "yuv420p"
         for frame in frames:

@@ -1,6 +1,5 @@
-"""The processes of a run, as the launcher made them."""
+"""The process group of a training run, and its collectives."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from surestep.errors import SurestepError
 from surestep.train.config.settings import TrainerSettings
-from surestep.utils.distributed import take_gpu
+from surestep.utils.distributed import default_group, read_launch, select_device
 
 Result = TypeVar("Result")
 _BUCKET_ELEMENTS = 2**24
@@ -46,7 +45,7 @@ class Ranks:
                 tensor.copy_(piece.view(tensor.shape))
 
     def first_does(self, work: Callable[[], Result]) -> Result:
-        """Only the first process does `work`. Its result or its error is everyone's."""
+        """Run `work` on rank 0, and broadcast its result or its error."""
         if self.count == 1:
             return work()
         outcome: list[Any] = [None]
@@ -63,10 +62,10 @@ class Ranks:
 
 @contextmanager
 def joined(trainer: TrainerSettings, say: Callable[[str], None]) -> Iterator[Ranks]:
-    count, rank = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0))
-    on_this_node = int(os.environ.get("LOCAL_WORLD_SIZE", count))
+    launch = read_launch()
+    count, on_this_node = launch.world_size, launch.local_world_size or launch.world_size
     listed = _listed_gpus(trainer.devices if trainer.gpus is None else trainer.gpus)
-    device = take_gpu(on_this_node, listed) if torch.cuda.device_count() else torch.device("cpu")
+    device = select_device(on_this_node, listed)
     if listed and (len(listed) != on_this_node or max(listed) >= torch.cuda.device_count()):
         say(
             f"gpus lists {len(listed)} GPUs and this machine has {torch.cuda.device_count()}. The launcher "
@@ -74,13 +73,8 @@ def joined(trainer: TrainerSettings, say: Callable[[str], None]) -> Iterator[Ran
         )
     if trainer.num_nodes != count // on_this_node:
         say(f"num_nodes is {trainer.num_nodes}, but the launcher started {count // on_this_node}.")
-    if count > 1:
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    try:
-        yield Ranks(device, rank, count, on_this_node)
-    finally:
-        if count > 1:
-            dist.destroy_process_group()
+    with default_group("nccl" if device.type == "cuda" else "gloo"):
+        yield Ranks(device, launch.rank, count, on_this_node)
 
 
 def _listed_gpus(gpus: Any) -> list[int]:

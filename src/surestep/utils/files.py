@@ -11,7 +11,7 @@ from surestep.errors import SurestepError
 
 
 def open_image(path: str | Path) -> Any:
-    """As an upright RGB image, on white where it was clear."""
+    """As RGB, with its EXIF rotation applied and a white background where it is transparent."""
     import numpy as np
     from PIL import Image, ImageOps
 
@@ -25,14 +25,14 @@ def open_image(path: str | Path) -> Any:
             white = Image.new("RGBA", upright.size, "white")
             return Image.alpha_composite(white, upright.convert("RGBA")).convert("RGB")
     except (OSError, Image.DecompressionBombError) as error:
-        reason = getattr(error, "strerror", None) or "it is no usable image"
+        reason = getattr(error, "strerror", None) or "it is not an image, or is damaged or too large"
         raise SurestepError(f"cannot read {path}: {reason}") from error
 
 
 @contextmanager
 def replacing(path: Path, is_shared: bool = False) -> Iterator[Path]:
-    """Yields another path to write. Even after a crash, `path` is either as it was or whole."""
-    # Unless other processes write there too, the folder has one such name, so crashes leave no pile of them.
+    """Write `path` atomically: yields a temporary path, which then replaces it."""
+    # A fixed name keeps crashes from piling up files, but is unsafe if other processes write there too.
     partial = path.parent / (f".partial-{uuid.uuid4()}" if is_shared else ".partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
