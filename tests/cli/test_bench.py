@@ -5,17 +5,17 @@ from pathlib import Path
 import pytest
 import tiny_pipelines
 import torch
-from child_processes import quick_context
+from child_processes import quick_context, serve_small_benchmark
 
 import surestep
-from surestep.bench import extras, workloads
-from surestep.bench.catalogue import peers_of
-from surestep.bench.measuring import build_job, steady_figures
+from surestep.bench import extras, models, workloads
+from surestep.bench.catalogue import TRAINING, peers_of
+from surestep.bench.measuring import build_job, steady_state_metrics
 from surestep.bench.methods import apply_method
-from surestep.bench.models import build_model, noise, usual_dtype
-from surestep.bench.switching import SwitchingSubject
+from surestep.bench.models import build_model, default_dtype, noise
+from surestep.bench.switching import SwitchingBenchmark
 from surestep.bench.tables import describe_workload
-from surestep.bench.worker import Worker, _subject_for
+from surestep.bench.worker import Worker, _benchmark_class
 from surestep.bench.workloads import build_call
 from surestep.utils.metrics import distance
 
@@ -23,11 +23,38 @@ from surestep.utils.metrics import distance
 @pytest.fixture
 def forked_workers(monkeypatch):
     monkeypatch.setattr(multiprocessing, "get_context", lambda method: quick_context())
+    monkeypatch.setattr("surestep.bench.worker._serve", serve_small_benchmark)
 
 
-@pytest.mark.parametrize("is_bulky", [False, True])
-def test_a_small_workload_is_measured_beside_eager(is_bulky, command, monkeypatch, forked_workers):
-    monkeypatch.setattr("surestep.bench.runner.BULKY", ["small-sd-vae"] * is_bulky)
+@pytest.fixture
+def tiny_architectures(monkeypatch):
+    """The small workloads, made smaller still."""
+    tiny = {
+        "sd15-unet": {"block_out_channels": [32] * 4, "attention_head_dim": 2, "layers_per_block": 1},
+        "sdxl-vae": {"block_out_channels": [32] * 4, "layers_per_block": 1},
+        "cogvideox-vae": {"block_out_channels": [8] * 4, "layers_per_block": 1, "norm_num_groups": 2},
+    }
+    monkeypatch.setattr(models, "_SMALL", models._SMALL | tiny)
+
+
+@pytest.fixture
+def shallow_architectures(monkeypatch):
+    """Repeated layers do not change a shape, and each is slow on the meta device."""
+    depths = {
+        "sdxl-unet": {"transformer_layers_per_block": 1, "layers_per_block": 1},
+        "cogvideox-vae": {"layers_per_block": 1},
+        "wan-vae": {"num_res_blocks": 1},
+        "flux-transformer": {"num_layers": 1, "num_single_layers": 1},
+        "wan-transformer": {"num_layers": 1},
+    }
+    for name, depth in depths.items():
+        architecture = models._ARCHITECTURES[name]
+        monkeypatch.setitem(architecture, "config", architecture["config"] | depth)
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+def test_a_small_workload_is_measured_beside_eager(is_large, command, monkeypatch, forked_workers):
+    monkeypatch.setattr("surestep.bench.runner.LARGE", ["small-sd-vae"] * is_large)
     status, output, _ = command(
         "bench", "small-sd-vae", "--against", "eager", "--profile", "--json", "out.json"
     )
@@ -48,22 +75,26 @@ def test_the_step_cache_is_a_peer_of_whole_pipelines():
 
 class WorkerInThisProcess:
     def __init__(self, workload, device, caches):
-        self._subject = _subject_for(workload)(workload, device)
+        self._benchmark = _benchmark_class(workload)(workload, device)
 
     @torch.enable_grad()
     def ask(self, request, *args):
-        return getattr(self._subject, request)(*args)
+        return getattr(self._benchmark, request)(*args)
 
     def close(self):
         pass
 
 
-def test_training_is_measured_beside_diffusers_where_that_has_the_loss(command, monkeypatch):
+def test_training_is_measured_beside_diffusers_where_that_has_the_loss(
+    command, monkeypatch, tiny_architectures
+):
     def with_one_repeat(work, device, repeats):
-        return steady_figures(work, device, repeats=1)
+        return steady_state_metrics(work, device, repeats=1)
 
+    for name in ("small-train-l1-kl", "small-train"):
+        monkeypatch.setitem(TRAINING, name, TRAINING[name]._replace(frames=9, side=24))
     monkeypatch.setattr("surestep.bench.runner.Worker", WorkerInThisProcess)
-    monkeypatch.setattr("surestep.bench.training.steady_figures", with_one_repeat)
+    monkeypatch.setattr("surestep.bench.training.steady_state_metrics", with_one_repeat)
     status, output, _ = command("bench", "small-train-l1-kl", "small-train", "--json", "out.json")
     results = json.loads(Path("out.json").read_text())["workloads"]
     assert status == 0 and [list(methods) for methods in results.values()] == [
@@ -75,21 +106,21 @@ def test_training_is_measured_beside_diffusers_where_that_has_the_loss(command, 
 
 
 @pytest.mark.parametrize("method", ["surestep", "eager"])
-def test_each_timed_switch_changes_the_weights(method, monkeypatch):
+def test_each_timed_switch_changes_the_weights(method, monkeypatch, tiny_architectures):
     def observe(work, device, repeats):
         for _ in range(3):
             work()
-            layer = models[0].mid_block.attentions[0].transformer_blocks[0].attn1.to_q
+            layer = built[0].mid_block.attentions[0].transformer_blocks[0].attn1.to_q
             seen.append(layer.weight.clone())
 
     def build(*args):
-        models.append(build_model(*args))
-        return models[-1]
+        built.append(build_model(*args))
+        return built[-1]
 
-    models, seen = [], []
+    built, seen = [], []
     monkeypatch.setattr("surestep.bench.switching.build_model", build)
-    monkeypatch.setattr("surestep.bench.switching.steady_figures", observe)
-    SwitchingSubject("small-lora-switch", "cpu").measure(method)
+    monkeypatch.setattr("surestep.bench.switching.steady_state_metrics", observe)
+    SwitchingBenchmark("small-lora-switch", "cpu").measure(method)
     assert distance(seen[2], seen[0]) < 1e-5 and distance(seen[1], seen[0]) > 1e-3
 
 
@@ -127,7 +158,7 @@ def test_an_extra_moves_the_output_and_surestep_follows(extend, is_known, device
         ("t5-text", (1, 512, 4096)),
     ],
 )
-def test_a_workload_has_its_stated_size(name, shape):
+def test_a_workload_has_its_stated_size(name, shape, shallow_architectures):
     assert build_job(name, torch.device("meta"), torch.float32).run().shape == shape
 
 
@@ -146,14 +177,14 @@ def test_the_compile_peer_runs_in_bf16(name, uncompiled, own_recompile_limit, mo
             workloads._SHAPES, f"small-{name}", shape._replace(leading=(1, 16, 2), size=(2, 2))
         )
     cpu = torch.device("cpu")
-    assert usual_dtype(torch.device("cuda"), name) == torch.bfloat16
+    assert default_dtype(torch.device("cuda"), name) == torch.bfloat16
     reference, job = (build_call(f"small-{name}", cpu, dtype) for dtype in (torch.float32, torch.bfloat16))
     apply_method("compile", job.target, strict=True)
     assert any(module._compiled_call_impl or "forward" in vars(module) for module in job.target.modules())
     assert 0 < distance(job.run(), reference.run()) < 0.05
 
 
-def test_a_model_has_the_types_that_loading_gives_it(tmp_path):
+def test_a_model_has_the_dtypes_that_loading_gives_it(tmp_path):
     built = build_model("wan-transformer", torch.device("cpu"), torch.bfloat16, small=True)
     built.save_pretrained(tmp_path)
     loaded = type(built).from_pretrained(tmp_path, dtype=torch.bfloat16)
@@ -162,15 +193,15 @@ def test_a_model_has_the_types_that_loading_gives_it(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("words", "saying"),
+    ("argv", "message"),
     [
-        ("sdxl", "no workload sdxl"),
+        ("sdxl", "unknown workload sdxl"),
         ("small --against tensorrt", "tensorrt"),
         ("small --json no/out.json", "no folder"),
     ],
 )
-def test_a_bad_request_gets_one_line(words, saying, assert_refused):
-    assert_refused("bench", *words.split(), saying=saying)
+def test_a_bad_request_gets_one_line(argv, message, assert_refused):
+    assert_refused("bench", *argv.split(), saying=message)
 
 
 @pytest.mark.parametrize(
@@ -192,7 +223,7 @@ def test_architectures_have_the_published_models_sizes(name, parameters):
     assert sum(weight.numel() for weight in model.parameters()) == parameters
 
 
-def test_a_failed_method_is_shown_beside_the_others(tmp_path):
+def test_a_failed_method_is_shown_beside_the_others(tmp_path, forked_workers):
     worker = Worker("no-such-workload", "cpu", tmp_path)
     failure = worker.ask("start", "compile")
     assert worker.ask("resize") == failure

@@ -53,15 +53,15 @@ def pixels(file):
 
 
 def test_fp8_is_a_setting(command, models):
-    words = [models / "sd", "--size", "16x16", "--steps", 2, "--prompt", "a cat", "--step-cache", 2]
-    assert command("compare", *words, "--fp8")[0] == 0
+    argv = [models / "sd", "--size", "16x16", "--steps", 2, "--prompt", "a cat", "--step-cache", 2]
+    assert command("compare", *argv, "--fp8")[0] == 0
     page = Page()
     assert "fp8=True" in page.table and "stored in FP8" in "".join(page.texts["pre"])
 
 
 def test_the_page_shows_what_generate_gives_and_scores_that(command, models):
-    words = [models / "sd", "--size", "16x16", "--steps", 4, "--prompt", HOSTILE]
-    status, output, _ = command("compare", *words, "--seed", 1, "--seed", 2, "--step-cache", 3)
+    argv = [models / "sd", "--size", "16x16", "--steps", 4, "--prompt", HOSTILE]
+    status, output, _ = command("compare", *argv, "--seed", 1, "--seed", 2, "--step-cache", 3)
     assert status == 0 and output.endswith("Wrote surestep-compare.html\n")
     page = Page()
     assert (
@@ -73,7 +73,7 @@ def test_the_page_shows_what_generate_gives_and_scores_that(command, models):
         np.stack([pixels(file) for file in page.media[label]])
         for label in ("diffusers", "step_cache=3", "difference of step_cache=3")
     )
-    assert command("generate", *words, "--seed", 2, "--step-cache", 3)[0] == 0
+    assert command("generate", *argv, "--seed", 2, "--step-cache", 3)[0] == 0
     assert np.array_equal(cached[1], pixels("surestep.png")) and not np.array_equal(plain[0], plain[1])
     assert np.array_equal(shown, np.minimum(4 * np.abs(plain - cached), 255)) and shown.any()
     row = page.table["step_cache=3"]
@@ -86,7 +86,7 @@ def test_the_page_shows_what_generate_gives_and_scores_that(command, models):
 
 def test_clips_are_shown_as_videos(command, models):
     av = pytest.importorskip("av")
-    words = [
+    argv = [
         "--image",
         models / "start.png",
         "--size",
@@ -98,7 +98,7 @@ def test_clips_are_shown_as_videos(command, models):
         "--step-cache",
         2,
     ]
-    assert command("compare", models / "svd", *words, "--out", "clips.html")[0] == 0
+    assert command("compare", models / "svd", *argv, "--out", "clips.html")[0] == 0
     media = Page("clips.html").media
     assert len(media) == 5
     for [file] in media.values():
@@ -106,7 +106,7 @@ def test_clips_are_shown_as_videos(command, models):
             assert [(frame.width, frame.height) for frame in video.decode(video=0)] == [(32, 32)] * 3
 
 
-def test_without_settings_it_tries_the_usual_ones(command, models):
+def test_without_settings_it_tries_the_defaults(command, models):
     assert command("compare", models / "ddpm", "--steps", 1, "--count", 2)[0] == 0
     assert list(Page().table)[2:] == ["step_cache=2", "step_cache=3", "step_cache=5"]
 
@@ -120,7 +120,7 @@ def test_the_scores_of_flat_images_follow_the_formulas():
 
 
 @pytest.mark.parametrize(
-    ("words", "saying"),
+    ("argv", "message"),
     [
         ("sd", "needs --prompt"),
         ("ddpm --prompt a", "takes no --prompt"),
@@ -130,7 +130,7 @@ def test_the_scores_of_flat_images_follow_the_formulas():
         ("ddpm --out missing/page.html", "no folder missing"),
     ],
 )
-def test_a_bad_request_gets_one_line_before_any_loading(words, saying, assert_refused, models, monkeypatch):
+def test_a_bad_request_gets_one_line_before_any_loading(argv, message, assert_refused, models, monkeypatch):
     monkeypatch.setattr(loading, "load", lambda *args: pytest.fail("it was loaded"))
-    model, *options = words.split()
-    assert_refused("compare", models / model, *options, saying=saying)
+    model, *options = argv.split()
+    assert_refused("compare", models / model, *options, saying=message)

@@ -25,4 +25,7 @@ def test_doctor_explains_onediffs_variables_but_shows_no_value(command, monkeypa
         monkeypatch.setenv(name, "secret")
     status, output, _ = command("doctor")
     assert status == 0 and "secret" not in output and "ONEDIFF_DEBUG: if true" in output
-    assert "ACCUMULATION: no effect: surestep sums in fp32" in output and "NEXFORT_NEW: no effect" in output
+    assert (
+        "ACCUMULATION: no effect: surestep always accumulates" in output
+        and "NEXFORT_NEW: no effect" in output
+    )

@@ -1,3 +1,6 @@
+import pickle
+from dataclasses import replace
+
 import diffusers
 import huggingface_hub
 import numpy as np
@@ -7,7 +10,9 @@ import torch
 from PIL import Image
 
 import surestep
-from surestep.generation import loading
+from surestep.generation import loading, sampling
+from surestep.generation.messages import RequestError
+from surestep.generation.request import Request
 from surestep.utils.files import open_image
 
 
@@ -66,31 +71,31 @@ def test_an_image_gives_a_video(command, models, loaded):
     assert surestep.report(loaded[0]).parts["unet"].fast_calls == 2
 
 
-@pytest.mark.parametrize(("name", "rate"), [("wan", 16), ("cogvideox", 8)])
-def test_a_prompt_gives_a_video_at_the_models_rate(name, rate, command, models):
+@pytest.mark.parametrize(("name", "fps"), [("wan", 16), ("cogvideox", 8)])
+def test_a_prompt_gives_a_video_at_the_models_fps(name, fps, command, models):
     av = pytest.importorskip("av")
     options = ["--prompt", "a cat", "--size", "48x32", "--frames", 9, "--steps", 2]
     status, _, errors = command("generate", models / name, *options)
     assert status == 0 and "surestep:" not in errors
     with av.open("surestep.mp4") as video:
-        assert video.streams.video[0].average_rate == rate
+        assert video.streams.video[0].average_rate == fps
         assert [(frame.width, frame.height) for frame in video.decode(video=0)] == [(48, 32)] * 9
 
 
 @pytest.mark.parametrize(
-    ("name", "options", "saying"),
+    ("name", "options", "message"),
     [
         ("wan", "--frames 7", "made --frames 5, not 7"),
         ("cogvideox", "--count 2", "made --count 1, not 2"),
     ],
 )
-def test_what_a_pipeline_changes_of_the_request_is_said(name, options, saying, command, models):
-    words = ["--prompt", "a cat", "--size", "32x32", "--steps", 1, *options.split()]
-    status, _, errors = command("generate", models / name, *words)
-    assert status == 0 and saying in errors
+def test_what_a_pipeline_changes_of_the_request_is_reported(name, options, message, command, models):
+    argv = ["--prompt", "a cat", "--size", "32x32", "--steps", 1, *options.split()]
+    status, _, errors = command("generate", models / name, *argv)
+    assert status == 0 and message in errors
 
 
-def test_a_size_that_the_pipeline_rounds_is_said(command, models, monkeypatch):
+def test_a_size_that_the_pipeline_rounds_is_reported(command, models, monkeypatch):
     def load_with_the_real_scale(*args, load=loading.load):
         pipe = load(*args)
         pipe.vae_scale_factor = 8
@@ -101,7 +106,28 @@ def test_a_size_that_the_pipeline_rounds_is_said(command, models, monkeypatch):
     assert status == 0 and "made --size {}x{}, not 40x32".format(*Image.open("surestep.png").size) in errors
 
 
-@pytest.mark.parametrize("has_room", [True, False])
+def test_a_caller_gets_fields_instead_of_flags_and_prints(models, tmp_path, capsys):
+    request, notices = Request(str(models / "wan"), "a cat", None, 1, (32, 32), 7, 0, None), []
+    sampling.sample(request, tmp_path / "out.mp4", notices.append)
+    assert [(str(each), each.fields) for each in notices] == [
+        ("WanPipeline made frames 5, not 7", ("frames",))
+    ]
+    assert not any("WanPipeline made" in stream for stream in capsys.readouterr())
+    with pytest.raises(RequestError, match=r"^step_cache must be at least 1, not 0$") as refusal:
+        replace(request, step_cache=0)
+    assert pickle.loads(pickle.dumps(refusal.value)).message.fields == ("step_cache",)
+
+
+def test_an_oom_names_the_flags_to_lower(command, models, monkeypatch):
+    def run_out_of_memory(*args, **kwargs):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(diffusers.DDIMScheduler, "step", run_out_of_memory)
+    status, _, errors = command("generate", models / "ddpm", "--steps", 1, "--count", 1)
+    assert status == 1 and "out of memory; lower --size, --frames or --count" in errors
+
+
+@pytest.mark.parametrize("fits", [True, False])
 @pytest.mark.parametrize(
     ("name", "denoiser", "vae"),
     [
@@ -110,18 +136,20 @@ def test_a_size_that_the_pipeline_rounds_is_said(command, models, monkeypatch):
         ("wan", torch.bfloat16, torch.float32),
     ],
 )
-def test_on_a_gpu_each_part_gets_its_type_and_is_offloaded_if_need_be(
-    name, denoiser, vae, has_room, models, monkeypatch
+def test_on_a_gpu_each_part_gets_its_dtype_and_is_offloaded_if_vram_is_short(
+    name, denoiser, vae, fits, models, monkeypatch
 ):
-    kind, gpu, placed = loading.pipeline_class(str(models / name), False), torch.device("cuda", 1), []
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (2**30 if has_room else 2**10, 2**30))
-    monkeypatch.setattr(kind, "to", lambda pipe, device: placed.append(("whole", device)) or pipe)
+    cls, gpu, placed = loading.pipeline_class(str(models / name), False), torch.device("cuda", 1), []
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (2**30 if fits else 2**10, 2**30))
+    monkeypatch.setattr(cls, "to", lambda pipe, device: placed.append(("resident", device)) or pipe)
     monkeypatch.setattr(
-        kind, "enable_model_cpu_offload", lambda _, device: placed.append(("in turn", device))
+        cls, "enable_model_cpu_offload", lambda _, device: placed.append(("offloaded", device))
     )
-    pipe = loading.load(kind, str(models / name), gpu)
+    notices = []
+    pipe = loading.load(cls, str(models / name), gpu, notices.append)
     assert ((pipe.unet if name == "sd" else pipe.transformer).dtype, pipe.vae.dtype) == (denoiser, vae)
-    assert placed == [("whole" if has_room else "in turn", gpu)]
+    assert placed == [("resident" if fits else "offloaded", gpu)]
+    assert list(map(str, notices)) == ([] if fits else ["not enough VRAM; enabling model CPU offload"])
 
 
 @pytest.mark.parametrize("byte_order", "<>")
@@ -137,12 +165,13 @@ def test_a_folder_with_only_fp16_weights_loads(command, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("words", "saying"),
+    ("argv", "message"),
     [
         ("sd --prompt a --size 512", "WIDTHxHEIGHT"),
         ("sd --prompt a --size 0x8", "WIDTHxHEIGHT"),
         ("sd --prompt a --size 100x64", "multiples of 8"),
-        ("sd --prompt a --steps 0", "at least 1"),
+        ("sd --prompt a --steps 0", "--steps must be at least 1"),
+        ("sd --prompt a --step-cache 0", "--step-cache must be at least 1"),
         ("sd --prompt a --frames 3", "takes no --frames"),
         ("sd --prompt a --out missing/a.png", "no folder missing"),
         ("sd --prompt a --out a.mp4", "name a .png"),
@@ -152,13 +181,13 @@ def test_a_folder_with_only_fp16_weights_loads(command, tmp_path):
         ("svd", "needs --image"),
         ("ddpm --size 64x64", "takes no --size"),
         ("ddpm --prompt a", "takes no --prompt"),
-        ("sd/unet", "no diffusers pipeline"),
+        ("sd/unet", "not a diffusers pipeline"),
         ("missing", "no model"),
     ],
 )
-def test_a_bad_request_gets_one_line_before_any_loading(words, saying, assert_refused, models, loaded):
-    model, *options = words.split()
-    assert_refused("generate", models / model, *options, saying=saying)
+def test_a_bad_request_gets_one_line_before_any_loading(argv, message, assert_refused, models, loaded):
+    model, *options = argv.split()
+    assert_refused("generate", models / model, *options, saying=message)
     assert loaded == []
 
 
@@ -182,14 +211,14 @@ def test_a_downloaded_model_does_not_need_the_hub(is_downloaded, command, models
     )
 
 
-def test_the_default_model_draws_images(command, loaded):
+def test_the_default_model_generates_images(command, loaded):
     try:
         diffusers.DDIMPipeline.download("google/ddpm-cifar10-32")
     except Exception as error:
         pytest.skip(f"the Hub cannot be reached: {type(error).__name__}")
-    status, _, errors = command("generate", "--count", 4, "--steps", 10)
+    status, _, errors = command("generate", "--count", 1, "--steps", 10)
     assert status == 0, errors
-    grid = pixels("surestep.png").astype(float)
+    image = pixels("surestep.png").astype(float)
     # Unlike noise, an image changes little from one pixel to the next.
-    assert np.abs(np.diff(grid, axis=1)).mean() < 0.5 * grid.std()
+    assert np.abs(np.diff(image, axis=1)).mean() < 0.5 * image.std()
     assert surestep.report(loaded[0]).fast_calls == 10

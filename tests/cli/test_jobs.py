@@ -1,32 +1,31 @@
 """`surestep generate --prompts`, alone and in two processes."""
 
 import json
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import tiny_pipelines
 import torch
-from child_processes import run_as_ranks
+from child_processes import run_as_ranks, torchrun
 from PIL import Image
 
+import surestep
 from surestep.generation import jobs, loading, sampling, writing
 from surestep.generation.request import Request
 
 SMALL = ("--steps", "2", "--size", "16x16")
-# The process that draws "fatal" dies without a word.
-MORTAL = """
+# The process that gets the prompt "fatal" dies silently.
+CRASHING = """
 import os
-from surestep.cli import app, sampling
+from surestep.cli import app
+from surestep.generation import sampling
 
-def draw(pipe, request, arguments, draw=sampling.draw):
+def run_or_die(pipe, request, *args, run=sampling.run_pipeline):
     if request.prompt == "fatal":
         os._exit(9)
-    return draw(pipe, request, arguments)
+    return run(pipe, request, *args)
 
-sampling.draw = draw
+sampling.run_pipeline = run_or_die
 app.main()
 """
 
@@ -43,9 +42,9 @@ def run(command, model, monkeypatch):
     """Write a list, and work through it on the CPU."""
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
 
-    def run(name, content, *words):
+    def run(name, content, *argv):
         Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return command("generate", model, "--prompts", name, *SMALL, *words)
+        return command("generate", model, "--prompts", name, *SMALL, *argv)
 
     return run
 
@@ -108,28 +107,29 @@ def test_a_bad_line_costs_only_its_job(run):
     bad = {
         '{"prompt": "a': "not JSON",
         "[1]": "neither a prompt nor an object",
-        '{"promt": "a"}': "has the key 'promt'",
-        '{"prompt": "a", "seed": "7"}': "seed must be a whole number",
-        '{"prompt": "a", "steps": 0}': "at least 1",
-        '{"prompt": "a", "size": "12x12"}': "multiples of 8",
-        '{"prompt": "a", "frames": 3}': "takes no --frames",
+        '{"promt": "a"}': "unknown key 'promt'",
+        '{"prompt": "a", "seed": "7"}': 'seed must be an integer, not "7"',
+        '{"prompt": "a", "steps": 0}': "steps must be at least 1",
+        '{"prompt": "a", "size": "12x12"}': "size must be in multiples of 8",
+        '{"prompt": "a", "frames": 3}': "takes no frames",
         '{"prompt": "a", "image": "missing.png"}': "cannot read",
         '{"prompt": "a", "steps": 5000}': "refused the request",
         '{"prompt": "a", "out": "../a.png"}': "with no folder",
         '{"prompt": "a", "out": "a.mp4"}': "name a .png",
         '{"prompt": "a", "out": "First.png"}': "line 1 already writes",
-        "{}": "needs --prompt",
+        "{}": "needs prompt",
     }
     content = as_lines({"prompt": "a cat", "out": "first.png"}, *bad, '"a dog"').encode() + b"\n\xff\n"
     status, _, errors = run("list.jsonl", content)
-    said = dict(line.split(": ", 2)[1:] for line in errors.splitlines() if line.startswith("surestep: "))
-    for number, saying in enumerate([*bad.values()], 2):
-        assert saying in said[f"line {number}"]
-    assert said[f"line {len(bad) + 3}"] == "it is not UTF-8"
-    assert (status, said["surestep-out"], len(files())) == (1, f"2 written, {len(bad) + 1} failed", 2)
+    reported = dict(line.split(": ", 2)[1:] for line in errors.splitlines() if line.startswith("surestep: "))
+    for number, message in enumerate([*bad.values()], 2):
+        assert message in reported[f"line {number}"]
+    assert not any("--" in message for text in reported.values())
+    assert reported[f"line {len(bad) + 3}"] == "it is not UTF-8"
+    assert (status, reported["surestep-out"], len(files())) == (1, f"2 written, {len(bad) + 1} failed", 2)
 
 
-def test_a_file_is_whole_or_absent(run, monkeypatch):
+def test_a_file_is_complete_or_absent(run, monkeypatch):
     def write_half(images, path):
         path.write_bytes(b"half")
         raise OSError(28, "No space left on device")
@@ -140,21 +140,19 @@ def test_a_file_is_whole_or_absent(run, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:surestep.*runs in fp32")
-def test_one_jobs_rescue_does_not_reach_the_next(run, monkeypatch):
+def test_one_jobs_fp32_retry_does_not_reach_the_next(run, monkeypatch):
     from surestep.utils import arguments
 
-    load, draw, are_finite = loading.load, sampling.draw, arguments.are_finite
-    verdicts = []
+    load, run_pipeline, are_finite = loading.load, sampling.run_pipeline, arguments.are_finite
+    forced = []
 
-    def overflow_once(pipe, request, named):
-        verdicts.extend([False] * (request.prompt == "huge"))
-        return draw(pipe, request, named)
+    def overflow_once(pipe, request, *args):
+        forced.extend([False] * (request.prompt == "huge"))
+        return run_pipeline(pipe, request, *args)
 
     monkeypatch.setattr(loading, "load", lambda *args: load(*args).to(torch.float16))
-    monkeypatch.setattr(sampling, "draw", overflow_once)
-    monkeypatch.setattr(
-        arguments, "are_finite", lambda sizes: verdicts.pop() if verdicts else are_finite(sizes)
-    )
+    monkeypatch.setattr(sampling, "run_pipeline", overflow_once)
+    monkeypatch.setattr(arguments, "are_finite", lambda sizes: forced.pop() if forced else are_finite(sizes))
     with pytest.warns(UserWarning, match="runs in fp32"):
         run("list.txt", "huge\na cat")
     run("list.txt", "a cat", "--out", "alone")
@@ -162,7 +160,7 @@ def test_one_jobs_rescue_does_not_reach_the_next(run, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("words", "saying"),
+    ("argv", "message"),
     [
         ("--prompts missing.txt", "cannot read missing.txt"),
         ("--prompts empty.txt", "holds no prompts"),
@@ -170,32 +168,27 @@ def test_one_jobs_rescue_does_not_reach_the_next(run, monkeypatch):
         ("--prompts list.txt --out list.txt", "cannot make the folder"),
     ],
 )
-def test_a_bad_request_gets_one_line(words, saying, assert_refused, model):
+def test_a_bad_request_gets_one_line(argv, message, assert_refused, model):
     Path("empty.txt").write_text("\n")
     Path("list.txt").write_text("a cat")
-    assert_refused("generate", model, *words.split(), saying=saying)
+    assert_refused("generate", model, *argv.split(), saying=message)
 
 
-def test_two_processes_write_what_one_does(run, model):
-    threads = str(torch.get_num_threads())  # The order of a sum depends on them.
+@pytest.fixture
+def one_thread():
+    """As in the child processes: the order of a sum depends on the number of threads."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+def test_two_processes_write_what_one_does(run, model, one_thread):
     run("list.txt", "\n".join(["a cat", "a dog", "a cow"] * 4), "--out", "alone")
-    launcher = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--nproc_per_node=2",
-        "--redirects=1",
-        "--log-dir=logs",
-    ]
-    done = subprocess.run(
-        [*launcher, "-m", "surestep", "generate", model, "--prompts", "list.txt", *SMALL],
-        capture_output=True,
-        text=True,
-        timeout=240,
-        env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": threads},
-    )
-    assert done.returncode == 0, done.stderr
+    launch = ["--standalone", "--nproc_per_node=2", "--redirects=1", "--log-dir=logs"]
+    main = Path(surestep.__file__).with_name("__main__.py")
+    status, errors = torchrun(*launch, main, "generate", model, "--prompts", "list.txt", *SMALL)
+    assert status == 0, errors
     outputs = [log.read_text() for log in Path("logs").rglob("stdout.log")]
     assert files() == files("alone") and "".join(outputs).count("12 written") == 1
     first, second = (output.count("wrote") for output in outputs)
@@ -204,7 +197,9 @@ def test_two_processes_write_what_one_does(run, model):
 
 def test_the_death_of_a_process_ends_the_other_with_an_error(command, model):
     """Without torchrun, which would stop it: that cannot reach a process on another machine."""
-    Path("mortal.py").write_text(MORTAL)
+    Path("crashing.py").write_text(CRASHING)
     Path("list.txt").write_text("a cat\nfatal\na dog")
-    statuses, errors = run_as_ranks(["mortal.py", "generate", model, "--prompts", "list.txt", *SMALL], {}, {})
+    statuses, errors = run_as_ranks(
+        ["crashing.py", "generate", model, "--prompts", "list.txt", *SMALL], {}, {}
+    )
     assert sorted(statuses) == [1, 9] and "another process has died" in errors

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tiny_pipelines
 import torch
-from child_processes import free_port, run_as_ranks
+from child_processes import run_as_ranks
 from PIL import Image
 
 from surestep import SurestepError
@@ -25,11 +25,12 @@ JOBS = {
     "wan": f"{TEXT} 48x48 --frames 9",
     "cogvideox": f"{TEXT} 32x32 --frames 5",
 }
-# Runs the commands in commands.json one after another, and notes how much each model was handed.
+# Runs the commands in commands.json one after another, and counts the elements that each model processes.
 SPY = """
 import json, os, sys
 import numpy as np, torch
-from surestep.cli import app, loading, sampling
+from surestep.cli import app
+from surestep.generation import loading, sampling
 
 def load(*args, load=loading.load):
     pipe = load(*args)
@@ -37,8 +38,10 @@ def load(*args, load=loading.load):
         if name in ("unet", "transformer", "vae"):
             last = part.decoder if name == "vae" else part.proj_out if name == "transformer" else part
             inner = last.conv_out if name != "transformer" else last
-            # Inside the hooks that share the work out.
+            # Inside the hooks that shard the work.
             inner.register_forward_pre_hook(lambda _, args, name=name: note(name, args[0]))
+    if os.environ.get("DIES_AT") == "attention":  # The other process then fails in diffusers' all-to-all.
+        pipe.transformer.register_forward_pre_hook(lambda *_: os._exit(9))
     return pipe
 
 def note(name, x):
@@ -49,8 +52,9 @@ def note(name, x):
 loading.load = load
 sampling.write = lambda pipe, results, path: np.save(path, np.array(results))
 works = {}
-for name, port, words in json.load(open("commands.json")):
-    os.environ["MASTER_PORT"], sys.argv[1:], work = str(port), words, works.setdefault(name, {})
+for index, (name, argv) in enumerate(json.load(open("commands.json"))):
+    os.environ["TORCHELASTIC_RESTART_COUNT"] = str(index)
+    sys.argv[1:], work = argv, works.setdefault(name, {})
     try:
         app.main()
     except SystemExit as stop:
@@ -72,30 +76,33 @@ def run_ranks(tmp_path, monkeypatch):
             if not Path(name).exists():
                 getattr(tiny_pipelines, name)().save_pretrained(name)
             suffix = ".mp4" if "--frames" in JOBS[name] else ".png"
-            words = ["generate", name, *JOBS[name].split(), "--out", f"{name}-{len(ranks)}{suffix}"]
-            commands.append((name, free_port(), words + ["--parallel"] * (len(ranks) > 1)))
+            argv = ["generate", name, *JOBS[name].split(), "--out", f"{name}-{len(ranks)}{suffix}"]
+            commands.append((name, argv + ["--parallel"] * (len(ranks) > 1)))
         Path("commands.json").write_text(json.dumps(commands))
-        return run_as_ranks(["spy.py"], *ranks)
+        # As under torchrun, one store outlives the commands. A port picked for each could be taken by then.
+        store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        agent = {"MASTER_PORT": str(store.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
+        return run_as_ranks(["spy.py"], *(agent | rank for rank in ranks))
 
     return run_ranks
 
 
 @pytest.mark.parametrize(("count", "names"), [(2, JOBS), (3, ["sd", "svd"])])
-def test_processes_share_the_work_and_give_one_process_s_result(count, names, run_ranks):
+def test_sharding_splits_the_work_and_keeps_the_result(count, names, run_ranks):
     for ranks in ([{}], [{}] * count):
         statuses, errors = run_ranks(names, *ranks)
         assert statuses == [0] * len(ranks), errors
-    alone, *shares = (
-        json.loads(Path(f"work-{place}.json").read_text()) for place in ("1-0", f"{count}-0", f"{count}-1")
+    alone, *shards = (
+        json.loads(Path(f"work-{suffix}.json").read_text()) for suffix in ("1-0", f"{count}-0", f"{count}-1")
     )
     for name in names:
         one, several = (np.load(next(Path().glob(f"{name}-{n}.*.npy"))).astype(int) for n in (1, count))
         assert one.std() > 5 and np.abs(one - several).max() <= 1 and np.mean(one != several) < 0.01, name
         for part in alone[name].keys() - ({"vae"} if name not in ("sdxl", "svd") else set()):
-            assert all(share[name][part] < 0.7 * alone[name][part] for share in shares), (name, part)
+            assert all(work[name][part] < 0.7 * alone[name][part] for work in shards), (name, part)
 
 
-@pytest.mark.parametrize(("name", "part"), [("sd", "unet"), ("flux", "transformer")])
+@pytest.mark.parametrize(("name", "part"), [("sd", "unet"), ("flux", "transformer"), ("flux", "attention")])
 def test_the_death_of_a_process_ends_the_other_with_an_error(name, part, run_ranks):
     statuses, errors = run_ranks([name], {}, {"DIES_AT": part})
     assert statuses == [1, 9] and "surestep: another process has died" in errors
@@ -104,7 +111,7 @@ def test_the_death_of_a_process_ends_the_other_with_an_error(name, part, run_ran
 
 def test_more_processes_than_heads_are_refused(monkeypatch):
     monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 3)
-    with pytest.raises(SurestepError, match="3 processes cannot share the 2 heads"):
+    with pytest.raises(SurestepError, match=r"cannot shard the 2 attention heads .* across 3 processes"):
         shard(tiny_pipelines.flux())
 
 

@@ -2,10 +2,11 @@
 
 import json
 import os
-import subprocess
+import shutil
 import sys
 import zipfile
 from pathlib import Path
+from subprocess import PIPE, Popen
 
 import pytest
 import tiny_pipelines
@@ -15,8 +16,6 @@ from tiny_pipelines import draw
 import surestep
 from surestep.utils.metrics import distance
 
-COMPILE_AHEAD = Path(__file__).parents[1] / "kernels" / "compile_ahead.py"
-
 
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
@@ -24,12 +23,41 @@ def cache(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
+@pytest.fixture(scope="module")
+def saved_once(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("saved")
+    with pytest.MonkeyPatch.context() as patch:  # The autouse fixtures start only after this one.
+        patch.setenv("TRITON_CACHE_DIR", str(folder / "cache"))
+        patch.delenv("SURESTEP_DISABLE", raising=False)
+        patch.delenv("SURESTEP_KERNELS", raising=False)
+        draw(pipe := surestep.accelerate(tiny_pipelines.sd()))
+        surestep.save_warmup(pipe, folder / "new folder" / "warmup")
+    return folder / "new folder" / "warmup"
+
+
 @pytest.fixture
-def saved(tmp_path):
-    pipe = surestep.accelerate(tiny_pipelines.sd())
-    draw(pipe)
-    surestep.save_warmup(pipe, tmp_path / "new folder" / "warmup")
-    return tmp_path / "new folder" / "warmup"
+def saved(saved_once, tmp_path):
+    return Path(shutil.copy(saved_once, tmp_path))
+
+
+@pytest.fixture(scope="module")
+def plain_image():
+    return draw(tiny_pipelines.sd())
+
+
+@pytest.fixture
+def compile_ahead():
+    """Compile the kernels into `TRITON_CACHE_DIR`, in a new process each time. Returns the variants."""
+    pytest.importorskip("triton")
+    argv = [sys.executable, Path(__file__).with_name("compile_on_request.py")]
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    with Popen(argv, env=environment, stdin=PIPE, stdout=PIPE, text=True) as compiler:
+
+        def compile_ahead():
+            print(os.environ["TRITON_CACHE_DIR"], file=compiler.stdin, flush=True)
+            return json.loads(compiler.stdout.readline())
+
+        yield compile_ahead
 
 
 def test_the_sizes_seen_are_run_under_other_weights(device, tmp_path):
@@ -48,15 +76,7 @@ def test_the_sizes_seen_are_run_under_other_weights(device, tmp_path):
     assert surestep.report(pipe).parts["unet"].graphs_captured == report.graphs_captured == 2 * on_gpu
 
 
-def test_kernels_are_not_compiled_again(cache, tmp_path, monkeypatch):
-    pytest.importorskip("triton")
-
-    def compile_ahead():
-        environment = os.environ | {"TRITON_INTERPRET": "0"}
-        return subprocess.run(
-            [sys.executable, COMPILE_AHEAD, "86"], env=environment, capture_output=True, check=True
-        ).stdout
-
+def test_kernels_are_not_compiled_again(compile_ahead, cache, tmp_path, monkeypatch):
     variants = compile_ahead()
     for name in (
         "__grp__other_kernel.json",
@@ -102,7 +122,7 @@ def rewrite(path, manifest, *members):
 
 
 @pytest.mark.parametrize(
-    ("damage", "saying"),
+    ("damage", "message"),
     [
         (Path.unlink, "No such file"),
         (lambda path: path.write_bytes(path.read_bytes()[:-30]), "damaged"),
@@ -112,12 +132,12 @@ def rewrite(path, manifest, *members):
         (lambda path: rewrite(path, {"format": 1, "calls": {}}, "kernels/../escaped"), "no name for a file"),
     ],
 )
-def test_a_bad_file_gets_a_warning_and_a_normal_start(damage, saying, saved, tmp_path):
+def test_a_bad_file_gets_a_warning_and_a_normal_start(damage, message, saved, plain_image, tmp_path):
     damage(saved)
     pipe = surestep.accelerate(tiny_pipelines.sd(), strict=True)
-    with pytest.warns(UserWarning, match=f"starts without .*warmup.*{saying}"):
+    with pytest.warns(UserWarning, match=f"starts without .*warmup.*{message}"):
         assert not surestep.load_warmup(pipe, saved)
-    assert distance(draw(pipe), draw(tiny_pipelines.sd())) < 1e-5 and surestep.report(pipe).fast_calls == 3
+    assert distance(draw(pipe), plain_image) < 1e-5 and surestep.report(pipe).fast_calls == 3
     assert not (tmp_path / "escaped").exists()
 
 
