@@ -19,7 +19,9 @@ _PRELOADED = [
     "surestep.runtime.api",
     "torch.distributed.run",
     # diffusers and transformers import these on first use.
+    "diffusers.guiders",
     "diffusers.pipelines.stable_diffusion.pipeline_stable_diffusion",
+    "pydantic.main",
     "transformers.models.t5.modeling_t5",
 ]
 

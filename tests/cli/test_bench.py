@@ -1,5 +1,6 @@
 import json
 import multiprocessing
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 from child_processes import quick_context, serve_small_benchmark
 
 import surestep
-from surestep.bench import extras, models, workloads
+from surestep.bench import extras, models, training, workloads
 from surestep.bench.catalogue import TRAINING, peers_of
 from surestep.bench.measuring import build_job, steady_state_metrics
 from surestep.bench.methods import apply_method
@@ -92,7 +93,8 @@ def test_training_is_measured_beside_diffusers_where_that_has_the_loss(
         return steady_state_metrics(work, device, repeats=1)
 
     for name in ("small-train-l1-kl", "small-train"):
-        monkeypatch.setitem(TRAINING, name, TRAINING[name]._replace(frames=9, side=24))
+        monkeypatch.setitem(TRAINING, name, TRAINING[name]._replace(frames=9, side=16))
+    monkeypatch.setattr(training, "_FULL_LOSS", replace(training._FULL_LOSS, disc_num_layers=2))
     monkeypatch.setattr("surestep.bench.runner.Worker", WorkerInThisProcess)
     monkeypatch.setattr("surestep.bench.training.steady_state_metrics", with_one_repeat)
     status, output, _ = command("bench", "small-train-l1-kl", "small-train", "--json", "out.json")
