@@ -49,6 +49,16 @@ def device(request):
 
 
 @pytest.fixture
+def cpu_graphs(monkeypatch):
+    """The CPU takes graphs as a GPU does. Interpreted kernels are not recorded."""
+    from recorded_graphs import RecordedGraph
+
+    from surestep.runtime.executors import graphs
+
+    monkeypatch.setitem(graphs.FACTORIES, "cpu", RecordedGraph)
+
+
+@pytest.fixture
 def kernel_device(device, monkeypatch):
     """A device that runs our kernels: the GPU, or else the CPU under Triton's interpreter."""
     pytest.importorskip("triton")

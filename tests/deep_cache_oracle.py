@@ -1,11 +1,11 @@
-"""DeepCache the slow way: a plain UNet runs whole, and a hook swaps the stored deep features in."""
+"""DeepCache the slow way: a plain UNet runs in full, and a hook swaps the stored deep features in."""
 
 import itertools
 
 import torch
 
 
-def cache_by_hooks(unet, is_whole, depth=1):
+def cache_by_hooks(unet, is_full, depth=1):
     """For one generation of one call a step."""
     resnets = [unet.mid_block.resnets[-1], *(resnet for block in unet.up_blocks for resnet in block.resnets)]
     before, first = resnets[-2 - depth], resnets[-1 - depth]
@@ -14,7 +14,7 @@ def cache_by_hooks(unet, is_whole, depth=1):
 
     def swap(_, args):
         joined, *rest = args
-        if is_whole(next(steps)):
+        if is_full(next(steps)):
             kept[:] = [joined[:, :width]]
         return torch.cat([kept[0], joined[:, width:]], dim=1), *rest
 

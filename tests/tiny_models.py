@@ -61,13 +61,13 @@ def svd_inputs(batch, height, width, frames=3):
 
 
 class Case(NamedTuple):
-    kind: type
+    cls: type
     settings: dict
     inputs: Callable
     method: str = "__call__"
 
     def build(self, device="cpu", dtype=torch.float32):
-        return torch.nn.Module.to(vary_gammas(seeded(self.kind, **self.settings)), device, dtype)
+        return torch.nn.Module.to(vary_gammas(seeded(self.cls, **self.settings)), device, dtype)
 
     def run(self, model, size=(2, 8, 12), **changes):
         """All outputs in one vector."""
@@ -233,17 +233,17 @@ TRANSFORMERS = {
 }
 
 
-def causal_cases(name, kind, settings, growth):
+def causal_cases(name, cls, settings, growth):
     """Enough frames for a first chunk and two more."""
     return {
         f"{name}-decode": Case(
-            kind,
+            cls,
             settings,
             lambda b, h, w: {"z": noise(b, 4, 7 if "cog" in name else 3, h // 2, w // 2)},
             "decode",
         ),
         f"{name}-encode": Case(
-            kind,
+            cls,
             settings,
             lambda b, h, w: {"x": noise(b, 3, 25 if "cog" in name else 9, h // 2 * growth, w // 2 * growth)},
             "encode",

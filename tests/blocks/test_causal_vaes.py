@@ -129,7 +129,7 @@ def test_the_vae_stays_itself(name, tmp_path):
     expected = twins.agree(SMALL)
     twins.fast.save_pretrained(tmp_path)
     copies = copy.deepcopy(twins.fast), pickle.loads(pickle.dumps(twins.fast))
-    for model in (twins.case.kind.from_pretrained(tmp_path), *copies):
+    for model in (twins.case.cls.from_pretrained(tmp_path), *copies):
         assert distance(twins.case.run(model, SMALL), expected) < 1e-5
     assert [surestep.report(model).fast_calls for model in copies] == [1, 1]
     assert torch.equal(twins.case.run(surestep.restore(twins.fast), SMALL), expected)
@@ -184,7 +184,7 @@ def test_cogvideox_reuses_its_caches_unless_other_code_may_read_them_again(goes_
         return out, kept
 
     if goes_back:
-        monkeypatch.setattr(twins.case.kind, "_decode", branch)
+        monkeypatch.setattr(twins.case.cls, "_decode", branch)
     latents = noise(1, 4, 7, 2, 3)
     twins.case.run(twins.fast, z=latents)  # The probes are done.
     monkeypatch.setattr(cogvideox_vae, "_continued", record)

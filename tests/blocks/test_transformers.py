@@ -48,7 +48,7 @@ def both(twins):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_loras_and_weights_are_followed_and_stay_fast(name, device):
+def test_loras_and_weights_are_followed_and_stay_fast(name, device, cpu_graphs):
     twins = Twins(name, device, graphs=True)
     twins.follow(lambda model: [weight.data.mul_(1.1) for weight in model.parameters()])
     attention = first_attention(twins.fast)
@@ -218,7 +218,7 @@ def test_the_model_stays_itself(name, tmp_path):
     twins = Twins(name)
     expected = twins.agree()
     twins.fast.save_pretrained(tmp_path)
-    saved = CASES[name].kind.from_pretrained(tmp_path)
+    saved = CASES[name].cls.from_pretrained(tmp_path)
     copies = copy.deepcopy(twins.fast), pickle.loads(pickle.dumps(twins.fast))
     for model in (saved, *copies):
         assert distance(twins.case.run(model), expected) < 1e-5

@@ -1,7 +1,9 @@
 """Every form of call is checked before its first use. The faults here are injected, and all are finite."""
 
 import copy
+import sys
 import warnings
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -221,3 +223,33 @@ def test_the_doctor_reaches_every_implementation(kernel_device, monkeypatch):
     elif torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("only Hopper runs every implementation")
     assert missed == set()
+
+
+def test_a_fault_that_only_a_probe_shows_disables_only_that_implementation(
+    device, every_implementation, monkeypatch
+):
+    """An op's own check takes other sizes than a probe's five rows."""
+    name = "the kernel for a bias and a residual"
+    break_implementation(monkeypatch, name, lambda x, *_: x.shape[1:3] == (5, 6))
+    twins = Twins("ddpm", device, strict=False)
+    with pytest.warns(UserWarning, match=f"in place of {name}, which makes .* fail its probe"):
+        twins.agree((1, 10, 12))
+    assert list(op.failures) == [(name, device)] and twins.report.blocks_fast == twins.report.blocks_total
+
+
+@pytest.mark.parametrize("fault", [None, "wrong", "NaN input"])
+def test_cudnns_attention_is_checked_on_rows_of_the_real_call(fault, unchecked, monkeypatch):
+    """Each new shape costs cuDNN a second, so the check may bring none."""
+    attention, shapes = sys.modules["surestep.ops.attention"]._attention, set()
+
+    def run(q, *rest):
+        shapes.add(q.shape)
+        return attention.reference(q, *rest) * (-1 if fault else 1)
+
+    stand_in = attention.implementations[-1]._replace(supports=lambda *_: True, run=run)
+    monkeypatch.setattr(attention, "implementations", [stand_in])
+    q, k, v = (noise(2, 70, 24, seed=seed) for seed in range(3))
+    with pytest.warns(UserWarning, match="cuDNN") if fault == "wrong" else nullcontext():
+        result = ops.attention(q * torch.nan if fault == "NaN input" else q, k, v, 3)
+    assert shapes == {q.shape} and (bool(op.failures), bool(op._sound)) == (fault == "wrong", not fault)
+    assert fault == "NaN input" or torch.equal(result, attention.reference(q, k, v, 3, False, None))

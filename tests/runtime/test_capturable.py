@@ -11,6 +11,8 @@ from torch import nn
 
 import surestep
 
+pytestmark = pytest.mark.usefixtures("cpu_graphs")
+
 
 class Amplifying(AttnProcessor2_0):
     shared_gain = 1.0
@@ -58,7 +60,7 @@ def twins_with(kind, name, device):
 def test_a_declared_processor_is_captured(name, device):
     twins = twins_with(Amplifying, name, device)
     # One graph from before the processors were set, and one with them.
-    assert (twins.report.fallbacks, twins.report.graphs_captured) == ([], 2 * (device.type == "cuda"))
+    assert (twins.report.fallbacks, twins.report.graphs_captured) == ([], 2)
 
 
 @pytest.mark.parametrize(

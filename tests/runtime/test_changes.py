@@ -1,4 +1,4 @@
-"""A change after the first run takes effect on the next call. On a GPU, these run with graphs."""
+"""A change after the first run takes effect on the next call. These run with graphs, also on a CPU."""
 
 import pytest
 import torch
@@ -8,6 +8,8 @@ from tiny_models import Twins, add_lora, noise, seeded
 from surestep.runtime import dispatch
 from surestep.utils.metrics import distance
 from surestep.weights.packing import packed
+
+pytestmark = pytest.mark.usefixtures("cpu_graphs")
 
 
 def scaled_weights(model):
@@ -35,7 +37,7 @@ CHANGES = {
 def test_change_takes_effect_and_stays_fast(change, device):
     twins = Twins("sd15", device)
     twins.follow(CHANGES[change])
-    assert (twins.report.fast_calls, twins.report.fallbacks) == (6, [])
+    assert (twins.report.fast_calls, twins.report.fallbacks) == (6, []) and twins.report.graphs_captured
 
 
 def test_adapter_residuals_added_in_place_between_blocks(device):
@@ -88,14 +90,14 @@ def test_sweeping_a_lora_needs_one_graph(device):
         twins.agree()
         twins.agree(cross_attention_kwargs={"scale": strength})
     # One with and one without the argument.
-    assert twins.report.graphs_captured == 2 * (device.type == "cuda")
+    assert twins.report.graphs_captured == 2
 
 
 def test_sweeping_a_controlnet_needs_one_graph(device):
     twins = Twins("controlnet", device)
     outputs = [twins.agree(conditioning_scale=strength) for strength in (0.2, 0.5, 1.0, 1.3)]
     assert distance(outputs[0], outputs[1]) > 0.1
-    assert twins.report.graphs_captured == (device.type == "cuda")
+    assert twins.report.graphs_captured == 1
     twins.agree(calls=3, guess_mode=True)
 
 
@@ -121,7 +123,7 @@ def test_sweeping_an_ip_adapter_needs_one_graph(device):
                 processor.scale[0] = strength
         outputs.append(twins.agree(encoder_hidden_states=(noise(2, 7, 24), [noise(2, 1, 4, 24)])))
     assert distance(outputs[2], outputs[3]) > 0.01
-    assert (twins.report.fallbacks, twins.report.graphs_captured) == ([], device.type == "cuda")
+    assert (twins.report.fallbacks, twins.report.graphs_captured) == ([], 1)
 
 
 def test_a_subclass_follows_the_scale_of_a_lora(device):

@@ -10,7 +10,8 @@ from diffusers.models.resnet import ResnetBlock2D
 from tiny_models import CASES, Case, Twins, add_lora, noise
 
 import surestep
-from surestep import blocks, ops
+from surestep import ops
+from surestep.models import unet
 
 RESNET = "down_blocks.0.resnets.0"
 TRANSFORMER = "down_blocks.0.attentions.0"
@@ -148,9 +149,9 @@ def test_autocast_runs_plainly(device):
 
 
 def test_a_rewrite_that_fails_its_probe_is_not_used(device, monkeypatch):
-    right = blocks.REWRITES[ResnetBlock2D]
+    right = unet.BLOCKS.rewrites[ResnetBlock2D]
     wrong = right._replace(forward=lambda *args, **kwargs: 1.05 * right.forward(*args, **kwargs))
-    monkeypatch.setitem(blocks.REWRITES, ResnetBlock2D, wrong)
+    monkeypatch.setitem(unet.BLOCKS.rewrites, ResnetBlock2D, wrong)
     twins = Twins("ddpm", device, strict=False)
     with pytest.warns(UserWarning, match="leaves ResnetBlock2D to diffusers"):
         twins.agree()

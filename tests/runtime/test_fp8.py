@@ -129,7 +129,7 @@ def test_a_video_unets_filters_come_back_whole(device, tmp_path):
     pair.agree()
     pair.fast.save_pretrained(tmp_path)
     pair.agree()
-    for model in (pair.case.kind.from_pretrained(tmp_path).to(device), surestep.restore(pair.fast)):
+    for model in (pair.case.cls.from_pretrained(tmp_path).to(device), surestep.restore(pair.fast)):
         assert all(map(torch.equal, model.parameters(), pair.plain.parameters()))
     assert all(weight.is_contiguous() for weight in pair.fast.parameters())
 
@@ -176,7 +176,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_change_of_weights_takes_effect_and_survives_restore(change, device):
+def test_a_change_of_weights_takes_effect_and_survives_restore(change, device, cpu_graphs):
     pair = Rounded("sd15", device)
     pair.follow(CHANGES[change])
     assert surestep.report(pair.fast).plain_calls == 0
@@ -200,7 +200,7 @@ def test_saved_copied_and_pickled_models_have_the_exact_weights(device, tmp_path
     pair = Rounded("flux", device)
     expected, exact = pair.agree(), pair.case.run(pair.plain)
     pair.fast.save_pretrained(tmp_path)
-    assert distance(pair.case.run(pair.case.kind.from_pretrained(tmp_path).to(device)), exact) < 1e-6
+    assert distance(pair.case.run(pair.case.cls.from_pretrained(tmp_path).to(device)), exact) < 1e-6
     for other in (copy.deepcopy(pair.fast), pickle.loads(pickle.dumps(pair.fast))):
         assert distance(pair.case.run(other), expected) < 2e-5
         assert distance(pair.case.run(surestep.restore(other)), exact) < 1e-6

@@ -175,7 +175,7 @@ def test_what_pickles_of_each_format_hold_can_still_be_built(path, version, argu
     forward = pkgutil.resolve_name(path)(layer, version, *arguments)
     defaults = {"capturable": (), "step_cache": None, "fp8": False}
     completed = (defaults | value if isinstance(value, dict) else value for value in arguments)
-    assert forward.__reduce__()[1] == (layer, 4, *completed)
+    assert forward.__reduce__()[1] == (layer, 5, *completed)
 
 
 def test_torch_compile_traces_the_original_forward():

@@ -9,7 +9,7 @@ from tiny_models import Twins, add_lora
 import surestep
 from surestep import ops
 from surestep.blocks.vae import bands
-from surestep.runtime.executors.rewritten import FastPath
+from surestep.runtime.executors.rewritten import Rewritten
 from surestep.runtime.recovery import oom
 
 DECODERS = ["vae-decode", "video-vae-decode"]
@@ -19,15 +19,15 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*rerun in slices")
 @pytest.fixture
 def room(monkeypatch):
     """Calls run out of memory unless their slices have at most `room.elements`."""
-    run = FastPath.run
+    run = Rewritten.run
 
-    def run_within(path, model, args, kwargs, sample, upcasts, elements=0):
-        if not 0 < elements <= run_within.elements:
+    def run_within(executor, model, call, attempt):
+        if not 0 < attempt.slice_elements <= run_within.elements:
             raise torch.OutOfMemoryError("no room")
-        return run(path, model, args, kwargs, sample, upcasts, elements)
+        return run(executor, model, call, attempt)
 
     run_within.elements = 2**40
-    monkeypatch.setattr(FastPath, "run", run_within)
+    monkeypatch.setattr(Rewritten, "run", run_within)
     return run_within
 
 
@@ -125,7 +125,7 @@ def test_with_no_room_at_all_the_error_stands_and_the_model_is_usable(device, ro
 @pytest.mark.parametrize(("name", "part"), [("sdxl", "decoder"), ("svd", "encoder"), ("svd", "decoder")])
 def test_a_pipeline_that_fails_while_its_vae_is_upcast_is_usable(name, part, device, monkeypatch):
     pipe = surestep.accelerate(getattr(tiny_pipelines, name)().to(device, torch.float16), strict=True)
-    before, run = tiny_pipelines.draw(pipe), FastPath.run
+    before, run = tiny_pipelines.draw(pipe), Rewritten.run
 
     def fail_in_part(path, model, *args):
         if model is getattr(pipe.vae, part):
@@ -133,7 +133,7 @@ def test_a_pipeline_that_fails_while_its_vae_is_upcast_is_usable(name, part, dev
         return run(path, model, *args)
 
     with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
-        patch.setattr(FastPath, "run", fail_in_part)
+        patch.setattr(Rewritten, "run", fail_in_part)
         tiny_pipelines.draw(pipe)
     assert pipe.vae.dtype == torch.float16 and torch.equal(tiny_pipelines.draw(pipe), before)
 

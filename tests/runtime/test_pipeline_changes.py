@@ -11,6 +11,8 @@ from tiny_models import noise, seeded
 import surestep
 from surestep.utils.metrics import distance
 
+pytestmark = pytest.mark.usefixtures("cpu_graphs")
+
 IMAGE = Image.radial_gradient("L").convert("RGB").resize((32, 32))
 
 

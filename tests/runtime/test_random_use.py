@@ -18,6 +18,8 @@ from tiny_models import Twins, add_lora, noise
 
 import surestep
 
+pytestmark = pytest.mark.usefixtures("cpu_graphs")
+
 LAYERS = st.sampled_from(
     [
         "conv_in",

@@ -113,7 +113,7 @@ def test_our_kernels_and_graphs_do_not_overwrite_the_kept_features(launches):
 
 
 @pytest.mark.parametrize("place", ["up_blocks.1.resnets.1", "mid_block.resnets.0"])
-def test_a_change_between_two_cached_steps_is_followed_above_the_cut_and_below(place, device):
+def test_a_change_between_two_cached_steps_is_followed_above_the_cut_and_below(place, device, cpu_graphs):
     case = CASES["sd15"]
     plain = case.build(device)
     fast = surestep.accelerate(copy.deepcopy(plain), step_cache=6, strict=True)
@@ -187,18 +187,18 @@ def test_a_pipeline_that_shares_the_unet_starts_afresh_where_another_broke_off()
 
 
 def test_the_features_are_freed_with_the_generation(monkeypatch):
-    made, reuse_for = [], schedule.reuse_for
+    made, strategy_for = [], schedule.strategy_for
 
     def watch(*args):
-        made.append(weakref.ref(reuse := reuse_for(*args)))
-        return reuse
+        made.append(weakref.ref(strategy := strategy_for(*args)))
+        return strategy
 
-    monkeypatch.setattr(schedule, "reuse_for", watch)
+    monkeypatch.setattr(schedule, "strategy_for", watch)
     pipe = surestep.accelerate(tiny_pipelines.sd(), step_cache=3)
     gc.disable()
     try:
         draw(pipe)
-        assert [reuse() for reuse in made] == [None]
+        assert [strategy() for strategy in made] == [None]
     finally:
         gc.enable()
 

@@ -2,26 +2,20 @@ import copy
 
 import peft
 import pytest
-import tiny_pipelines
 import torch
+from tiny_text_encoders import PARTS, build_text_encoder
 
 import surestep
 from surestep.runtime.executors.graphs import MOST_GRAPHS
 from surestep.utils.arguments import tensors_in
 from surestep.utils.metrics import distance
 
-PARTS = {
-    "clip": ("flux", "text_encoder"),
-    "projected clip": ("sd3", "text_encoder"),
-    "t5": ("flux", "text_encoder_2"),
-    "umt5": ("wan", "text_encoder"),
-}
+pytestmark = pytest.mark.usefixtures("cpu_graphs")
 
 
 class Encoders:
     def __init__(self, name, device, dtype=torch.float32):
-        pipeline, part = PARTS[name]
-        self.device, self.plain = device, getattr(getattr(tiny_pipelines, pipeline)(), part).to(device, dtype)
+        self.device, self.plain = device, build_text_encoder(name).to(device, dtype)
         self.fast = surestep.accelerate(copy.deepcopy(self.plain), strict=True)
         self.tolerance = 1e-5 if dtype == torch.float32 else 1e-2
 
@@ -48,7 +42,7 @@ def test_one_graph_serves_every_prompt_with_the_same_bits(name, options, dtype, 
     encoders = Encoders(name, device, dtype)
     outputs = [encoders.agree(seed, **options) for seed in (0, 1, 20, 0)]
     assert torch.equal(outputs[0], outputs[3]) and not torch.equal(outputs[0], outputs[1])
-    assert encoders.graphs == (device.type == "cuda"), surestep.report(encoders.fast)
+    assert encoders.graphs == 1, surestep.report(encoders.fast)
 
 
 def add_lora(model):
@@ -69,10 +63,9 @@ CHANGES = {
 }
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("name", CHANGES)
-def test_changes_take_effect(name):
-    encoders, (change, graphs) = Encoders("clip", "cuda"), CHANGES[name]
+def test_changes_take_effect(name, device):
+    encoders, (change, graphs) = Encoders("clip", device), CHANGES[name]
     before = encoders.agree()
     change(encoders.plain)
     change(encoders.fast)
@@ -80,9 +73,8 @@ def test_changes_take_effect(name):
     assert encoders.graphs == graphs
 
 
-@pytest.mark.gpu
-def test_the_config_is_followed_and_lengths_do_not_evict_each_other():
-    encoders = Encoders("clip", "cuda")
+def test_the_config_is_followed_and_lengths_do_not_evict_each_other(device):
+    encoders = Encoders("clip", device)
     encoders.agree()
     for model in (encoders.plain, encoders.fast):
         model.config.output_hidden_states = True

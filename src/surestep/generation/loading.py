@@ -53,12 +53,18 @@ def load(cls: Any, model: str, device: torch.device, notify: Notify) -> Any:
 
 
 def _gpu_dtypes(index: dict[str, Any]) -> Any:
-    """Transformers are trained in bf16, and overflow fp16. Wan's makers run its VAE in fp32."""
-    if "transformer" not in index:
-        return torch.float16
-    if "AutoencoderKLWan" in index.get("vae", ()):
-        return {"default": torch.bfloat16, "vae": torch.float32}
-    return torch.bfloat16
+    """Transformers are trained in bf16, and overflow fp16. A part's spec may ask for another dtype."""
+    from surestep.models.registry import spec_of_class
+
+    dtypes = {"default": torch.bfloat16 if "transformer" in index else torch.float16}
+    for name, entry in index.items():
+        match entry:
+            case ["diffusers", str(class_name)] if isinstance(
+                cls := getattr(diffusers, class_name, None), type
+            ):
+                if (spec := spec_of_class(cls)) and spec.dtype:
+                    dtypes[name] = spec.dtype
+    return dtypes if len(dtypes) > 1 else dtypes["default"]
 
 
 def _bytes_of(pipe: Any) -> int:

@@ -20,6 +20,7 @@ _UNCONDITIONAL_STEPS, _UNCONDITIONAL_COUNT = 20, 16
 _COUNT_PARAMETERS = ("batch_size", "num_images_per_prompt", "num_videos_per_prompt")
 _DECODE_CHUNK_SIZE = 8
 _SIZE_MULTIPLE = 8
+_DEFAULT_FPS = 7  # SVD is conditioned on it by default.
 
 
 def sample(request: Request, out: Path | None, notify: Notify) -> Path:
@@ -129,7 +130,7 @@ def makes_video(cls: Any) -> bool:
 
 def _fps_of(pipe: Any) -> int:
     """What the model was trained on. A pipeline does not say."""
-    name = type(pipe).__name__
-    if name.startswith("Wan"):
-        return 24 if pipe.config.get("expand_timesteps") else 16  # That marks Wan 2.2's 5B model.
-    return 8 if name.startswith("CogVideoX") else 7  # SVD is conditioned on 7 by default.
+    from surestep.models import find_spec
+
+    spec = find_spec(pipe.vae) if hasattr(pipe, "vae") else None
+    return spec.fps(pipe.vae.config) if spec and spec.fps else _DEFAULT_FPS

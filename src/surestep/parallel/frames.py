@@ -9,11 +9,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 
-def can_share(pipe: Any) -> bool:
+def can_shard(pipe: Any) -> bool:
     return isinstance(pipe, diffusers.StableVideoDiffusionPipeline)
 
 
-def share(pipe: Any) -> None:
+def shard(pipe: Any) -> None:
     pipe.decode_latents = partial(_decode, pipe)
 
 

@@ -11,14 +11,15 @@ from diffusers.models._modeling_parallel import ContextParallelOutput
 from torch.distributed.device_mesh import init_device_mesh
 
 from surestep.errors import SurestepError
+from surestep.models import spec_for
 from surestep.parallel.gathering import gather, lengths_of
 
 
-def can_share(model: Any) -> bool:
-    return bool(getattr(model, "_cp_plan", None))
+def can_shard(model: Any) -> bool:
+    return spec_for(model).parallel == "sequence" and bool(getattr(model, "_cp_plan", None))
 
 
-def share(model: Any) -> None:
+def shard(model: Any) -> None:
     """Ulysses attention, in the variant that takes any number of tokens."""
     world_size, heads = dist.get_world_size(), model.config.get("num_attention_heads")
     # The last rank would get no head.

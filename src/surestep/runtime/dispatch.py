@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -53,7 +54,8 @@ _running: ContextVar[Running | None] = ContextVar("surestep_running", default=No
 _detours: ContextVar[Detours | None] = ContextVar("surestep_detours", default=None)
 
 
-class ReplacedForward(NamedTuple):
+@dataclass(frozen=True)
+class ReplacedForward:
     """Runs what other code has put in the place of the model's forward."""
 
     forward: Callable[..., Any]

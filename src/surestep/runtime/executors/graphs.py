@@ -50,7 +50,7 @@ class Graph:
         self.device = device
         # All that the call reads, where that is much less than the whole model.
         self.snapshot: Snapshot | None = None
-        self.recording = FACTORIES[device.type](device, sibling and sibling.recording)
+        self.recording: Recording = FACTORIES[device.type](device, sibling and sibling.recording)
         with torch.inference_mode(False), torch.no_grad():
             own = arguments.map_tensors(lambda tensor: tensor.to(device, copy=True), named)
             self._inputs = arguments.tensors_in(own)

@@ -1,0 +1,47 @@
+"""A stand-in for a CUDA graph on the CPU, with the same hazards.
+
+It records ATen calls, and a replay repeats them on the same memory with the same scalars, without running any
+of the model's Python. So a value that was read in Python stays frozen, and a rebound weight goes stale.
+"""
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+aten = torch.ops.aten
+_WAIT_FOR_THE_GPU = {aten._local_scalar_dense, aten.nonzero, aten.equal, aten.masked_select}
+
+
+class RecordedGraph(TorchDispatchMode):
+    def __init__(self, device, sibling):
+        super().__init__()
+        self.launches = []
+
+    def capturing(self):
+        return self
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if any(cls not in (torch.Tensor, torch.nn.Parameter) for cls in types):
+            return NotImplemented  # The subclass turns it into calls on plain tensors.
+        if func.overloadpacket in _WAIT_FOR_THE_GPU:
+            raise RuntimeError(f"{func} waits for the GPU, which a capture forbids")
+        addresses = _addresses((args, kwargs or {}))
+        result = func(*args, **kwargs or {})
+        if not (func.is_view or torch.Tag.inplace_view in func.tags or "empty" in func.__name__):
+            self.launches.append((func, *addresses, tree_leaves(_addresses(result))))
+        return result
+
+    def wait_for_others(self):
+        """Nothing runs in the background."""
+
+    @torch.no_grad()
+    def replay(self):
+        for func, args, kwargs, outputs in self.launches:
+            for output, fresh in zip(outputs, tree_leaves(func(*args, **kwargs)), strict=True):
+                if isinstance(output, torch.Tensor) and output.data_ptr() != fresh.data_ptr():
+                    output.copy_(fresh)
+
+
+def _addresses(value):
+    """New tensors over the same memory, which do not follow a later `weight.data = ...`."""
+    return tree_map_only(torch.Tensor, torch.Tensor.detach, value)
