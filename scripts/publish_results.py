@@ -1,15 +1,16 @@
-"""Redraw docs/speed.svg and rewrite the tables in docs/benchmarks.md from the files in benchmarks/."""
+"""Write the README's figures and chart, and the tables of docs/benchmarks.md, from benchmarks/*.json."""
 
 import json
-import re
+import textwrap
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import matplotlib.pyplot as plt
-
-from surestep.bench.catalogue import MAIN, SWITCHING, TRAINING, WORKLOADS
+from surestep.bench.catalogue import MAIN, PIPELINES, SWITCHING, TRAINING, WORKLOADS
 
 ROOT = Path(__file__).resolve().parents[1]
+CHART = ROOT / "docs" / "speed.svg"
+GPU_RESULTS = "h100-*.json"
 COLOURS = {"eager": "#b8bec6", "compile": "#e8a33d", "surestep": "#2166ac"}
 LABELS = {"eager": "eager", "compile": "torch.compile", "surestep": "surestep", "no-graphs": "`graphs=False`"}
 LOSSY = {"step-cache": "`step_cache=3`", "fp8": "`fp8=True`", "torchao": "torchao, compiled"}
@@ -23,11 +24,17 @@ def read_results(pattern: str) -> Results:
     return {name: found[name] for name in WORKLOADS if name in found}
 
 
+def bar_heights(results: Results, method: str) -> list[float]:
+    return [results[name]["compile"]["ms"] / results[name][method]["ms"] for name in MAIN]
+
+
 def draw_chart(results: Results) -> None:
+    import matplotlib.pyplot as plt  # Here, since the tests need only the figures.
+
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "surestep", "font.size": 10})
     figure, axes = plt.subplots(figsize=(8, 3.2), layout="constrained")
     for place, (method, colour) in enumerate(COLOURS.items()):
-        speeds = [results[name]["compile"]["ms"] / results[name][method]["ms"] for name in MAIN]
+        speeds = bar_heights(results, method)
         places = [index + 0.27 * (place - 1) for index in range(len(MAIN))]
         axes.bar_label(axes.bar(places, speeds, 0.27, color=colour, label=LABELS[method]), fmt="%.2f")
     axes.set_xticks(range(len(MAIN)), MAIN)
@@ -36,7 +43,7 @@ def draw_chart(results: Results) -> None:
     axes.margins(y=0.1)
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, loc="upper left")
-    figure.savefig(ROOT / "docs" / "speed.svg", metadata={"Date": None, "Creator": None})
+    figure.savefig(CHART, metadata={"Date": None, "Creator": None})
 
 
 def table(results: Results, columns: dict[str, Any]) -> str:
@@ -111,17 +118,102 @@ def tables(gpu: Results, cpu: Results) -> dict[str, str]:
         "training": beside_eager(training, "diffusers"),
         "switching": beside_eager(switching, "PEFT"),
         "cpu": table(cpu, on_cpu | {"Distance": figure_of("surestep", "distance", "{:.1e}")}),
+        "learning": learning_table(),
     }
 
 
-def main() -> None:
-    gpu = read_results("h100-*.json")
-    draw_chart(gpu)
-    page = ROOT / "docs" / "benchmarks.md"
+def learning_table() -> str:
+    points = json.loads((ROOT / "benchmarks" / "learning-curve.json").read_text())["psnr"]
+    rows = [["Updates", *(str(point["updates"]) for point in points)], ["---", *["--:"] * len(points)]]
+    for method, label in (("surestep", "surestep"), ("plain", "Plain autograd")):
+        rows.append([label, *(f"{point[method]:.1f}" for point in points)])
+    return as_markdown(rows)
+
+
+def headline(gpu: Results) -> str:
+    """The README's figures. Each is a cell of a table, or a ratio of two cells in one row."""
+    memory, lossy = gpu | read_results("memory-*.json"), read_results("lossy-*.json")
+    calls = [name for name in gpu if "compile" in gpu[name] and name not in PIPELINES]
+    vaes = [name for name in calls if "vae" in name]
+
+    def speed(name: str, baseline: str) -> float:
+        return gpu[name][baseline]["ms"] / gpu[name]["surestep"]["ms"]
+
+    def seconds(name: str, method: str) -> float:
+        return gpu[name][method]["ms"] / 1000
+
+    def start(method: str) -> str:
+        return span((gpu[name][method]["first_call_s"] for name in calls), ".0f")
+
+    def saving(name: str) -> float:
+        return 1 - memory[name]["surestep"]["peak_mib"] / memory[name]["eager"]["peak_mib"]
+
+    def excess(name: str) -> float:
+        return memory[name]["surestep"]["peak_mib"] - memory[name]["eager"]["peak_mib"]
+
+    def gain(name: str, option: str) -> float:
+        return lossy[name]["surestep"]["ms"] / lossy[name][option]["ms"]
+
+    errors = (gpu[name]["surestep"]["distance"] / gpu[name]["eager"]["distance"] for name in calls)
+    flux = lossy["flux-transformer"]
+    items = [
+        f"**Speed.** One call of a denoiser or VAE is {span((speed(n, 'compile') for n in calls), '.1f')} "
+        f"times as fast as with `torch.compile`. An SDXL image takes "
+        f"{seconds('sdxl-pipeline', 'surestep'):.1f} s instead of {seconds('sdxl-pipeline', 'eager'):.1f} s "
+        f"in eager PyTorch, and an SVD-XT video {seconds('svd-pipeline', 'surestep'):.1f} s instead of "
+        f"{seconds('svd-pipeline', 'eager'):.1f} s. A very small UNet (CIFAR's) takes "
+        f"{1 / speed('cifar-pipeline', 'compile') - 1:.0%} longer than with `torch.compile`.",
+        f"**Startup.** A model's first call takes {start('surestep')} s, where `torch.compile` takes "
+        f"{start('compile')} s.",
+        f"**VRAM.** The VAEs take {span(map(saving, vaes), '.0%')} less than in eager, and SVD's UNet "
+        f"{saving('svd-unet'):.0%} less. A UNet in a CUDA graph takes up to "
+        f"{max(map(excess, ('sd15-unet', 'sdxl-unet'))):.0f} MiB more, or {excess('sdxl-controlnet'):.0f} "
+        "MiB more with a ControlNet.",
+        f"**Accuracy.** A call's distance from an fp32 reference is {span(errors, '.1f')} times eager's.",
+        f"**Lossy options.** `step_cache=3` makes SDXL a further {gain('sdxl-pipeline', 'step-cache'):.1f} "
+        f"times as fast. `fp8=True` makes FLUX's transformer {gain('flux-transformer', 'fp8'):.1f} times as "
+        f"fast, in {flux['fp8']['peak_mib'] / 1024:.1f} GiB instead of "
+        f"{flux['surestep']['peak_mib'] / 1024:.1f} GiB. Both change the image.",
+        "**Training.** CogVideoX's VAE trains on 49 frames of 256² with "
+        f"{gpu['train-49']['surestep']['allocated_mib'] / 1024:.1f} GiB allocated. With only the L1 and KL "
+        f"losses, an update is {speed('train-l1-kl', 'eager'):.1f} times as fast as diffusers' with gradient "
+        "checkpointing.",
+    ]
+    return "\n".join(textwrap.fill(item, 118, initial_indent="- ", subsequent_indent="  ") for item in items)
+
+
+def span(values: Iterable[float], form: str) -> str:
+    ordered = sorted(values)
+    return f"{ordered[0]:{form}} to {ordered[-1]:{form}}"
+
+
+def fill(page: Path, parts: dict[str, str]) -> str:
+    """The page's text, with each part between its `<!-- name -->` and `<!-- /name -->`."""
     text = page.read_text(encoding="utf-8")
-    for name, content in tables(gpu, read_results("cpu-*.json")).items():
-        text = re.sub(rf"(<!-- {name} -->\n)(\|.*\n)*", rf"\g<1>{content}\n", text)
-    page.write_text(text, encoding="utf-8")
+    for name, content in parts.items():
+        opening, closing = f"<!-- {name} -->\n", f"<!-- /{name} -->"
+        before, _, rest = text.partition(opening)
+        _, found, after = rest.partition(closing)
+        if not found:
+            raise ValueError(f"{page.name} needs the lines {opening.strip()} and {closing}")
+        text = f"{before}{opening}{content}\n{closing}{after}"
+    return text
+
+
+def pages(gpu: Results) -> dict[Path, str]:
+    """The text that each page should have."""
+    parts = {
+        ROOT / "README.md": {"headline": headline(gpu)},
+        ROOT / "docs" / "benchmarks.md": tables(gpu, read_results("cpu-*.json")),
+    }
+    return {page: fill(page, own) for page, own in parts.items()}
+
+
+def main() -> None:
+    gpu = read_results(GPU_RESULTS)
+    draw_chart(gpu)
+    for page, text in pages(gpu).items():
+        page.write_text(text, encoding="utf-8")
 
 
 if __name__ == "__main__":
