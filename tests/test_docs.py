@@ -13,12 +13,16 @@ PAGES = [ROOT / "README.md", CONTRIBUTING, *sorted((ROOT / "docs").rglob("*.md")
 STALE = "is out of date: run python scripts/publish_results.py"
 
 
-@pytest.fixture(scope="module")
-def publish():
-    spec = importlib.util.spec_from_file_location("publish_results", ROOT / "scripts" / "publish_results.py")
+def load_script(name):
+    spec = importlib.util.spec_from_file_location(name, ROOT / "scripts" / f"{name}.py")
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+@pytest.fixture(scope="module")
+def publish():
+    return load_script("publish_results")
 
 
 def prose_of(page):
@@ -37,7 +41,7 @@ def broken_links(page):
     for link in re.findall(r"\]\(([^)\s]+)", re.sub(r"`[^`\n]*`", "", prose_of(page))):
         path, _, anchor = link.partition("#")
         target = (page.parent / path).resolve() if path else page
-        if re.match(r"[a-z]+:", link) or (target == CONTRIBUTING and not target.exists()):
+        if re.match(r"[a-z]+:", link):
             continue
         if not target.exists() or (anchor and target.suffix == ".md" and anchor not in anchors_of(target)):
             broken.append(link)
@@ -47,6 +51,14 @@ def broken_links(page):
 def test_the_generated_text_is_up_to_date(publish):
     for page, text in publish.pages(publish.read_results(publish.GPU_RESULTS)).items():
         assert page.read_text("utf-8") == text, f"{page.name} {STALE}"
+
+
+def test_the_table_of_models_is_the_registrys():
+    script = load_script("list_models")
+    text = script.PAGE.read_text("utf-8")
+    assert text == script.page_text() and "`FluxTransformer2DModel`" in text, (
+        "run python scripts/list_models.py"
+    )
 
 
 def test_the_chart_is_up_to_date(publish):
@@ -65,8 +77,6 @@ def test_a_page_that_lost_its_markers_is_refused(publish, tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_relative_link_resolves(page):
-    if page == CONTRIBUTING and not page.exists():
-        pytest.skip("there is no CONTRIBUTING.md")
     assert broken_links(page) == []
 
 

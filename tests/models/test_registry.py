@@ -110,7 +110,7 @@ def test_a_pickle_is_fast_and_restore_is_exact(name):
     assert b"surestep" not in pickle.dumps(original)
 
 
-@pytest.mark.parametrize("name", ["sd15", "flux", "wan-vae-decode"])
+@pytest.mark.parametrize("name", ["sd15", "wan", "wan-vae-decode"])
 def test_a_report_changes_nothing(name):
     def state(model):
         weights = [(type(weight), weight.untyped_storage().data_ptr()) for weight in model.parameters()]

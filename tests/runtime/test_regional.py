@@ -10,6 +10,7 @@ import weakref
 import diffusers
 import pytest
 import torch
+from diffusers.models.transformers import transformer_ovis_image
 from tiny_models import CASES, flux_inputs, noise, seeded
 from torch import nn
 
@@ -215,19 +216,16 @@ def test_the_compiler_does_not_keep_a_model_alive(tracer):
 
 
 def test_a_diffusers_model_without_rewrites_follows_its_processors(tracer):
-    class Halving(diffusers.models.transformers.transformer_flux.FluxAttnProcessor):
+    class Halving(transformer_ovis_image.OvisImageAttnProcessor):
         def __call__(self, *args, **kwargs):
             return super().__call__(*args, **kwargs) / 2
 
-    settings = {"approximator_num_channels": 8, "approximator_hidden_dim": 8, "approximator_layers": 1}
-    flux = {
-        key: value for key, value in CASES["flux"].settings.items() if not key.startswith(("pool", "guid"))
-    }
-    plain = seeded(diffusers.ChromaTransformer2DModel, **flux, **settings)
-    fast = surestep.accelerate(copy.deepcopy(plain))
-    inputs = {
-        key: value for key, value in flux_inputs(2, 3, 4).items() if not key.startswith(("pool", "guid"))
-    }
+    def without_guidance(named):
+        return {key: value for key, value in named.items() if not key.startswith(("pool", "guid"))}
+
+    settings = without_guidance(CASES["flux"].settings)
+    plain = seeded(diffusers.OvisImageTransformer2DModel, **settings)
+    fast, inputs = surestep.accelerate(copy.deepcopy(plain)), without_guidance(flux_inputs(2, 3, 4))
     before = fast(**inputs).sample
     assert distance(before, plain(**inputs).sample) < 1e-5 and tracer.runs == 4
     for model in (plain, fast):

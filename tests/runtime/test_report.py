@@ -161,9 +161,9 @@ def test_no_block_is_fast_in_a_call_that_takes_diffusers_code():
     assert twins.report.blocks_fast == 4
 
 
-def chroma():
-    layers = {"num_layers": 1, "num_single_layers": 0, "approximator_hidden_dim": 8}
-    return seeded(diffusers.ChromaTransformer2DModel, **layers, num_attention_heads=1)
+def without_rewrites():
+    layers = {"num_layers": 1, "num_single_layers": 0, "joint_attention_dim": 8}
+    return seeded(diffusers.OvisImageTransformer2DModel, **layers, num_attention_heads=1)
 
 
 @pytest.mark.parametrize(
@@ -177,7 +177,11 @@ def chroma():
             {"fp8": True},
             "no speed-up.*fp8.* quantized already",
         ),
-        (lambda pipe: setattr(pipe, "transformer", chroma()), {"fp8": True}, "fp8.* only rewritten models"),
+        (
+            lambda pipe: setattr(pipe, "transformer", without_rewrites()),
+            {"fp8": True},
+            "fp8.* only rewritten models",
+        ),
         (
             lambda pipe: pipe.transformer.enable_group_offload(torch.device("cpu"), num_blocks_per_group=1),
             {"fp8": True},

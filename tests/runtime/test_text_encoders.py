@@ -42,7 +42,10 @@ def test_one_graph_serves_every_prompt_with_the_same_bits(name, options, dtype, 
     encoders = Encoders(name, device, dtype)
     outputs = [encoders.agree(seed, **options) for seed in (0, 1, 20, 0)]
     assert torch.equal(outputs[0], outputs[3]) and not torch.equal(outputs[0], outputs[1])
-    assert encoders.graphs == 1, surestep.report(encoders.fast)
+    # transformers reads a mask in Python unless a real capture is under way.
+    assert encoders.graphs == (device.type == "cuda" or "is_masked" not in options), surestep.report(
+        encoders.fast
+    )
 
 
 def add_lora(model):

@@ -70,12 +70,12 @@ def test_fallbacks_and_plain_calls_acquire_too_and_no_graph_is_captured(cpu_grap
     twins = Twins("sd15", strict=False)
     use(Streamed(twins.fast), twins.fast)
     for model in (twins.plain, twins.fast):
-        model.mid_block.resnets[0].time_embedding_norm = "group"
+        model.mid_block.resnets[0].dropout.register_forward_hook(lambda *_: None)
     twins.agree(SMALL, calls=3)
     with torch.autocast("cpu", torch.bfloat16):
         twins.agree(SMALL)
     reasons = " ".join(reason for *_, reason in twins.report.fallbacks)
-    assert "time embedding" in reasons and "do not stay in one place" in reasons
+    assert "Dropout that has a hook" in reasons and "do not stay in one place" in reasons
     assert (twins.report.plain_calls, twins.report.graphs_captured) == (1, 0)
 
 
