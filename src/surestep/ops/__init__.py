@@ -13,6 +13,7 @@ from surestep.ops.fp8_conv import fp8_conv, has_fp8_convolutions
 from surestep.ops.gating import gate, geglu
 from surestep.ops.groups import group_affine, group_norm
 from surestep.ops.linear import add_linear, joined_linear, linear, linear_gelu, linear_into
+from surestep.ops.masked_attention import masked_attention
 from surestep.ops.modulation import modulate, modulation_gradients, unmodulate
 from surestep.ops.moments import group_statistics, take_moments
 from surestep.ops.norms import add_biases, add_terms, finish, layer_norm
@@ -51,6 +52,7 @@ __all__ = [
     "linear",
     "linear_gelu",
     "linear_into",
+    "masked_attention",
     "modulate",
     "modulation_gradients",
     "pixel_norm",

@@ -54,8 +54,8 @@ def input_format(call: Call, attn: Any, *others: Any, with_added: bool = False) 
     return call.input_format(*joint_layers(attn, False, _is_fused(attn)), *added, *others)
 
 
-def attend(call: Call, attn: Any, *streams: Stream) -> Tensor:
-    """All streams' tokens, one after the other, before the layer's last projection."""
+def attend(call: Call, attn: Any, *streams: Stream, mask: Tensor | None = None) -> Tensor:
+    """All streams' tokens, one after the other, before the layer's last projection. `mask` is as in `mix`."""
     groups = [joint_layers(attn, stream.is_added, _is_fused(attn)) for stream in streams]
     joint = project(call, [(group, stream.x) for group, stream in zip(groups, streams, strict=True)])
     width, start = attn.inner_dim // attn.heads, 0
@@ -64,7 +64,7 @@ def attend(call: Call, attn: Any, *streams: Stream) -> Tensor:
         for name, heads in zip(_NORM_NAMES[2 * is_added :], (q, k), strict=False):
             ops.head_norm(heads, width, settings_of(call, getattr(attn, name)), rope)
         start += x.shape[1]
-    return mix(call, attn, *joint.chunk(3, 2), is_shared=True)
+    return mix(call, attn, *joint.chunk(3, 2), mask=mask, is_shared=True)
 
 
 def project(call: Call, streams: Sequence[tuple[Sequence[Any], Tensor]]) -> Tensor:
@@ -84,8 +84,20 @@ def project(call: Call, streams: Sequence[tuple[Sequence[Any], Tensor]]) -> Tens
     return joint
 
 
-def mix(call: Call, attn: Any, q: Tensor, k: Tensor, v: Tensor, *, is_shared: bool = False) -> Tensor:
-    """By the back end that the user chose. `is_shared` tokens are split among processes, if any are."""
+def mix(
+    call: Call,
+    attn: Any,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    mask: Tensor | None = None,
+    is_shared: bool = False,
+) -> Tensor:
+    """By the back end that the user chose. `is_shared` tokens are sharded across processes, if any are.
+
+    `mask` is boolean or additive, and broadcasts to [samples, heads, queries, keys].
+    """
     processor, width = attn.processor, attn.inner_dim // attn.heads
     if hasattr(processor, "_attention_backend"):
         backend, parallel = processor._attention_backend, processor._parallel_config if is_shared else None
@@ -93,9 +105,11 @@ def mix(call: Call, attn: Any, q: Tensor, k: Tensor, v: Tensor, *, is_shared: bo
             call.why_no_graph = "its attention has another back end, or is shared among processes"
             heads = (tokens.unflatten(2, (-1, width)) for tokens in (q, k, v))
             mixed = attention_dispatch.dispatch_attention_fn(
-                *heads, backend=backend, parallel_config=parallel
+                *heads, attn_mask=mask, backend=backend, parallel_config=parallel
             )
             return mixed.flatten(2).to(q.dtype)
+    if mask is not None:
+        return ops.masked_attention(q, k, v, q.shape[2] // width, mask)
     return ops.attention(q, k, v, q.shape[2] // width)
 
 
