@@ -6,7 +6,6 @@ of the model's Python. So a value that was read in Python stays frozen, and a re
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 aten = torch.ops.aten
 _WAIT_FOR_THE_GPU = {aten._local_scalar_dense, aten.nonzero, aten.equal, aten.masked_select}
@@ -28,7 +27,7 @@ class RecordedGraph(TorchDispatchMode):
         addresses = _addresses((args, kwargs or {}))
         result = func(*args, **kwargs or {})
         if not (func.is_view or torch.Tag.inplace_view in func.tags or "empty" in func.__name__):
-            self.launches.append((func, *addresses, tree_leaves(_addresses(result))))
+            self.launches.append((func, *addresses, _listed(_addresses(result))))
         return result
 
     def wait_for_others(self):
@@ -37,11 +36,19 @@ class RecordedGraph(TorchDispatchMode):
     @torch.no_grad()
     def replay(self):
         for func, args, kwargs, outputs in self.launches:
-            for output, fresh in zip(outputs, tree_leaves(func(*args, **kwargs)), strict=True):
+            for output, fresh in zip(outputs, _listed(func(*args, **kwargs)), strict=True):
                 if isinstance(output, torch.Tensor) and output.data_ptr() != fresh.data_ptr():
                     output.copy_(fresh)
 
 
 def _addresses(value):
     """New tensors over the same memory, which do not follow a later `weight.data = ...`."""
-    return tree_map_only(torch.Tensor, torch.Tensor.detach, value)
+    if isinstance(value, torch.Tensor):
+        return value.detach()
+    if isinstance(value, dict):
+        return {key: _addresses(item) for key, item in value.items()}
+    return type(value)(map(_addresses, value)) if type(value) in (tuple, list) else value
+
+
+def _listed(result):
+    return result if isinstance(result, tuple | list) else [result]

@@ -9,7 +9,8 @@ import torch
 from tiny_models import Twins
 
 import surestep
-from surestep.utils import support, torch_private
+from surestep.runtime import support
+from surestep.utils import torch_private
 from surestep.weights.channels_last import ChannelsLastWeight
 
 SOURCE = Path(surestep.__file__).parent

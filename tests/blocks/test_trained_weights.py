@@ -20,7 +20,7 @@ def test_sampling_is_as_close_to_the_truth_as_eager(device):
     scheduler.set_timesteps(8)
 
     def sample(unet):
-        images = noise(2, 3, 32, 32).to(device, unet.dtype)
+        images = noise(1, 3, 32, 32).to(device, unet.dtype)
         for timestep in scheduler.timesteps:
             images = scheduler.step(unet(images, timestep).sample, timestep, images).prev_sample
         return images

@@ -57,7 +57,7 @@ def test_loras_and_weights_are_followed_and_stay_fast(name, device, cpu_graphs):
     twins.follow(lambda model: None, **{EXTRAS.get(name, "attention_kwargs"): {"scale": 0.3}})
     twins.follow(lambda model: model.fuse_lora(lora_scale=2.0))
     assert (twins.report.plain_calls, twins.report.fallbacks) == (0, [])
-    assert bool(twins.report.graphs_captured) == (device.type == "cuda")
+    assert twins.report.graphs_captured
 
 
 @pytest.mark.parametrize("name", FAMILIES)

@@ -13,8 +13,8 @@ from PIL import Image
 
 from onediff.infer_compiler import oneflow_compile
 from onediffx import compile_pipe, deep_cache
+from surestep.runtime.support import why_unsupported
 from surestep.utils.metrics import distance
-from surestep.utils.support import why_unsupported
 from surestep_onediff.deep_cache import dense_steps
 
 

@@ -10,8 +10,8 @@ from seeding import noise
 import surestep
 from nexfort.quantization import quantize
 from onediff.infer_compiler import oneflow_compile
+from surestep.runtime.support import why_unsupported
 from surestep.utils.metrics import distance
-from surestep.utils.support import why_unsupported
 
 pytestmark = pytest.mark.skipif(bool(why_unsupported()), reason="no output is checked on an old stack")
 

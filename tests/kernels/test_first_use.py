@@ -83,7 +83,9 @@ def every_implementation(device, unchecked, monkeypatch):
     """On a CPU each op's reference stands in for its last implementation, so that it is checked."""
     if device.type == "cpu":
         for each in op.OPS:
-            stand_in = each.implementations[-1]._replace(supports=lambda *_: True, run=each.reference)
+            stand_in = each.implementations[-1]._replace(
+                supports=lambda *_: True, run=each.reference, excerpt=None
+            )
             monkeypatch.setattr(each, "implementations", [stand_in])
         monkeypatch.setattr(rewritten, "has_fp8_matmuls", lambda *_: True)
 

@@ -16,6 +16,7 @@ from surestep.models import registry, spec_for
 from surestep.runtime.attachment import engine_of, models_in
 from surestep.runtime.executors import rewritten
 from surestep.runtime.step_cache import scope
+from surestep.utils.arguments import map_tensors
 from surestep.utils.metrics import distance
 from surestep.weights.quantize import is_quantized
 
@@ -31,6 +32,7 @@ def spec_of(name):
 # The first case of each class, and of each of its methods.
 FIRST = list({(case.cls, case.method): name for name, case in reversed(CASES.items())}.values())[::-1]
 DENOISERS = [name for name in FIRST if spec_of(name) and spec_of(name).is_denoiser]
+GRAPHED = [name for name in DENOISERS if spec_of(name).graph_limit]
 
 
 def test_every_spec_has_a_tiny_case():
@@ -54,11 +56,11 @@ def test_a_spec_names_its_forwards_own_arguments(name):
 
 @pytest.mark.parametrize("name", FIRST)
 def test_a_graph_follows_its_inputs(name, device):
-    twins = Twins(name, device, graphs=True) if name in DENOISERS else Twins(name, device)
+    twins = Twins(name, device)
     before = twins.agree(SMALL, calls=2)
-    key, tensor = next(iter(twins.case.inputs(*SMALL).items()))
-    assert distance(twins.agree(SMALL, **{key: -tensor}), before) > 1e-3
-    assert (twins.report.graphs_captured, twins.report.fallbacks) == (name in DENOISERS, [])
+    key, latents = next(iter(twins.case.inputs(*SMALL).items()))
+    assert distance(twins.agree(SMALL, **{key: map_tensors(torch.neg, latents)}), before) > 1e-3
+    assert (twins.report.graphs_captured, twins.report.fallbacks) == (name in GRAPHED, [])
 
 
 @pytest.mark.parametrize("name", [name for name in DENOISERS if spec_of(name).lora_scale_arg])
@@ -68,7 +70,7 @@ def test_the_lora_scale_is_followed_by_one_graph(name, device):
         add_lora(model)
     first, *others = (twins.agree(SMALL, **{argument: {"scale": scale}}) for scale in (1.0, 0.5, 0.0, 2.0))
     assert all(distance(other, first) > 10 * twins.tolerance for other in others)
-    assert (twins.report.graphs_captured, twins.report.fallbacks) == (1, [])
+    assert (twins.report.graphs_captured, twins.report.fallbacks) == (name in GRAPHED, [])
 
 
 @pytest.mark.parametrize("name", [name for name in DENOISERS if spec_of(name).inputs.prompt])

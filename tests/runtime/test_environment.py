@@ -14,8 +14,7 @@ from tiny_vaes import build_vae
 
 import surestep
 from surestep.ops import backend
-from surestep.runtime import api
-from surestep.utils import support
+from surestep.runtime import support
 from surestep.utils.metrics import distance
 
 
@@ -115,9 +114,8 @@ def test_an_unsupported_diffusers_costs_speed_and_one_warning(fault, monkeypatch
         monkeypatch.setattr("diffusers.__version__", "0.30.3")
     else:
         monkeypatch.setitem(sys.modules, "surestep.runtime.attachment", None)
-    for cached in (support.why_unsupported, api._why_no_runtime):
-        cached.cache_clear()
-        request.addfinalizer(cached.cache_clear)
+    support.why_unsupported.cache_clear()
+    request.addfinalizer(support.why_unsupported.cache_clear)
     with pytest.warns(UserWarning, match="leaves every model as it is, since .*diffusers") as caught:
         assert surestep.accelerate(pipe) is pipe
     assert len(caught) == 1 and torch.equal(draw(surestep.restore(pipe)), expected)

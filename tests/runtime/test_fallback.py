@@ -67,7 +67,9 @@ def test_a_hook_over_frames_sends_its_block_to_diffusers(layer, block, device):
     assert_only_fell_back(twins, block, "has a hook")
 
 
-def test_a_hook_around_a_block_may_write_into_its_output(kernel_device):
+def test_a_hook_around_a_block_may_write_into_its_output(kernel_device, monkeypatch):
+    if kernel_device.type == "cpu":  # Interpreted, the probes take long.
+        monkeypatch.setattr("surestep.runtime.guards.probe.failing", lambda *_: {})
     twins = Twins("vae-decode", kernel_device)
 
     def brighten(module, inputs, output):

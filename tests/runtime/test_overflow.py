@@ -27,6 +27,9 @@ FEEDERS = {
 
 def overflowing(name, device, **options):
     twins = Twins(name, device, torch.float16, **options)
+    if name.startswith("cogvideox"):  # A CPU convolves clips slowly in fp16.
+        inputs = twins.case.inputs
+        twins.case = twins.case._replace(inputs=lambda *size: inputs(1, 2, 4))
     twins.agree(calls=3)
     for model in (twins.plain, twins.fast):
         as_stored(model.get_submodule(FEEDERS[name]).weight).mul_(1000).mul_(500)

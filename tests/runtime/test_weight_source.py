@@ -9,6 +9,7 @@ from tiny_models import CASES, Twins
 from surestep.models import spec_for
 from surestep.runtime.attachment import engine_of, models_in
 from surestep.runtime.executors.graphs import Pool
+from surestep.weights.channels_last import as_stored
 from surestep.weights.source import Resident
 
 SMALL = (1, 4, 4)
@@ -26,15 +27,17 @@ class Streamed(Resident):
     @contextmanager
     def acquire(self, block):
         missing = (
-            [weight for weight in block.parameters() if weight.isnan().any()] if block in self.blocks else []
+            [weight for weight in block.parameters() if as_stored(weight).isnan().any()]
+            if block in self.blocks
+            else []
         )
         for weight in missing:
-            weight.copy_(self.values[weight])
+            as_stored(weight).copy_(self.values[weight])
         try:
             yield
         finally:
             for weight in missing:
-                weight.fill_(torch.nan)
+                as_stored(weight).fill_(torch.nan)
 
     def graph_key(self):
         return None
@@ -71,9 +74,9 @@ def test_fallbacks_and_plain_calls_acquire_too_and_no_graph_is_captured(cpu_grap
     use(Streamed(twins.fast), twins.fast)
     for model in (twins.plain, twins.fast):
         model.mid_block.resnets[0].dropout.register_forward_hook(lambda *_: None)
-    twins.agree(SMALL, calls=3)
     with torch.autocast("cpu", torch.bfloat16):
         twins.agree(SMALL)
+    twins.agree(SMALL, calls=3)
     reasons = " ".join(reason for *_, reason in twins.report.fallbacks)
     assert "Dropout that has a hook" in reasons and "do not stay in one place" in reasons
     assert (twins.report.plain_calls, twins.report.graphs_captured) == (1, 0)

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import surestep
-from surestep.utils.support import why_unsupported
+from surestep.runtime.support import why_unsupported
 
 _POWER_STEP = 0.02
 

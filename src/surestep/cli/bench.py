@@ -11,7 +11,7 @@ from surestep.bench import catalogue
 from surestep.bench.tables import describe_workload
 from surestep.errors import SurestepError
 from surestep.generation.paths import require_writable
-from surestep.utils.support import require_support
+from surestep.runtime.support import require_support
 
 _CHOICES = ", ".join((*catalogue.PRESETS, *catalogue.WORKLOADS))
 

@@ -9,7 +9,7 @@ from surestep.cli import options
 from surestep.errors import SurestepError
 from surestep.generation.paths import require_writable
 from surestep.generation.request import Request, parse_size
-from surestep.utils.support import require_support
+from surestep.runtime.support import require_support
 
 _DEFAULT_INTERVALS = [2, 3, 5]
 

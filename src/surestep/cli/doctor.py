@@ -9,7 +9,7 @@ from typing import Any
 import typer
 
 from surestep.cli.onediff_variables import explain_variables
-from surestep.utils.support import why_unsupported
+from surestep.runtime.support import why_unsupported
 
 _PACKAGES = ("surestep", "torch", "triton", "diffusers", "transformers", "accelerate", "av")
 

@@ -11,8 +11,8 @@ from surestep.errors import SurestepError
 from surestep.generation.job_lists import read_jobs
 from surestep.generation.paths import require_writable
 from surestep.generation.request import Request, parse_size
+from surestep.runtime.support import require_support
 from surestep.utils.files import open_image
-from surestep.utils.support import require_support
 
 
 def generate(

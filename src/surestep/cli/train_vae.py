@@ -6,8 +6,8 @@ from importlib.util import find_spec
 import typer
 
 from surestep.errors import SurestepError
+from surestep.runtime.support import require_support
 from surestep.train.config.flags import parse_flags
-from surestep.utils.support import require_support
 
 PASS_THROUGH = {"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []}
 

@@ -18,8 +18,8 @@ from surestep.generation.job_lists import Job
 from surestep.generation.messages import Notify
 from surestep.generation.paths import require_writable
 from surestep.generation.request import Request
+from surestep.runtime.support import why_unsupported
 from surestep.utils.files import replacing
-from surestep.utils.support import why_unsupported
 
 _MAX_SLUG_LENGTH = 40
 

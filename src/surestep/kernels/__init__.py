@@ -14,8 +14,10 @@ from surestep.kernels import (
     moments,
     pixel_norm,
     quantize,
+    rms_norm,
     small_norm,
     softmax,
+    swiglu,
     upsample,
 )
 
@@ -33,7 +35,9 @@ __all__ = [
     "moments",
     "pixel_norm",
     "quantize",
+    "rms_norm",
     "small_norm",
     "softmax",
+    "swiglu",
     "upsample",
 ]

@@ -17,6 +17,8 @@ from surestep.ops.masked_attention import masked_attention
 from surestep.ops.modulation import modulate, modulation_gradients, unmodulate
 from surestep.ops.moments import group_statistics, take_moments
 from surestep.ops.norms import add_biases, add_terms, finish, layer_norm
+from surestep.ops.rms_norm import adaptive_rms_norm
+from surestep.ops.swiglu import swiglu
 from surestep.ops.upsample import upsample_conv
 from surestep.ops.values import FP8, FeatureMap, Format, Quantized, empty_tokens
 
@@ -28,6 +30,7 @@ __all__ = [
     "Quantized",
     "Rope",
     "adaptive_norm",
+    "adaptive_rms_norm",
     "add_biases",
     "add_linear",
     "add_terms",
@@ -57,6 +60,7 @@ __all__ = [
     "modulation_gradients",
     "pixel_norm",
     "quantize",
+    "swiglu",
     "take_moments",
     "unmodulate",
     "upsample_conv",

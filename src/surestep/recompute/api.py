@@ -2,7 +2,7 @@
 
 from typing import TypeVar
 
-from surestep.utils.support import require_support
+from surestep.runtime.support import require_support
 
 Vae = TypeVar("Vae")
 

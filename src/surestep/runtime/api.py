@@ -4,19 +4,17 @@ import os
 import warnings
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import cache
-from importlib import import_module
 from numbers import Integral
 from typing import Any, Literal, TypeVar
 
 from torch import nn
 
-from surestep.errors import SurestepError, one_line
+from surestep.errors import SurestepError
 from surestep.ops.backend import forced_backend
 from surestep.runtime.options import Options
 from surestep.runtime.report import Fallback, Report
+from surestep.runtime.support import why_unsupported
 from surestep.utils.names import is_within, join_names, parts_of
-from surestep.utils.support import why_unsupported
 
 Target = TypeVar("Target")
 
@@ -48,7 +46,7 @@ def accelerate(
     # Within a bare module, names start at its children.
     parts: dict[str, nn.Module] = {"": target} if isinstance(target, nn.Module) else parts_of(target)
     _warn_of_unknown(ignored, parts)
-    if reason := _why_unavailable():
+    if reason := why_unsupported():
         if strict:
             raise SurestepError(f"strict mode: {reason}")
         warnings.warn(f"surestep leaves every model as it is, since {reason}", stacklevel=1)
@@ -76,7 +74,7 @@ def accelerate(
 def restore(target: Target) -> Target:
     """Undo `accelerate` and `low_memory`, and free the memory that they held."""
     parts = parts_of(target)
-    if _why_unavailable():
+    if why_unsupported():
         return target
     from surestep.runtime import attachment, patching, postprocess
 
@@ -91,26 +89,12 @@ def restore(target: Target) -> Target:
 def report(target: object) -> Report:
     """What runs fast, what does not, and why. Print it for a table."""
     parts = parts_of(target)
-    if reason := _why_unavailable():
+    if reason := why_unsupported():
         fallbacks = [Fallback(name, "", f"is left as it was, since {reason}") for name in parts]
         return Report(fallbacks=fallbacks, parts={own.part: Report(fallbacks=[own]) for own in fallbacks})
     from surestep.runtime.reporting import report_on
 
     return report_on(parts)
-
-
-def _why_unavailable() -> str | None:
-    return why_unsupported() or _why_no_runtime()
-
-
-@cache
-def _why_no_runtime() -> str | None:
-    """The few parts of diffusers that all families need. What only one needs disables only that one."""
-    try:
-        import_module("surestep.runtime.attachment")
-    except ImportError as error:
-        return f"this release of diffusers lacks something that it needs ({one_line(error)})"
-    return None
 
 
 def _warn_of_unknown(ignored: tuple[str, ...], parts: dict[str, nn.Module]) -> None:

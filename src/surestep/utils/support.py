@@ -1,9 +1,7 @@
-"""Whether the installed torch and diffusers are ones that the rewrites were written for."""
+"""Whether the installed torch and diffusers are new enough."""
 
-from functools import cache
 from importlib import import_module
 
-from surestep.errors import SurestepError
 from surestep.utils.versions import release_of
 
 # Older releases differ outside the blocks, where no probe looks: 0.30 leaves a LoRA's scale off the time
@@ -11,17 +9,9 @@ from surestep.utils.versions import release_of
 _OLDEST = {"torch": (2, 6), "diffusers": (0, 43)}
 
 
-@cache
-def why_unsupported() -> str | None:
+def why_too_old() -> str | None:
     for package, oldest in _OLDEST.items():
         version = import_module(package).__version__
         if release_of(version) < oldest:
             return f"{package} {version} is older than {'.'.join(map(str, oldest))}"
-    if missing := import_module("surestep.utils.torch_private").missing():
-        return f"this release of torch lacks something that it needs ({', '.join(missing)})"
     return None
-
-
-def require_support(feature: str) -> None:
-    if reason := why_unsupported():
-        raise SurestepError(f"{feature} cannot run, since {reason}")

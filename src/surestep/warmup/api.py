@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from surestep.errors import SurestepError, one_line
+from surestep.runtime.support import why_unsupported
 from surestep.utils.files import replacing
 from surestep.utils.names import parts_of
-from surestep.utils.support import why_unsupported
 from surestep.warmup import kernel_cache
 
 WARMUP_FORMAT = 1

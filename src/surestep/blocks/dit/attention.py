@@ -20,6 +20,7 @@ _NORM_NAMES = ("norm_q", "norm_k", "norm_added_q", "norm_added_k")
 
 class Stream(NamedTuple):
     x: Tensor
+    # Tables of [positions, a head's width], or of [samples, positions, a head's width].
     rope: ops.Rope | None = None
     # Whether it takes the layer's second set of projections and norms.
     is_added: bool = False
@@ -62,7 +63,7 @@ def attend(call: Call, attn: Any, *streams: Stream, mask: Tensor | None = None) 
     for x, rope, is_added in streams:
         q, k, _ = joint[:, start : start + x.shape[1]].chunk(3, 2)
         for name, heads in zip(_NORM_NAMES[2 * is_added :], (q, k), strict=False):
-            ops.head_norm(heads, width, settings_of(call, getattr(attn, name)), rope)
+            _normalise_heads(heads, width, settings_of(call, getattr(attn, name)), rope)
         start += x.shape[1]
     return mix(call, attn, *joint.chunk(3, 2), mask=mask, is_shared=True)
 
@@ -120,6 +121,16 @@ def active_backend() -> Any:
 
 def settings_of(call: Call, norm: Any) -> ops.Norm | None:
     return None if norm is None else ops.Norm(*call.weight_and_bias(norm), norm.eps)
+
+
+def _normalise_heads(x: Tensor, width: int, norm: ops.Norm | None, rope: ops.Rope | None) -> None:
+    if rope is None or rope[0].dim() == 2:
+        ops.head_norm(x, width, norm, rope)
+    else:
+        for sample, *tables in zip(
+            x.split(1), *(table.expand(len(x), -1, -1) for table in rope), strict=True
+        ):
+            ops.head_norm(sample, width, norm, (tables[0], tables[1]))
 
 
 def _is_fused(attn: Any) -> bool:

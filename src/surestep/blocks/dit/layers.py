@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from diffusers.models.activations import GELU
 from diffusers.models.attention import FeedForward
-from diffusers.models.normalization import FP32LayerNorm
+from diffusers.models.normalization import FP32LayerNorm, RMSNorm
 from torch import Tensor, nn
 
 from surestep import ops
@@ -30,6 +30,14 @@ def plain_norm(call: Call, norm: Any) -> ops.Norm:
     if type(norm) not in (nn.LayerNorm, FP32LayerNorm) or len(norm.normalized_shape) != 1:
         raise NotUnderstoodError(f"has the norm {type(norm).__name__}")
     return ops.Norm(*call.weight_and_bias(norm), norm.eps)
+
+
+def plain_rms_norm(call: Call, norm: Any) -> ops.Norm:
+    call.require_plain(norm)
+    is_usual = type(norm) in (nn.RMSNorm, RMSNorm) and norm.eps is not None
+    if not is_usual or getattr(norm, "bias", None) is not None:
+        raise NotUnderstoodError(f"has an unusual {type(norm).__name__}")
+    return ops.Norm(call.parameter(norm, "weight"), None, norm.eps)
 
 
 def norm_within(call: Call, adaptive: Any, cls: type) -> ops.Norm:
@@ -69,6 +77,16 @@ def through_gelu(call: Call, first: Any, last: Any, x: Tensor, beside: Tensor | 
     else:
         wide = F.gelu(layers.linear(call, first, x), approximate="tanh")
     if beside is not None and (weights := call.weights(last, nn.Linear)):
+        return ops.joined_linear(beside[None], wide[None], *weights)[0]
+    return layers.linear(call, last, wide if beside is None else torch.cat([beside, wide], 2))
+
+
+def through_swiglu(
+    call: Call, last: Any, gate: Tensor, value: Tensor, beside: Tensor | None = None
+) -> Tensor:
+    """`last` of the channels of `beside`, followed by those of `silu(gate) × value`."""
+    wide = ops.swiglu(gate, value)
+    if beside is not None and not call.input_format(last) and (weights := call.weights(last, nn.Linear)):
         return ops.joined_linear(beside[None], wide[None], *weights)[0]
     return layers.linear(call, last, wide if beside is None else torch.cat([beside, wide], 2))
 

@@ -1,0 +1,106 @@
+"""A transformer's gated residual, RMSNorm and modulation, in one pass over each token."""
+
+import triton.language as tl
+from torch import Tensor
+
+from surestep.kernels.launch import Kernel, await_inputs, given, next_power_of_two, row_steps
+from surestep.kernels.quantize import scale_for
+
+
+@Kernel
+def rms_norm_kernel(
+    x: tl.tensor,
+    update: tl.tensor,
+    gate: tl.tensor,
+    scale: tl.tensor,
+    shift: tl.tensor,
+    out: tl.tensor,
+    update_gamma: tl.tensor,
+    gamma: tl.tensor,
+    total: tl.tensor,
+    out_scales: tl.tensor,
+    x_step: tl.int32,
+    x_row_step: tl.int32,
+    update_step: tl.int32,
+    update_row_step: tl.int32,
+    gate_step: tl.int32,
+    gate_row_step: tl.int32,
+    scale_step: tl.int32,
+    scale_row_step: tl.int32,
+    shift_step: tl.int32,
+    shift_row_step: tl.int32,
+    rows: tl.int32,
+    has_gate: tl.int32,
+    has_scale: tl.int32,
+    has_shift: tl.int32,
+    has_gamma: tl.int32,
+    channels: int,
+    update_eps: float,
+    eps: float,
+    ADDS: tl.constexpr,
+    NORMS_UPDATE: tl.constexpr,
+    NORMS: tl.constexpr,
+    QUANTIZES: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    await_inputs(OVERLAP)
+    place = tl.program_id(0).to(tl.int64)
+    sample, row = place // rows, place % rows
+    channel = tl.arange(0, BLOCK)
+    exists = channel < channels
+    value = tl.load(x + (sample * x_step + row * x_row_step) * channels + channel, exists, 0.0).to(tl.float32)
+    if ADDS:
+        update += (sample * update_step + row * update_row_step) * channels
+        term = tl.load(update + channel, exists, 0.0).to(tl.float32)
+        if NORMS_UPDATE:
+            term *= tl.rsqrt(tl.sum(term * term) / channels + update_eps)
+            term *= tl.load(update_gamma + channel, exists, 0.0)
+        gate += (sample * gate_step + row * gate_row_step) * channels
+        value += term * tl.load(gate + channel, exists & (has_gate > 0), 1.0)
+        tl.store(total + place * channels + channel, value, exists)
+    if NORMS:
+        value *= tl.rsqrt(tl.sum(value * value) / channels + eps)
+        value *= tl.load(gamma + channel, exists & (has_gamma > 0), 1.0)
+        scale += (sample * scale_step + row * scale_row_step) * channels
+        shift += (sample * shift_step + row * shift_row_step) * channels
+        value += value * tl.load(scale + channel, exists & (has_scale > 0), 0.0)
+        value += tl.load(shift + channel, exists & (has_shift > 0), 0.0)
+        if QUANTIZES:
+            out_scale = scale_for(tl.max(tl.abs(value)))
+            tl.store(out_scales + place, out_scale)
+            value *= 1.0 / out_scale
+        tl.store(out + place * channels + channel, value, exists)
+
+
+def rms_norm(
+    x: Tensor,
+    update: Tensor | None,
+    gate: Tensor | None,
+    scale: Tensor | None,
+    shift: Tensor | None,
+    update_gamma: Tensor | None,
+    gamma: Tensor | None,
+    update_eps: float,
+    eps: float,
+    out: Tensor | None = None,
+    out_scales: Tensor | None = None,
+) -> Tensor:
+    """See `ops.adaptive_rms_norm`. `out` is contiguous, and with `out_scales` it is in FP8."""
+    samples, rows, channels = x.shape
+    total = x if update is None else x.new_empty(x.shape)
+    tokens = [x if tensor is None else tensor for tensor in (x, update, gate, scale, shift)]
+    block = next_power_of_two(channels)
+    switches = (each is not None for each in (update, update_gamma, out, out_scales))
+    rms_norm_kernel(
+        x.device,
+        samples * rows,
+        (
+            *tokens,
+            *(x if other is None else other for other in (out, update_gamma, gamma, total, out_scales)),
+        ),
+        (*(step for tensor in tokens for step in row_steps(tensor)), rows, *given(gate, scale, shift, gamma)),
+        (channels, update_eps, eps, *switches, block),
+        warps=4 if block <= 4096 else 8,
+    )
+    return total

@@ -1,0 +1,84 @@
+"""RMSNorm with the gated residual before it and the modulation after it."""
+
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from surestep.ops.adaptive_norm import Norm, _check_terms, _in_rows, _suits_kernels, _upcast
+from surestep.ops.backend import kernels, require
+from surestep.ops.forms import TOKENS
+from surestep.ops.fp8 import quantize_into
+from surestep.ops.op import op
+from surestep.ops.values import Format, Quantized, buffers_of, dense, empty_tokens
+
+_NO_NORM = Norm(None, None, 0.0)
+
+
+def adaptive_rms_norm(
+    x: Tensor,
+    norm: Norm | None,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    update: Tensor | None = None,
+    gate: Tensor | None = None,
+    *,
+    update_norm: Norm | None = None,
+    out_format: Format | None = None,
+) -> tuple[Tensor, Any]:
+    """`total = x + update_norm(update) × gate`, and `norm(total) × (1 + scale) + shift`.
+
+    Any term may be left out. Without `norm`, the second result is None. Terms are as in `adaptive_norm`.
+    """
+    _check_terms(x, update, gate, scale, shift)
+    (gamma, beta, eps), (update_gamma, update_beta, update_eps) = norm or _NO_NORM, update_norm or _NO_NORM
+    require(beta is None and update_beta is None, "adaptive_rms_norm takes no norm with a bias")
+    require(
+        all(weight is None or weight.shape == x.shape[2:] for weight in (gamma, update_gamma)),
+        "adaptive_rms_norm needs norms as wide as the tokens",
+    )
+    require(
+        update_norm is None or (update is not None and update_gamma is not None),
+        "adaptive_rms_norm needs an update and a weight for update_norm",
+    )
+    out = None if norm is None else empty_tokens(x.shape, x, out_format)
+    return _rms_norm(x, update, gate, scale, shift, update_gamma, gamma, update_eps, eps, out), out
+
+
+@op(**dict.fromkeys(("x", "update", "gate", "scale", "shift", "out"), TOKENS), writes="out")  # type: ignore[arg-type]
+def _rms_norm(
+    x: Tensor,
+    update: Tensor | None,
+    gate: Tensor | None,
+    scale: Tensor | None,
+    shift: Tensor | None,
+    update_gamma: Tensor | None,
+    gamma: Tensor | None,
+    update_eps: float,
+    eps: float,
+    out: Tensor | Quantized | None,
+) -> Tensor:
+    total, value = x, _upcast(x)
+    if update is not None:
+        term = _upcast(update)
+        if update_gamma is not None:
+            term = F.rms_norm(term, x.shape[2:], update_gamma.to(term.dtype), update_eps)
+        value = value + (term if gate is None else term * gate)
+        total = value.to(x.dtype).contiguous()
+    if out is not None:
+        value = F.rms_norm(value, x.shape[2:], None if gamma is None else gamma.to(value.dtype), eps)
+        value = value if scale is None else value.addcmul_(value, scale)
+        value = value if shift is None else value.add_(shift)
+        if isinstance(out, Quantized):
+            quantize_into(out, value)
+        else:
+            out.copy_(value)
+    return total
+
+
+@_rms_norm.implementation("the kernel for an adaptive RMSNorm", lambda *args: _suits_kernels(*args[:7]))
+def _triton_rms_norm(*args: Any) -> Tensor:
+    *tokens, update_gamma, gamma, update_eps, eps, out = args
+    buffers = () if out is None else buffers_of(out)
+    norms = dense(update_gamma), dense(gamma), update_eps, eps
+    return kernels().rms_norm.rms_norm(*map(_in_rows, tokens), *norms, *buffers)
