@@ -176,6 +176,9 @@ class Engine:
         return self._run_plain(model, call)
 
     def _run_plain(self, model: nn.Module, call: Invocation) -> Any:
+        if type(self._source) is not Resident:
+            with self._lock:
+                self.executor(model).prepare(model)  # Only a patched block acquires its weights.
         return run_plain(model, call, self._source)
 
     def _recover(self, model: nn.Module, call: Invocation, sample: Tensor, failure: Reason) -> Any:

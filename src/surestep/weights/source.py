@@ -15,7 +15,8 @@ class WeightSource(Protocol):
     def acquire(self, block: nn.Module) -> AbstractContextManager[Any]:
         """Within it, all of the block's weights are ready to read, by a rewrite or by diffusers' code.
 
-        It nests: the model comes first, then each block as it runs.
+        It nests: the model comes first, then each of its scan's `taken` blocks as that runs. Any other layer
+        is covered only by the modules around it.
         """
 
     def get(self, layer: nn.Module, name: str) -> Tensor | Quantized | None:
