@@ -171,6 +171,15 @@ def flux_inputs(batch, height, width):
     }
 
 
+def chroma_inputs(batch, height, width):
+    """Each prompt has its own padding, and the mask is of floats, as the pipeline's is."""
+    inputs = flux_inputs(batch, height, width)
+    del inputs["pooled_projections"], inputs["guidance"]
+    mask = torch.ones(batch, 7 + height * width)
+    mask[:, :7] = torch.ones(batch, 7).tril(2)
+    return inputs | {"attention_mask": mask}
+
+
 def dit_inputs(*leading, words=7):
     def inputs(batch, height, width):
         return {
@@ -211,6 +220,13 @@ TRANSFORMERS = {
         | {"in_channels": 8, "num_single_layers": 2, "joint_attention_dim": 24, "pooled_projection_dim": 12}
         | {"axes_dims_rope": (4, 6, 6), "guidance_embeds": True},
         flux_inputs,
+    ),
+    "chroma": Case(
+        diffusers.ChromaTransformer2DModel,
+        HEADS
+        | {"in_channels": 8, "num_single_layers": 2, "joint_attention_dim": 24, "axes_dims_rope": (4, 6, 6)}
+        | {"approximator_num_channels": 16, "approximator_hidden_dim": 32, "approximator_layers": 1},
+        chroma_inputs,
     ),
     "sd3": Case(diffusers.SD3Transformer2DModel, SD3, sd3_inputs),
     "sd3.5": Case(

@@ -12,6 +12,7 @@ register("diffusers", "UNetSpatioTemporalConditionModel", "surestep.models.svd.U
 
 register("diffusers", "SD3Transformer2DModel", "surestep.models.sd3.TRANSFORMER")
 register("diffusers", "FluxTransformer2DModel", "surestep.models.flux.TRANSFORMER")
+register("diffusers", "ChromaTransformer2DModel", "surestep.models.chroma.TRANSFORMER")
 register("diffusers", "CogVideoXTransformer3DModel", "surestep.models.cogvideox.TRANSFORMER")
 register("diffusers", "WanTransformer3DModel", "surestep.models.wan.TRANSFORMER")
 
