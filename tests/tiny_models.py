@@ -300,6 +300,11 @@ WITH_GRAPHS = list(CASES)
 CASES |= CAUSAL_VAES
 
 
+def first_cases():
+    """The name of the first case of each class, and of each of its methods."""
+    return list({(case.cls, case.method): name for name, case in reversed(CASES.items())}.values())[::-1]
+
+
 class Twins:
     """An accelerated model and a plain one with the same weights."""
 
@@ -316,12 +321,12 @@ class Twins:
             assert distance(self.case.run(self.fast, *size, **changes), expected) < self.tolerance
         return expected
 
-    def follow(self, change, **changes):
+    def follow(self, change, size=(2, 8, 12), **changes):
         """Apply `change` to both after a first run. It must move the output, and alike in both."""
-        before = self.agree(calls=3)
+        before = self.agree(size, calls=3)
         change(self.plain)
         change(self.fast)
-        assert distance(self.agree(calls=3, **changes), before) > 10 * self.tolerance
+        assert distance(self.agree(size, calls=3, **changes), before) > 10 * self.tolerance
 
     @property
     def report(self):

@@ -61,25 +61,6 @@ def test_loras_and_weights_are_followed_and_stay_fast(name, device, cpu_graphs):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_a_hook_on_any_module_of_a_block_fires(name):
-    def spoil(module, args, output):
-        return tuple(1.5 * part for part in output) if isinstance(output, tuple) else 1.5 * output
-
-    twins, size = Twins(name, strict=False), (2, 4, 4)
-    blocks = [block for block in twins.fast.modules() if type(block).__name__.endswith("Block")]
-    firsts = {type(block): block for block in reversed(blocks)}.values()
-    before, moved = twins.agree(size), 0
-    for path, module in twins.fast.named_modules():
-        if any(module in block.modules() for block in firsts):
-            with (
-                module.register_forward_hook(spoil),
-                twins.plain.get_submodule(path).register_forward_hook(spoil),
-            ):
-                moved += distance(twins.agree(size), before) > 10 * twins.tolerance
-    assert moved > 15 and twins.report.plain_calls == 0
-
-
-@pytest.mark.parametrize("name", FAMILIES)
 def test_a_users_processor_costs_only_its_layer(name, device):
     def set_own(model):
         attention = first_attention(model)

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 import torch
-from tiny_models import CASES, Twins, add_lora
+from tiny_models import CASES, Twins, add_lora, first_cases
 from tiny_text_encoders import PARTS, build_text_encoder
 
 import surestep
@@ -29,8 +29,7 @@ def spec_of(name):
     return registry.spec_of_class(CASES[name].cls)
 
 
-# The first case of each class, and of each of its methods.
-FIRST = list({(case.cls, case.method): name for name, case in reversed(CASES.items())}.values())[::-1]
+FIRST = first_cases()
 DENOISERS = [name for name in FIRST if spec_of(name) and spec_of(name).is_denoiser]
 GRAPHED = [name for name in DENOISERS if spec_of(name).graph_limit]
 

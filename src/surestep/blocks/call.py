@@ -60,6 +60,8 @@ class Rewrite(NamedTuple):
     packs: Callable[[Any], Iterable[Sequence[nn.Module]]] = lambda block: ()
     # Whether it also stands in for a subclass that inherits the forward.
     serves_subclasses: bool = False
+    # False for a small layer that is rewritten only so that a graph can hold it. The report leaves it out.
+    is_block: bool = True
 
 
 @dataclass

@@ -12,8 +12,8 @@ from surestep.blocks.call import Call, Example, Noise, Rewrite
 from surestep.blocks.dit import attention, layers
 from surestep.blocks.dit.attention import Stream
 from surestep.blocks.layers import linear
-from surestep.models.flux import _clipped, _understands
-from surestep.models.spec import diffusion_transformer
+from surestep.models.flux import understands
+from surestep.models.spec import Inputs, diffusion_transformer
 
 
 def _double(
@@ -34,7 +34,7 @@ def _double(
     last_norm, last_text_norm = (layers.plain_norm(call, each) for each in (block.norm2, block.norm2_context))
     shift, scale, *terms = temb[:, :6].split(1, 1)
     text_shift, text_scale, *text_terms = temb[:, 6:].split(1, 1)
-    is_ours, mask = _understands(call, attn, extras), _pair_mask(call, attention_mask)
+    is_ours, mask = understands(call, attn, extras), _pair_mask(call, attention_mask)
     out_format = attention.input_format(call, attn, with_added=True) if is_ours else None
     _, hidden = ops.adaptive_norm(x, norm, scale, shift, out_format=out_format)
     _, hidden_text = ops.adaptive_norm(text, text_norm, text_scale, text_shift, out_format=out_format)
@@ -61,7 +61,7 @@ def _double(
     del hidden
     x = layers.add_feed_forward(call, last_norm, block.ff, x, update, terms)
     text = layers.add_feed_forward(call, last_text_norm, block.ff_context, text, text_update, text_terms)
-    return _clipped(text), x + adapted[0] if adapted else x
+    return layers.clipped(text), x + adapted[0] if adapted else x
 
 
 def _single(
@@ -76,7 +76,7 @@ def _single(
     x, attn, extras = hidden_states, block.attn, joint_attention_kwargs or {}
     norm = layers.norm_within(call, block.norm, source.ChromaAdaLayerNormZeroSinglePruned)
     shift, scale, gate = temb.split(1, 1)
-    is_ours, mask = _understands(call, attn, extras), _pair_mask(call, attention_mask)
+    is_ours, mask = understands(call, attn, extras), _pair_mask(call, attention_mask)
     is_usual = call.owns(block.act_mlp, nn.GELU) and block.act_mlp.approximate == "tanh"
     out_format = attention.input_format(call, attn, block.proj_mlp) if is_ours and is_usual else None
     _, hidden = ops.adaptive_norm(x, norm, scale, shift, out_format=out_format)
@@ -88,7 +88,7 @@ def _single(
         update = layers.through_gelu(call, block.proj_mlp, block.proj_out, hidden, beside=mixed)
     else:
         update = block.proj_out(torch.cat([mixed, block.act_mlp(block.proj_mlp(hidden))], 2))
-    return _clipped(ops.gated_sum(x, update, gate))
+    return layers.clipped(ops.gated_sum(x, update, gate))
 
 
 def _pair_mask(call: Call, tokens: Tensor | None) -> Tensor | None:
@@ -132,13 +132,15 @@ def _embedding_example(block: Any) -> Example:
 
 
 TRANSFORMER = diffusion_transformer(
+    inputs=Inputs("hidden_states", "timestep", "encoder_hidden_states", shared=("img_ids", "txt_ids")),
     lora_scale_arg="joint_attention_kwargs",
     rewrites={
         source.ChromaTransformerBlock: layers.block_rewrite(_double, _example),
         source.ChromaSingleTransformerBlock: layers.block_rewrite(_single, _example),
-        source.ChromaCombinedTimestepTextProjEmbeddings: Rewrite(_embedding, _embedding_example),
+        source.ChromaCombinedTimestepTextProjEmbeddings: Rewrite(
+            _embedding, _embedding_example, is_block=False
+        ),
     },
     processors=(FluxAttnProcessor,),
-    # It has no `_cp_plan`, and sharding a batch needs latents with more than three axes.
-    parallel=None,
+    parallel="batch",
 )

@@ -31,7 +31,7 @@ def _double(
     last_norm, last_text_norm = (layers.plain_norm(call, each) for each in (block.norm2, block.norm2_context))
     shift, scale, *terms = layers.modulation(call, block.norm1, temb, 6)
     text_shift, text_scale, *text_terms = layers.modulation(call, block.norm1_context, temb, 6)
-    is_ours = _understands(call, attn, extras)
+    is_ours = understands(call, attn, extras)
     out_format = attention.input_format(call, attn, with_added=True) if is_ours else None
     _, hidden = ops.adaptive_norm(x, norm, scale, shift, out_format=out_format)
     _, hidden_text = ops.adaptive_norm(text, text_norm, text_scale, text_shift, out_format=out_format)
@@ -56,7 +56,7 @@ def _double(
     del hidden
     x = layers.add_feed_forward(call, last_norm, block.ff, x, update, terms)
     text = layers.add_feed_forward(call, last_text_norm, block.ff_context, text, text_update, text_terms)
-    return _clipped(text), x + adapted[0] if adapted else x
+    return layers.clipped(text), x + adapted[0] if adapted else x
 
 
 def _single(
@@ -71,7 +71,7 @@ def _single(
     x, text, attn, extras = hidden_states, encoder_hidden_states, block.attn, joint_attention_kwargs or {}
     norm = layers.norm_within(call, block.norm, AdaLayerNormZeroSingle)
     shift, scale, gate = layers.modulation(call, block.norm, temb, 3)
-    is_ours = _understands(call, attn, extras)
+    is_ours = understands(call, attn, extras)
     is_usual = call.owns(block.act_mlp, nn.GELU) and block.act_mlp.approximate == "tanh"
     out_format = attention.input_format(call, attn, block.proj_mlp) if is_ours and is_usual else None
     *_, hidden = layers.normalise_jointly(norm, (text, scale, shift), (x, scale, shift), out_format)
@@ -85,17 +85,13 @@ def _single(
         update = block.proj_out(torch.cat([mixed, block.act_mlp(block.proj_mlp(hidden))], 2))
     words = text.shape[1]
     return (
-        _clipped(ops.gated_sum(text, update[:, :words], gate)),
-        _clipped(ops.gated_sum(x, update[:, words:], gate)),
+        layers.clipped(ops.gated_sum(text, update[:, :words], gate)),
+        layers.clipped(ops.gated_sum(x, update[:, words:], gate)),
     )
 
 
-def _understands(call: Call, attn: Any, extras: dict[str, Any]) -> bool:
+def understands(call: Call, attn: Any, extras: dict[str, Any]) -> bool:
     return attention.understands(call, attn, source.FluxAttention, (source.FluxAttnProcessor,), extras)
-
-
-def _clipped(x: Tensor) -> Tensor:
-    return x.clamp_(-65504, 65504) if x.dtype == torch.float16 else x
 
 
 def _example(block: Any) -> Example:

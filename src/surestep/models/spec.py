@@ -90,7 +90,8 @@ class ModelSpec:
 
     def is_block(self, module: nn.Module) -> bool:
         """Whether it is of a class that we rewrite. A subclass is, though it keeps its own forward."""
-        return any(self.rewrites[cls].applies(module) for cls in type(module).__mro__ if cls in self.rewrites)
+        rewrites = (self.rewrites[cls] for cls in type(module).__mro__ if cls in self.rewrites)
+        return any(rewrite.is_block and rewrite.applies(module) for rewrite in rewrites)
 
     def rewrite_for(self, module: nn.Module, name: str) -> Rewrite | None:
         """The rewrite for the module that its model calls `name`."""

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from surestep.models import spec_for
 from surestep.parallel.gathering import gather
-from surestep.utils.arguments import map_tensors, tensors_in
+from surestep.utils.arguments import map_tensors
 from surestep.utils.signatures import by_name
 
 
@@ -30,7 +30,8 @@ class _Sharder:
 
     def take_shard(self, model: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
         named = by_name(model, args, kwargs)
-        samples = len(next(tensor for tensor in tensors_in(named) if tensor.dim() > 3))
+        inputs = spec_for(model).inputs
+        samples = len(named[inputs.latents])
         count = min(samples, dist.get_world_size())
         self._shards = [
             range(samples * rank // count, samples * (rank + 1) // count) for rank in range(count)
@@ -41,9 +42,9 @@ class _Sharder:
             return tensor[own.start : own.stop] if tensor.dim() and len(tensor) == samples else tensor
 
         # Any other argument has a row for each sample, or one for all.
-        shared = spec_for(model).inputs.shared
         return (), {
-            name: value if name in shared else map_tensors(rows, value) for name, value in named.items()
+            name: value if name in inputs.shared else map_tensors(rows, value)
+            for name, value in named.items()
         }
 
     def join(self, model: nn.Module, args: Any, output: Any) -> Any:

@@ -119,6 +119,11 @@ def add_feed_forward(
     return ops.gated_sum(x, feed_forward(call, ff, hidden, in_chunks), last_gate)
 
 
+def clipped(x: Tensor) -> Tensor:
+    """In place. Several models keep fp16 tokens finite this way."""
+    return x.clamp_(-65504, 65504) if x.dtype == torch.float16 else x
+
+
 def _usual_layers(call: Call, ff: Any) -> tuple[Any, Any] | None:
     """The two linear layers, if nothing but that GELU lies between them."""
     net: Any = tuple(ff.net) if call.owns(ff, FeedForward) else ()

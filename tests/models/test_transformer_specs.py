@@ -1,0 +1,90 @@
+"""What people add to a transformer, for every one that has rewrites."""
+
+import copy
+
+import peft
+import pytest
+import torch
+from tiny_models import CASES, Twins, first_cases, noise
+
+from surestep.models import registry, spec_for
+from surestep.parallel import batches
+from surestep.utils.arguments import map_tensors, tensors_in
+from surestep.utils.metrics import distance
+
+SMALL = (2, 4, 4)
+SPECS = {name: spec for name in first_cases() if (spec := registry.spec_of_class(CASES[name].cls))}
+TRANSFORMERS = [name for name, spec in SPECS.items() if spec.is_transformer and spec.rewrites]
+
+
+def first_blocks(model):
+    """One of each class, by name."""
+    blocks = [(path, block) for path, block in model.named_modules() if spec_for(model).is_block(block)]
+    return dict({type(block): (path, block) for path, block in reversed(blocks)}.values())
+
+
+@pytest.mark.parametrize("name", [*TRANSFORMERS, "sd3.5", "wan-from-image", "cogvideox-5b"])
+def test_a_hook_on_any_module_of_a_block_fires(name):
+    def spoil(module, args, output):
+        return map_tensors(lambda tensor: 1.5 * tensor, output)
+
+    twins = Twins(name, strict=False)
+    before, moved = twins.agree(SMALL), []
+    for prefix, block in first_blocks(twins.fast).items():
+        for path, module in block.named_modules(prefix=prefix):
+            if not isinstance(module, torch.nn.ModuleList):
+                with (
+                    module.register_forward_hook(spoil),
+                    twins.plain.get_submodule(path).register_forward_hook(spoil),
+                ):
+                    moved.append(distance(twins.agree(SMALL), before) > 10 * twins.tolerance)
+    assert sum(moved) > max(15, len(moved) / 2) and twins.report.plain_calls == 0
+
+
+@pytest.mark.parametrize("name", TRANSFORMERS)
+def test_users_processors_are_called(name):
+    def set_own(model):
+        for block in first_blocks(model).values():
+            for layer in [layer for layer in block.modules() if hasattr(layer, "processor")]:
+
+                class Halving(type(layer.processor)):
+                    def __call__(self, *args, **kwargs):
+                        return map_tensors(lambda tensor: tensor / 2, super().__call__(*args, **kwargs))
+
+                # The layer passes only the arguments that the processor's signature names.
+                Halving.__call__.__wrapped__ = type(layer.processor).__call__
+                layer.processor = copy.copy(layer.processor)
+                layer.processor.__class__ = Halving
+
+    twins = Twins(name, strict=False)
+    twins.follow(set_own, size=SMALL)
+    assert "Halving" in str(twins.report) and twins.report.plain_calls == 0
+
+
+@pytest.mark.parametrize("name", [name for name in TRANSFORMERS if hasattr(CASES[name].cls, "add_adapter")])
+def test_a_lora_on_every_linear_layer_stays_fast(name, device):
+    def add_loras(model):
+        model.add_adapter(peft.LoraConfig(r=2, target_modules="all-linear"))
+        for key, weight in model.named_parameters():
+            if "lora_" in key:
+                weight.copy_(0.2 * noise(*weight.shape))
+
+    twins = Twins(name, device)
+    twins.follow(add_loras, size=SMALL)
+    assert (twins.report.plain_calls, twins.report.fallbacks) == (0, [])
+
+
+@pytest.mark.parametrize("samples", [3, 7, 16])  # Some are as many as the prompt's or the image's tokens.
+@pytest.mark.parametrize("name", [name for name, spec in SPECS.items() if spec.parallel == "batch"])
+def test_the_shards_of_a_batch_make_up_the_whole(name, samples, monkeypatch):
+    case, shards = CASES[name], []
+    model, inputs = case.build(), case.inputs(samples, 4, 4)
+    expected = tensors_in(model(**inputs))
+    batches.shard(model)
+    monkeypatch.setattr(batches, "gather", lambda own, lengths: own)
+    monkeypatch.setattr(batches.dist, "get_world_size", lambda: 2)
+    for rank in range(2):
+        monkeypatch.setattr(batches.dist, "get_rank", lambda rank=rank: rank)
+        shards.append(tensors_in(model(**inputs)))
+    for whole, *parts in zip(expected, *shards, strict=True):
+        assert len(parts[0]) < len(whole) and distance(torch.cat(parts), whole) < 1e-5
