@@ -1,7 +1,12 @@
 """A folder laid out for training, and ways to read what a run left in it."""
 
+import gc
 import json
+import multiprocessing
+import os
+import runpy
 import shutil
+import sys
 from pathlib import Path
 
 import torch
@@ -15,6 +20,20 @@ START = Path("模型/My VAE")
 LOSS = "model.params.lossconfig.params"
 TRAIN = "data.params.train.params"
 WORDS = ("train-vae", "-t", "-b", "cogvideox.yaml", "--scale_lr=False")
+_ONE_LEVEL = {
+    "ckpt_path": "null",
+    "block_out_channels": [4],
+    "down_block_types": ["CogVideoXDownBlock3D"],
+    "up_block_types": ["CogVideoXUpBlock3D"],
+    "layers_per_block": 1,
+    "norm_num_groups": 2,
+    "temporal_compression_ratio": 1,
+}
+# For tests of the loop, to which the architecture makes no difference.
+SMALL = (
+    *(f"model.params.{key}={value}" for key, value in _ONE_LEVEL.items()),
+    *("--frames=3", "--size=8"),
+)
 
 
 def lay_out(folder):
@@ -30,6 +49,20 @@ def lay_out(folder):
 def write_list(path, names):
     records = [{"file_path": name, "text": ""} for name in names]
     Path(path).write_text(json.dumps(records, ensure_ascii=False), encoding="utf-8")
+
+
+def run_as_job(argv, log, threads):
+    """A child process's main function: run a script on the CPU in a process group of its own."""
+    os.setsid()
+    gc.freeze()  # Or every full collection copies all that the imports made.
+    multiprocessing.set_start_method(None, force=True)  # The data loader's workers start as a user's do.
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    torch.set_num_threads(threads)
+    with log.open("a") as output:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(output.fileno(), stream.fileno())
+    sys.argv = list(map(str, argv))
+    runpy.run_path(sys.argv[0], run_name="__main__")
 
 
 def runs(logdir="logs"):

@@ -3,12 +3,32 @@ import shutil
 import pytest
 import tiny_runs
 
+from surestep.train import memory
+
 
 @pytest.fixture(scope="session")
 def template(tmp_path_factory):
     folder = tmp_path_factory.mktemp("project")
     tiny_runs.lay_out(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def traces():
+    return {}
+
+
+@pytest.fixture(autouse=True)
+def trace_each_architecture_once(traces, monkeypatch):
+    """The memory estimate's pass over the meta device takes longer than a short run."""
+    trace = memory._trace_activations
+
+    def cached(vae):
+        if (config := vae.to_json_string()) not in traces:
+            traces[config] = trace(vae)
+        return traces[config]
+
+    monkeypatch.setattr(memory, "_trace_activations", cached)
 
 
 @pytest.fixture

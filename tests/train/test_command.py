@@ -12,7 +12,7 @@ import torch
 from omegaconf import OmegaConf
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from tiny_runs import LOSS, START, TRAIN, WORDS, final_state, runs, steps_saved, write_list
+from tiny_runs import LOSS, SMALL, START, TRAIN, WORDS, final_state, runs, steps_saved, write_list
 from tiny_vaes import GROUPED, build_vae
 from tiny_videos import drifting
 
@@ -224,7 +224,7 @@ def test_flags_that_do_nothing_say_so(train):
     ],
 )
 def test_limits_end_the_run(words, steps, train):
-    train(*words.split(), f"{LOSS}.disc_factor=0")
+    train(*SMALL, *words.split(), f"{LOSS}.disc_factor=0")
     assert steps_saved(runs()[0]) == steps
 
 
@@ -232,7 +232,7 @@ def test_a_corrupt_file_is_skipped_and_named_once(train):
     Path("片段/clip 1.mp4").write_bytes(b"no video")
     Path("only.png").write_bytes(b"no image")
     write_list("train.json", ["片段/clip 0.mp4", "片段/clip 1.mp4", "only.png"])
-    output = train("--max_steps=10", f"{LOSS}.disc_factor=0")
+    output = train(*SMALL, "--max_steps=10", f"{LOSS}.disc_factor=0")
     assert output.count("Skipping 片段/clip 1.mp4") == output.count("Skipping only.png") == 1
     assert steps_saved(runs()[0]) == [10]
 
@@ -242,7 +242,9 @@ def test_many_corrupt_files_stop_the_run(good, bad, project, assert_refused):
     for number in range(good + bad):
         shutil.copy("片段/clip 0.mp4" if number < good else "val.json", f"{number}.mp4")
     write_list("train.json", [f"{number}.mp4" for number in range(good + bad)])
-    assert_refused(*WORDS, "--max_steps=100", f"{LOSS}.disc_factor=0", saying="too many files cannot be read")
+    assert_refused(
+        *WORDS, *SMALL, "--max_steps=100", f"{LOSS}.disc_factor=0", saying="too many files cannot be read"
+    )
 
 
 class Call:

@@ -1,5 +1,6 @@
 """The expected peak against a count of the live tensors, at full size."""
 
+import mmap
 import re
 
 import diffusers
@@ -7,6 +8,8 @@ import pytest
 import torch
 from live_tensors import LiveTensors
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 from surestep.train.briefing import GIB, describe_memory
 from surestep.train.config.flags import parse_flags
@@ -17,6 +20,46 @@ from surestep.train.learner import Learner
 from surestep.train.losses.lpips import Lpips
 from surestep.train.memory import MemoryModel
 from surestep.train.ranks import Ranks
+
+
+class ShapesOnly(TorchDispatchMode):
+    """Computes nothing, like FakeTensorMode, but asks that slow mode only once for each signature.
+
+    Every result has a storage of its true size, and all storages lie over the same untouched pages.
+    """
+
+    def __init__(self):
+        super().__init__()
+        self._fake_mode, self._results, self._pages = FakeTensorMode(), {}, mmap.mmap(-1, 4 * GIB)
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if op.is_view or op is torch.ops.aten._unsafe_view.default or torch.Tag.inplace_view in op.tags:
+            return op(*args, **kwargs)
+        if op._schema.is_mutable:
+            return kwargs.get("out", args[0])
+        key = op, signature_of(args), signature_of(list(kwargs.items()))
+        if key not in self._results:
+            with self._fake_mode:
+                args, kwargs = tree_map_only(torch.Tensor, empty_like, (args, kwargs))
+                self._results[key] = op(*args, **kwargs)
+        return tree_map_only(torch.Tensor, self._allocate, self._results[key])
+
+    def _allocate(self, fake):
+        if not (size := fake.untyped_storage().nbytes()):
+            return empty_like(fake)
+        flat = torch.frombuffer(self._pages, dtype=fake.dtype, count=size // fake.itemsize)
+        return flat.as_strided_(fake.shape, fake.stride())
+
+
+def signature_of(value):
+    if isinstance(value, torch.Tensor):
+        return value.shape, value.stride(), value.dtype
+    return tuple(map(signature_of, value)) if isinstance(value, list | tuple) else (type(value), value)
+
+
+def empty_like(tensor):
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype)
 
 
 @pytest.fixture
@@ -38,10 +81,10 @@ def hollow(kind):
 def test_the_expected_peak_is_a_little_above_the_count(kind, frames, settings):
     vae = hollow(kind).to_empty(device="cpu")
     expected = MemoryModel(vae, settings).peak(1, frames, 256)
-    learner = Learner(
-        vae, Lpips(None), settings.loss, settings.trainer, Ranks(torch.device("cpu")), 1e-4, 0.9
-    )
-    with FakeTensorMode(allow_non_fake_inputs=True), torch.enable_grad(), LiveTensors() as live:
+    lpips, shapes_only = Lpips(None), ShapesOnly()
+    with shapes_only:
+        learner = Learner(vae, lpips, settings.loss, settings.trainer, Ranks(torch.device("cpu")), 1e-4, 0.9)
+    with shapes_only, torch.enable_grad(), LiveTensors() as live:
         batch = Batch(torch.empty(1, 3, frames, 256, 256), [0])
         learner.backward_vae(batch, 1.0, is_adversarial=True)
         learner.backward_judges(batch, 1.0)

@@ -1,17 +1,19 @@
 """Two processes, over gloo, against one."""
 
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import torch
+from child_processes import torchrun
 from tiny_runs import LOSS, WORDS, final_state, runs
 
 from surestep.utils.metrics import distance
 
+AS_MODULE = """
+import runpy
+runpy.run_module("surestep", run_name="__main__")
+"""
 # The second process is handed NaN in its second batch.
-LAUNCHED = """
+WITH_NAN = """
 import os
 from surestep.cli.app import app
 from surestep.train.learner import Learner
@@ -26,12 +28,12 @@ app()
 """
 
 
-def launch_two(*program):
-    line = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2", *program]
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-    done = subprocess.run(line, capture_output=True, text=True, timeout=240, env=environment)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+def launch_two(source, *words):
+    """Returns all that the ranks printed."""
+    Path("launched.py").write_text("import sys\nsys.stdout = sys.stderr\n" + source)
+    status, output = torchrun("--standalone", "--nproc_per_node=2", "launched.py", *words)
+    assert status == 0, output
+    return output
 
 
 def moments(state, owner):
@@ -41,7 +43,7 @@ def moments(state, owner):
 
 
 def test_two_processes_equal_one_with_the_doubled_batch(train):
-    output = launch_two("-m", "surestep", *WORDS, "--max_steps=6", "--resume=True")
+    output = launch_two(AS_MODULE, *WORDS, "--max_steps=6", "--resume=True")
     alone = train("--max_steps=6", "data.params.batch_size=2", "-l", "alone")
     assert output.count("Expected peak memory") == 1 and len(runs()) == 1
     assert distance(moments(final_state(), "/vae/"), moments(final_state("alone"), "/vae/")) < 1e-3
@@ -58,8 +60,7 @@ def test_one_bad_process_makes_both_skip_and_the_gan_phase_equals_accumulating(t
         return update(learner, batches, step)
 
     words = ("--max_steps=6", f"{LOSS}.disc_start=0")
-    Path("launched.py").write_text(LAUNCHED)
-    assert "2 skipped" in launch_two("launched.py", *WORDS, *words)
+    assert "2 skipped" in launch_two(WITH_NAN, *WORDS, *words)
     monkeypatch.setattr(Learner, "update", poisoned)
     train(*words, "--accumulate_grad_batches=2", "-l", "alone")
     for owner in ("/vae/", "/discriminators/"):

@@ -3,15 +3,14 @@
 import os
 import shutil
 import signal
-import subprocess
-import sys
 import time
 from pathlib import Path
 
 import filelock
 import pytest
 import torch
-from tiny_runs import LOSS, WORDS, assert_same_state, final_state, runs, steps_saved
+from child_processes import quick_context
+from tiny_runs import LOSS, SMALL, WORDS, assert_same_state, final_state, run_as_job, runs, steps_saved
 
 from surestep.train import checkpoints
 
@@ -32,7 +31,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one(train):
 def wait_for(condition, process):
     deadline = time.monotonic() + 120
     while not condition():
-        assert process.poll() is None and time.monotonic() < deadline, Path("output").read_text()
+        assert process.is_alive() and time.monotonic() < deadline, Path("output").read_text()
         time.sleep(0.002)
 
 
@@ -41,18 +40,16 @@ def latest_step():
 
 
 def test_signals_lose_nothing(train):
-    words = (*RECIPE, "data.params.num_workers=1", "--max_steps=40", "--resume=True")
+    words = (*RECIPE, *SMALL, "data.params.num_workers=1", "--max_steps=40", "--resume=True")
     script = Path(__file__).parents[2] / "scripts" / "train_vae.py"
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": str(torch.get_num_threads())}
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGKILL):
         before = latest_step()
         # Unless it is killed, it has only the signal to make it save.
         saving = [] if number == signal.SIGKILL else [f"{EVERY_UPDATE}000"]
-        with Path("output").open("w") as output:
-            line = [sys.executable, script, *WORDS[1:], *words, *saving]
-            process = subprocess.Popen(
-                line, stdout=output, stderr=output, env=environment, start_new_session=True
-            )
+        (log := Path("output")).write_text("")
+        argv = [script, *WORDS[1:], *words, *saving]
+        process = quick_context().Process(target=run_as_job, args=(argv, log, torch.get_num_threads()))
+        process.start()
         try:
             wait_for(lambda: " loss " in Path("output").read_text(), process)
             if number == signal.SIGKILL:
@@ -63,19 +60,22 @@ def test_signals_lose_nothing(train):
                     process,
                 )
             os.killpg(process.pid, number)  # To its workers too, as a terminal or a scheduler does.
-            assert process.wait(60) == (-number if number == signal.SIGKILL else 128 + number)
+            process.join(60)
+            assert process.exitcode == (-number if number == signal.SIGKILL else 128 + number)
         finally:
             process.kill()
         assert before < latest_step() < 40 and "Traceback" not in Path("output").read_text()
     train(*words)
-    train(*RECIPE, "--max_steps=40", "-l", "unbroken")
+    train(*RECIPE, *SMALL, "--max_steps=40", "-l", "unbroken")
     assert_same_state(final_state(), final_state("unbroken"))
     assert not any(Path("logs").rglob(".partial"))
 
 
 @pytest.fixture
 def quick(train):
-    return lambda *words: train(f"{LOSS}.disc_factor=0", EVERY_UPDATE, "--limit_val_batches=0", *words)
+    return lambda *words: train(
+        *SMALL, f"{LOSS}.disc_factor=0", EVERY_UPDATE, "--limit_val_batches=0", *words
+    )
 
 
 def test_resume_takes_this_configs_latest_run(quick):
@@ -108,7 +108,7 @@ def test_a_damaged_checkpoint_never_means_starting_over(quick, assert_refused):
     assert_same_state(final_state(), expected)
     for path in (older, newer):
         path.write_bytes(b"")
-    assert_refused(*WORDS, "--resume", saying="every checkpoint")
+    assert_refused(*WORDS, *SMALL, "--resume", saying="every checkpoint")
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(quick, assert_refused, monkeypatch):
@@ -119,7 +119,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(quick, assert_refused, mon
     quick("--max_steps=2")
     expected = final_state()
     monkeypatch.setattr(torch, "save", fill)
-    assert_refused(*WORDS, "--max_steps=4", "--resume", saying="No space left")
+    assert_refused(*WORDS, *SMALL, "--max_steps=4", "--resume", saying="No space left")
     assert_same_state(final_state(), expected)
     assert len(list((runs()[0] / "checkpoints").iterdir())) == 1
 
@@ -128,7 +128,7 @@ def test_a_run_that_is_still_going_is_not_resumed(quick, assert_refused, monkeyp
     quick("--max_steps=2")
     monkeypatch.setattr("surestep.train.command.LOCK_SECONDS", 0)
     with filelock.FileLock(runs()[0] / ".lock"):
-        assert_refused(*WORDS, "--resume", saying="still training")
+        assert_refused(*WORDS, *SMALL, "--resume", saying="still training")
 
 
 def test_a_newer_format_is_refused(quick, assert_refused):
@@ -136,4 +136,4 @@ def test_a_newer_format_is_refused(quick, assert_refused):
     torch.save(
         {"surestep_format": checkpoints.CHECKPOINT_FORMAT + 1}, runs()[0] / "checkpoints/step=00000004.ckpt"
     )
-    assert_refused(*WORDS, "--resume", saying="needs a newer surestep")
+    assert_refused(*WORDS, *SMALL, "--resume", saying="needs a newer surestep")

@@ -30,23 +30,15 @@ class _Kept(NamedTuple):
 
 class MemoryModel:
     def __init__(self, vae: Any, settings: Settings) -> None:
-        family, self._loss = family_of(type(vae)), settings.loss
+        self._loss = settings.loss
         self._element = 4 if settings.trainer.precision == "32" else 2
         # A trained weight has a gradient, two moments and an average.
         self._fixed = sum(weight.nbytes * (5 if weight.requires_grad else 1) for weight in vae.parameters())
         self._fixed += _FOR_LPIPS * bool(self._loss.perceptual_weight) + _FOR_DISCRIMINATORS * bool(
             self._loss.disc_factor
         )
-        later_frames, side = family.frame_step(vae), 2 * family.size_step(vae)
-        with torch.device("meta"), torch.enable_grad():
-            twin = type(vae).from_config(vae.config)
-            clip = torch.empty(1, 3, 1 + later_frames, side, side)
-            encoder, moments = _kept_by(lambda: family.encode(twin, clip))
-            decoder, _ = _kept_by(lambda: family.decode(twin, moments.chunk(2, 1)[0]))
-        self._decoder, self._encoder = (
-            [_Kept((shape[1] - 1) / later_frames, shape[2:].numel() / side**2) for shape in shapes]
-            for shapes in (decoder, encoder if settings.model.trains_encoder else [])
-        )
+        encoder, self._decoder = _trace_activations(vae)
+        self._encoder = encoder if settings.model.trains_encoder else []
 
     def peak(self, batch_size: int, frames: int, side: int) -> float:
         """Allocated bytes, the GAN phase included."""
@@ -72,6 +64,22 @@ class MemoryModel:
             window = min(length, max(1, layer.SLICE_ELEMENTS // width) + 2) * width
             peaks.append(held + 2 * made + max(given, made) + _FOR_A_SLICES_ELEMENT * window)
         return max(peaks)
+
+
+def _trace_activations(vae: Any) -> tuple[list[_Kept], list[_Kept]]:
+    """What the encoder and the decoder save for the backward pass, from a short clip on the meta device."""
+    family = family_of(type(vae))
+    later_frames, side = family.frame_step(vae), 2 * family.size_step(vae)
+    with torch.device("meta"), torch.enable_grad():
+        twin = type(vae).from_config(vae.config)
+        clip = torch.empty(1, 3, 1 + later_frames, side, side)
+        encoder, moments = _kept_by(lambda: family.encode(twin, clip))
+        decoder, _ = _kept_by(lambda: family.decode(twin, moments.chunk(2, 1)[0]))
+
+    def per_pixel(shape: torch.Size) -> _Kept:
+        return _Kept((shape[1] - 1) / later_frames, shape[2:].numel() / side**2)
+
+    return list(map(per_pixel, encoder)), list(map(per_pixel, decoder))
 
 
 def _kept_by(run: Callable[[], Tensor]) -> tuple[list[torch.Size], Tensor]:
