@@ -35,7 +35,7 @@ def test_images_past_two_to_the_31_elements():
 def test_fp8_images_past_two_to_the_31_elements(frames):
     generator = torch.Generator("cuda").manual_seed(0)
     x = torch.randn((68, 512, 512, 128), generator=generator, device="cuda", dtype=torch.float16)
-    if not ops.has_fp8_convolutions(x.device, x.dtype):
+    if not ops.has_fp8_convolutions(x.device):
         pytest.skip("this GPU has no FP8 convolutions")
     weight, gamma = ops.quantize(x[0, :128, : 3 if frames else 9].flatten(1) / 34), x[1, 0, 0]
 

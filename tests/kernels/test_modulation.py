@@ -41,7 +41,7 @@ def test_forwards_and_backwards(shape, grid, backend, draw, assert_close, launch
 
 def test_cells_that_do_not_tile_the_clip_are_refused(draw):
     gain = draw(1, 2, 2, 2, 8).float()
-    with pytest.raises(ValueError, match="do not tile"):
+    with pytest.raises(ValueError, match=r"cells tile the clip of \[1, 2, 4, 5, 8\], got \[1, 2, 2, 2, 8\]"):
         ops.modulate(draw(1, 2, 4, 5, 8), gain, gain)
 
 

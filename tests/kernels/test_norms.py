@@ -112,10 +112,10 @@ def test_layer_norm_with_additions(channels, given, draw, assert_close, launches
 
 def test_mismatched_shapes_raise_before_any_launch(draw, launches):
     x, short = draw(2, 3, 3, 16), draw(8)
-    with pytest.raises(ValueError, match="other channels"):
+    with pytest.raises(ValueError, match=r"group_norm needs gamma and beta of shape \[16\], got \[8\]"):
         ops.group_norm(ops.FeatureMap(x), short, short, 2, 1e-5)
-    with pytest.raises(ValueError, match="other channels"):
+    with pytest.raises(ValueError, match=r"layer_norm needs gamma and beta of shape \[16\], got \[8\]"):
         ops.layer_norm(x, short, short, 1e-5)
-    with pytest.raises(ValueError, match="another shape"):
+    with pytest.raises(ValueError, match=r"residual of shape \[2, 3, 3, 16\], got \[1, 3, 3, 16\]"):
         ops.finish(x, None, x[:1])
     assert launches == []

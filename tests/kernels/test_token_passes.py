@@ -74,10 +74,12 @@ def test_head_norm(heads, width, kind, rotates, backend, draw, assert_close, lau
 
 def test_terms_that_do_not_fit_are_refused(draw):
     x = draw(2, 3, 8)
-    with pytest.raises(ValueError, match="modulation has another shape"):
+    with pytest.raises(ValueError, match=r"shift of shape \[2, 1, 8\] or .*, got \[3, 1, 8\]"):
         ops.gated_sum(x, x, draw(3, 1, 8))
-    with pytest.raises(ValueError, match="rotary embedding does not fit"):
+    with pytest.raises(ValueError, match=r"RoPE tables of shape \[3, 4\], got .*\[2, 4\]"):
         ops.head_norm(x, 4, None, (draw(2, 4), draw(2, 4)))
+    with pytest.raises(ValueError, match="divisible by head_dim=3, got 8 channels"):
+        ops.head_norm(x, 3, ops.Norm(draw(3), None, 1e-6), None)
 
 
 @pytest.mark.parametrize("has_bias", [False, True])

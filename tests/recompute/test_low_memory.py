@@ -202,7 +202,7 @@ def test_a_changed_diffusers_is_refused(monkeypatch):
     own = kind.forward
     monkeypatch.setattr(kind, "forward", lambda module, x: own(module, x.flip(2)))
     monkeypatch.setattr(families, "_why_changed", families._why_changed.__wrapped__)
-    with pytest.raises(surestep.SurestepError, match="differs from our form"):
+    with pytest.raises(surestep.SurestepError, match="differs from surestep's implementation"):
         surestep.low_memory(build_vae("cogvideox"))
 
 

@@ -171,7 +171,7 @@ def test_other_forms_of_omnigen_are_refused_by_name(change, project, assert_refu
         ),
         (f"{TRAIN}.data_json_path=no.json", "cannot read no.json"),
         ("data.params.batch_size=0", "at least 1"),
-        ("model.params.latent_channels=8", "of another shape"),
+        ("model.params.latent_channels=8", "with the wrong shape"),
         ("model.params.layers_per_block=2", "missing, such as encoder.down_blocks.0.resnets.1"),
         ("model.params.ckpt_path=no.ckpt", "there is no file no.ckpt"),
         ("model.params.ckpt_path=train.json", "cannot read weights from train.json"),
@@ -180,7 +180,7 @@ def test_other_forms_of_omnigen_are_refused_by_name(change, project, assert_refu
         ("model.params.lossconfig.target=other.Loss", "other.Loss"),
         (f"{LOSS}.disc_conditional=true", "disc_conditional must be False"),
         (f"{LOSS}.perceptual_weight=1 --vgg-weights=no.pth", "there is no file no.pth"),
-        ("--tpu_cores=8 --sync_batchnorm", "has no tpu_cores, sync_batchnorm"),
+        ("--tpu_cores=8 --sync_batchnorm", "does not support tpu_cores, sync_batchnorm"),
         ("--strategy=deepspeed", "must be ddp"),
         ("--precision=64", "32 or bf16 or 16"),
         ("--max_time=90", "DD:HH:MM:SS"),
@@ -298,4 +298,4 @@ def test_vgg_comes_from_the_hub_cache_or_the_run_stops_with_instructions(train, 
     torch.save(
         Lpips(None).state_dict(), "hub/checkpoints/vgg16-397923af.pth", _use_new_zipfile_serialization=False
     )
-    assert "The config is sound" in train("-t=no", f"{LOSS}.perceptual_weight=1")
+    assert "The config is valid" in train("-t=no", f"{LOSS}.perceptual_weight=1")

@@ -102,7 +102,7 @@ def test_a_gpu_that_is_too_small_is_told_what_would_fit(settings):
         describe_memory(vae, settings, [Entry("a.mp4", True)], room * GIB, said.append)
         return "".join(said[1:])
 
-    assert advice(22) == "" and "Nothing would" in advice(3)
+    assert advice(22) == "" and "would not be enough" in advice(3)
     settings.loader.batch_size = 2
     fewer, frames, side = map(
         int, re.search(r"batch_size (\d+), video_len (\d+), a size of (\d+)", advice(22)).groups()

@@ -70,7 +70,7 @@ def _entry(name: str, keys: dict[str, str], unread: dict[str, Tensor]) -> Entry:
     if unread:
         raise ValueError(f"{keys[min(unread)]} has no use among them")
     if weight and bias and bias.shape != weight.shape[:1]:
-        raise ValueError("the bias has another length than the output")
+        raise ValueError(f"the bias has shape {list(bias.shape)}, but there are {weight.shape[0]} outputs")
     return Entry(name, keys, weight, bias, alpha, rank)
 
 
@@ -85,7 +85,7 @@ def _weight_change(unread: dict[str, Tensor]) -> tuple[Change | None, int | None
     if any(role.startswith("hada_") for role in unread):
         (up, down), (other_up, other_down) = (_lycoris_factors(unread, "hada", side) for side in "12")
         if len(up) != len(other_up) or down.shape[1:] != other_down.shape[1:]:
-            raise ValueError("its two products have different shapes")
+            raise ValueError("its two LoHa factor pairs give different shapes")
         tensors = _factors(up, down) + _factors(other_up, other_down)
         return Hadamard(tensors, (len(up), *down.shape[1:])), len(down)
     if any(role.startswith("lokr_") for role in unread):

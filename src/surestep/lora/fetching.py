@@ -62,5 +62,5 @@ def _read_converted(pipe: Any, source: str, fetching: dict[str, Any], unet_confi
         fetching = fetching | {"use_auth_token": fetching["token"]}
     tensors, alphas = pipe.lora_state_dict(source, **fetching, unet_config=unet_config)
     if any(key.endswith(".lora_magnitude_vector.weight") for key in tensors):
-        raise SurestepError("this release of diffusers loses the axis of a DoRA's magnitudes; upgrade it")
+        raise SurestepError("diffusers before 0.30 loses the axis of a DoRA's magnitudes; upgrade it")
     return tensors | (alphas or {})

@@ -23,7 +23,9 @@ def require_mergeable(slots: Iterable[Slot], modules: Iterable[Any]) -> None:
     for slot in slots:
         layers.add(slot.layer)
         if (tensor := slot.tensor).is_meta:
-            raise SurestepError("LoRAs cannot be merged under sequential offloading; model offloading works")
+            raise SurestepError(
+                "LoRAs cannot be merged under sequential CPU offload; use enable_model_cpu_offload()"
+            )
         if type(tensor) not in (Tensor, nn.Parameter, QuantizedWeight) or tensor.dtype not in _BITS:
             raise SurestepError(
                 "LoRAs can be merged only into plain fp16, bf16 or fp32 weights, not into a "
@@ -42,7 +44,9 @@ def require_mergeable(slots: Iterable[Slot], modules: Iterable[Any]) -> None:
             )
         hooks = getattr(attributes.get("_diffusers_hook"), "hooks", ())
         if "group_offloading" in hooks and not layers.isdisjoint(module.modules()):
-            raise SurestepError("LoRAs cannot be merged under group offloading; model offloading works")
+            raise SurestepError(
+                "LoRAs cannot be merged under group offloading; use enable_model_cpu_offload()"
+            )
 
 
 def switch(before: Mapping[Slot, Adapted], after: Mapping[Slot, Adapted], rewrite: list[Slot]) -> None:

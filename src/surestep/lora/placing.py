@@ -45,7 +45,7 @@ def place(
             failure = error
     if lacks_settings and not any(_lacks_peft_prefix(result) for result in results):
         raise SurestepError(
-            "its strength is in an adapter_config.json, so it must be a local folder with one"
+            "its alpha is in PEFT's adapter_config.json; pass a local folder that contains that file"
         ) from failure
     if failure and not results:
         if unknown := next((entry for entry in entries if UNKNOWN in entry.keys), None):
@@ -94,7 +94,7 @@ def _converted(
         rows = numbers - (index + 1) * _STRIDE
         is_known = 0 <= index < len(entries) and 0 <= rows.min() <= rows.max() < (entries[index].rows or 1)
         if not (is_known and rows.equal(rows.round())):
-            raise ValueError(f"it does more to {path} than to rename it and select rows")
+            raise ValueError(f"the converter changes the values of {path}, not just its name and rows")
         yield path, index, rows.long()
 
 

@@ -89,7 +89,7 @@ def _changes(entry: Entry, target: Target, gain: float, may_pad: bool) -> Iterat
                 f"{list(slot.tensor.shape)}: is it for another model?"
             )
         if not change.is_finite():
-            raise SurestepError(f"{entry.name} holds NaN or infinity")
+            raise SurestepError(f"{entry.name} contains NaN or infinity")
         yield slot, change
 
 

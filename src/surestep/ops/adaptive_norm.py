@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from surestep.ops.backend import has_kernels, kernels, require
+from surestep.ops.backend import has_kernels, kernels, shape_error
 from surestep.ops.forms import TOKENS
 from surestep.ops.fp8 import quantize_into
 from surestep.ops.op import op
@@ -55,16 +55,22 @@ def adaptive_norm(
     gamma, beta, eps = norm
     out = empty_tokens(x.shape, x, out_format) if out is None else out
     _check_terms(x, update, gate, scale, shift)
-    require((scale is None) == (shift is None), "a scale needs a shift")
+    if (scale is None) != (shift is None):
+        raise ValueError(
+            f"adaptive_norm needs both scale and shift, got only {'shift' if scale is None else 'scale'}"
+        )
     values = buffers_of(out)[0]
-    require(
-        (out.shape, out.dtype) == (x.shape, x.dtype) and _in_rows(values) is values, "the output is amiss"
-    )
-    require(
-        all(weight is None or weight.shape == x.shape[2:] for weight in (gamma, beta))
-        and (beta is None or gamma is not None),
-        "the norm has other channels",
-    )
+    if (out.shape, out.dtype) != (x.shape, x.dtype) or _in_rows(values) is not values:
+        raise ValueError(
+            f"adaptive_norm needs out of shape {list(x.shape)} and {x.dtype} with contiguous rows, "
+            f"got {list(out.shape)} and {out.dtype} with strides {values.stride()}"
+        )
+    if gamma is not None and gamma.shape != x.shape[2:]:
+        raise shape_error("adaptive_norm", "gamma", gamma, x.shape[2:])
+    if beta is not None and beta.shape != x.shape[2:]:
+        raise shape_error("adaptive_norm", "beta", beta, x.shape[2:])
+    if beta is not None and gamma is None:
+        raise ValueError("adaptive_norm got beta without gamma; pass both, or gamma alone")
     return _adaptive_norm(x, update, gate, scale, shift, gamma, beta, eps, out), out
 
 
@@ -108,16 +114,21 @@ def head_norm(x: Tensor, width: int, norm: Norm | None, rope: Rope | None) -> No
     if gamma is None and rope is None:
         return
     _, rows, channels = x.shape
-    require(channels % width == 0 and _in_rows(x) is x, "the heads are amiss")
+    if channels % width or _in_rows(x) is not x:
+        raise ValueError(
+            f"head_norm needs contiguous rows divisible by head_dim={width}, "
+            f"got {channels} channels with strides {x.stride()}"
+        )
     spans = ((width,),) if beta is not None else ((width,), (channels,))
-    require(
-        all(weight is None or weight.shape in spans for weight in (gamma, beta)),
-        "the norm has other channels",
-    )
-    require(
-        rope is None or (width % 2 == 0 and all(table.shape == (rows, width) for table in rope)),
-        "the rotary embedding does not fit",
-    )
+    if gamma is not None and gamma.shape not in spans:
+        raise shape_error("head_norm", "gamma", gamma, *spans)
+    if beta is not None and beta.shape not in spans:
+        raise shape_error("head_norm", "beta", beta, *spans)
+    if rope is not None and (width % 2 or any(table.shape != (rows, width) for table in rope)):
+        raise ValueError(
+            f"head_norm needs an even head_dim and RoPE tables of shape {[rows, width]}, "
+            f"got head_dim={width} and tables of {[list(table.shape) for table in rope]}"
+        )
     _head_norm(x, gamma, beta, rope, width, eps)
 
 
@@ -152,15 +163,20 @@ def _triton_head_norm(
 
 def _suits_kernels(x: Tensor, update: Tensor | None, *terms: Tensor | None) -> bool:
     """The terms may have types of their own, as Wan's have fp32."""
-    require(all(term is None or term.device == x.device for term in terms), "a term is on another device")
+    for term in terms:
+        if term is not None and term.device != x.device:
+            raise ValueError(f"a norm needs all its tensors on {x.device}, got one on {term.device}")
     return x.shape[2] <= _WIDEST_ROW and has_kernels(x, update)
 
 
 def _check_terms(x: Tensor, update: Tensor | None, *terms: Tensor | None) -> None:
     samples, rows, channels = x.shape
-    require(update is None or update.shape == x.shape, "the update has another shape")
+    if update is not None and update.shape != x.shape:
+        raise shape_error("a gated sum", "update", update, x.shape)
     shapes = (samples, 1, channels), (1, 1, channels), (samples, rows, channels), (1, rows, channels)
-    require(all(term is None or term.shape in shapes for term in terms), "a modulation has another shape")
+    for term in terms:
+        if term is not None and term.shape not in shapes:
+            raise shape_error("a modulation", "gate, scale and shift", term, *shapes)
 
 
 def _in_rows(tokens: Any) -> Any:

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from surestep.ops.backend import HALVES, has_kernels, is_hopper, kernels, require
+from surestep.ops.backend import HALVES, has_kernels, is_hopper, kernels
 from surestep.ops.op import op
 from surestep.utils import torch_private
 
@@ -24,10 +24,15 @@ def attention(
     """
     samples, rows, channels = q.shape
     width = channels // heads
-    require(
-        k.shape == v.shape and (k.shape[0], k.shape[2]) == (samples, heads * width), "keys do not fit queries"
-    )
-    require(rows % (lanes or 1) == 0 and k.shape[1] % (lanes or 1) == 0, "the lanes are uneven")
+    if k.shape != v.shape or (k.shape[0], k.shape[2]) != (samples, heads * width):
+        raise ValueError(
+            f"attention with {heads} heads needs k and v of shape [{samples}, keys, {heads * width}], "
+            f"got {list(k.shape)} and {list(v.shape)}"
+        )
+    if lanes and (rows % lanes or k.shape[1] % lanes):
+        raise ValueError(
+            f"attention needs lengths divisible by lanes={lanes}, got {rows} queries and {k.shape[1]} keys"
+        )
     return _attention(q, k, v, heads, few_keys, lanes)
 
 

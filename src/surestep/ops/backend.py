@@ -87,10 +87,10 @@ def is_hopper(device: torch.device) -> bool:
     )
 
 
-def require(holds: bool, message: str) -> None:
-    """Kernels do not check their bounds, and a stray access kills the process's CUDA context."""
-    if not holds:
-        raise ValueError(message)
+def shape_error(op: str, name: str, tensor: Tensor, *expected: tuple[int, ...]) -> ValueError:
+    """Ops check shapes because kernels do not, and a stray access kills the process's CUDA context."""
+    allowed = " or ".join(str(list(shape)) for shape in dict.fromkeys(expected))
+    return ValueError(f"{op} needs {name} of shape {allowed}, got {list(tensor.shape)}")
 
 
 @cache

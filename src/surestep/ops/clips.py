@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from surestep.ops.backend import has_kernels, kernels, own_matmuls, require
+from surestep.ops.backend import has_kernels, kernels, own_matmuls, shape_error
 from surestep.ops.norms import check_finish, finish
 from surestep.ops.op import op
 from surestep.ops.values import FeatureMap, dense
@@ -28,7 +28,11 @@ def conv_over_clip(
 ) -> FeatureMap:
     """`conv3d(x) + residual`. Frames keep their size, and no frame is added before or after."""
     channels, depth, taps = weight.shape[:3]
-    require(x.shape[4] == depth and x.shape[1] >= taps, "the convolution does not fit the clip")
+    if x.shape[4] != depth or x.shape[1] < taps:
+        raise ValueError(
+            f"conv_over_clip needs {depth} channels and at least {taps} frames, "
+            f"got {x.shape[4]} channels and {x.shape[1]} frames"
+        )
     shape = (len(x) * ((x.shape[1] - taps) // frame_stride + 1), *x.shape[2:4], channels)
     check_finish(shape, bias, None if residual is None else residual.flatten(0, 1), None)
     return _conv_over_clip(x, weight, bias, residual, frame_stride)
@@ -97,9 +101,15 @@ def _library_conv(x: Tensor, weight: Tensor, frame_stride: int) -> Tensor:
 def pixel_norm(x: Tensor, bias: Tensor | None, gamma: Tensor, length: float, silu: bool, out: Tensor) -> None:
     """Scale each pixel of `x + bias` to `length`, multiply by `gamma`, and write it or its SiLU to `out`."""
     channels = x.shape[-1]
-    require(gamma.shape == (channels,), "the norm has other channels")
-    require(bias is None or bias.shape == (channels,), "the bias does not fit the channels")
-    require(out.shape == x.shape and out.is_contiguous(), "the output is amiss")
+    if gamma.shape != (channels,):
+        raise shape_error("pixel_norm", "gamma", gamma, (channels,))
+    if bias is not None and bias.shape != (channels,):
+        raise shape_error("pixel_norm", "bias", bias, (channels,))
+    if out.shape != x.shape or not out.is_contiguous():
+        raise ValueError(
+            f"pixel_norm needs a contiguous out of shape {list(x.shape)}, "
+            f"got {list(out.shape)} with strides {out.stride()}"
+        )
     _pixel_norm(x, bias, gamma, length, silu, out)
 
 

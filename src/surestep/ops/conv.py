@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from surestep.ops.backend import are_images_small, has_kernels, kernels, own_matmuls, require
+from surestep.ops.backend import are_images_small, has_kernels, kernels, own_matmuls
 from surestep.ops.forms import FRAMES, IMAGE, SAMPLES
 from surestep.ops.norms import check_finish, finish
 from surestep.ops.op import op
@@ -102,7 +102,8 @@ def suits_images(weight: Tensor) -> bool:
 
 def has_conv_kernel(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None) -> bool:
     """For a convolution that keeps the size. Shapes that would take the kernel out of bounds raise."""
-    require(x.shape[3] == weight.shape[1], "the convolution has other channels")
+    if x.shape[3] != weight.shape[1]:
+        raise ValueError(f"the convolution needs {weight.shape[1]} input channels, got {x.shape[3]}")
     check_finish((*x.shape[:3], len(weight)), bias, residual, None)
     images = (x,) if residual is None else (x, residual)
     if weight.shape[0] % 8 or x.shape[3] % 8 or not all(image.is_contiguous() for image in images):

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from surestep.ops.backend import HALVES, has_kernels, kernels, require, why_no_kernels
+from surestep.ops.backend import HALVES, has_kernels, kernels, shape_error, why_no_kernels
 from surestep.ops.forms import MATMUL
 from surestep.ops.op import failures, op
 from surestep.ops.values import FP8, Format, Quantized, dense
@@ -19,7 +19,8 @@ _MATMUL = "PyTorch's FP8 matmul"
 def quantize(x: Tensor | None, raw: Tensor | None = None, out_format: Format = FP8) -> Quantized:
     """The channels of `x`, followed by the GELU (by tanh) of those of `raw`."""
     parts = [part for part in (x, raw) if part is not None]
-    require(parts[0].shape[:-1] == parts[-1].shape[:-1], "the joined rows differ in number")
+    if parts[0].shape[:-1] != parts[-1].shape[:-1]:
+        raise shape_error("quantize", "raw", parts[-1], (*parts[0].shape[:-1], parts[-1].shape[-1]))
     out = Quantized.empty((*parts[0].shape[:-1], sum(part.shape[-1] for part in parts)), parts[0], out_format)
     rows = (None if part is None else part.flatten(0, -2) for part in (x, raw))
     _quantize(out.flatten(0, len(out.shape) - 2), *rows)

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from surestep.ops.backend import has_kernels, is_hopper, kernels, require
+from surestep.ops.backend import has_kernels, is_hopper, kernels, shape_error
 from surestep.ops.forms import FRAMES, IMAGE, SAMPLES
 from surestep.ops.norms import check_finish, finish
 from surestep.ops.op import failures, op
@@ -28,9 +28,16 @@ def fp8_conv(
     """
     samples, height, width, depth = x.shape
     channels, taps_wide = len(weight), 1 if frames else 3
-    require(weight.shape[1] == 3 * taps_wide * depth, "the convolution has other channels")
-    require(not depth % FP8.alignment and not channels % FP8.alignment, "FP8 does not take these channels")
-    require(not samples % frames if frames else share is None, "the batch is not a whole number of clips")
+    if weight.shape[1] != 3 * taps_wide * depth:
+        raise shape_error("fp8_conv", "weight", weight.values, (channels, 3 * taps_wide * depth))
+    if depth % FP8.alignment or channels % FP8.alignment:
+        raise ValueError(
+            f"fp8_conv needs channels divisible by {FP8.alignment}, got {depth} in and {channels} out"
+        )
+    if frames and samples % frames:
+        raise ValueError(f"fp8_conv needs a batch divisible by frames={frames}, got {samples}")
+    if not frames and share is not None:
+        raise ValueError("fp8_conv got frame_scale without frames; pass both or neither")
     check_finish((samples, height, width, channels), bias, residual, share)
     return _fp8_conv(x, weight, bias, residual, share, frames)
 

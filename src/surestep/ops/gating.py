@@ -5,7 +5,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from surestep.ops.backend import has_kernels, kernels, own_matmuls, require
+from surestep.ops.backend import has_kernels, kernels, own_matmuls, shape_error
 from surestep.ops.fp8 import quantize
 from surestep.ops.linear import linear
 from surestep.ops.op import op
@@ -15,8 +15,10 @@ from surestep.ops.values import Quantized
 def geglu(x: Any, weight: Any, bias: Tensor | None) -> Tensor:
     """`gate(linear(x))`, for `x` of [rows, channels]."""
     outputs, depth = weight.shape
-    require(x.shape[1:] == (depth,), "the projection has other channels")
-    require(bias is None or bias.shape == (outputs,), "the bias does not fit the channels")
+    if x.shape[1:] != (depth,):
+        raise ValueError(f"geglu needs x of shape [rows, {depth}], got {list(x.shape)}")
+    if bias is not None and bias.shape != (outputs,):
+        raise shape_error("geglu", "bias", bias, (outputs,))
     if type(weight) is Quantized:
         return _geglu(x if type(x) is Quantized else quantize(x), weight, bias)
     return _geglu(x.contiguous(), weight.contiguous(), bias)
@@ -44,7 +46,8 @@ def _triton_geglu(x: Any, weight: Any, bias: Tensor) -> Tensor:
 
 def gate(x: Tensor) -> Tensor:
     """The first half of the channels, times the GELU of the second."""
-    require(x.shape[-1] % 2 == 0, "the channels do not split in two")
+    if x.shape[-1] % 2:
+        raise ValueError(f"gate needs an even number of channels, got {x.shape[-1]}")
     return _gate(x.reshape(-1, x.shape[-1])).view(*x.shape[:-1], -1)
 
 

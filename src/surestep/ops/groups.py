@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from surestep.ops.backend import are_images_small, has_kernels, kernels, require
+from surestep.ops.backend import are_images_small, has_kernels, kernels, shape_error
 from surestep.ops.forms import FRAMES, IMAGE, SAMPLES
 from surestep.ops.fp8 import quantize_images
 from surestep.ops.moments import group_statistics, take_moments
@@ -38,14 +38,12 @@ def group_norm(
     values, others = x.values, None if joined is None else joined.values
     samples, height, width, channels = values.shape
     if others is not None:
-        require(others.shape[:3] == (samples, height, width), "the joined images differ in size")
+        if others.shape[:3] != (samples, height, width):
+            raise shape_error("group_norm", "joined", others, (samples, height, width, others.shape[3]))
         channels += others.shape[3]
-    require(
-        gamma.shape == beta.shape == (channels,) and channels % groups == 0, "the norm has other channels"
-    )
-    require(samples % frames == 0, "the batch is not a whole number of clips")
-    require(bias is None or bias.shape == (channels,), "the bias does not fit the channels")
-    require(time is None or time.shape in ((1, channels), (samples, channels)), "the time embedding is amiss")
+    _check_group_norm(samples, channels, gamma, beta, groups, bias, frames)
+    if time is not None and time.shape not in ((1, channels), (samples, channels)):
+        raise shape_error("group_norm", "time", time, (1, channels), (samples, channels))
     return _group_norm(x, joined, gamma, beta, groups, eps, bias, time, frames, silu, overwrite, out_format)
 
 
@@ -149,10 +147,7 @@ def group_affine(
 ) -> tuple[Tensor, Tensor]:
     """`group_norm` as a scale and a shift of `x`, each [runs, channels] in fp32 or wider."""
     samples, _, _, channels = x.values.shape
-    require(
-        gamma.shape == beta.shape == (channels,) and channels % groups == 0, "the norm has other channels"
-    )
-    require(samples % frames == 0 and (bias is None or bias.shape == (channels,)), "the clip is amiss")
+    _check_group_norm(samples, channels, gamma, beta, groups, bias, frames)
     measured = x if x.moments is not None else FeatureMap(x.values, take_moments(x.values))
     return _group_affine(measured, gamma, beta, bias, groups, eps, frames)
 
@@ -178,6 +173,22 @@ def _triton_group_affine(
 ) -> tuple[Tensor, Tensor]:
     settings = (gamma.contiguous(), beta.contiguous(), groups, eps, dense(bias), None, frames)
     return kernels().group_norm.merge_moments(x.moments, x.moments, *settings)[::frames].unbind(1)
+
+
+def _check_group_norm(
+    samples: int, channels: int, gamma: Tensor, beta: Tensor, groups: int, bias: Tensor | None, frames: int
+) -> None:
+    if not gamma.shape == beta.shape == (channels,):
+        raise ValueError(
+            f"group_norm needs gamma and beta of shape [{channels}], "
+            f"got {list(gamma.shape)} and {list(beta.shape)}"
+        )
+    if channels % groups:
+        raise ValueError(f"group_norm needs channels divisible by groups={groups}, got {channels}")
+    if samples % frames:
+        raise ValueError(f"group_norm needs a batch divisible by frames={frames}, got {samples}")
+    if bias is not None and bias.shape != (channels,):
+        raise shape_error("group_norm", "bias", bias, (channels,))
 
 
 def _moments_of(values: Tensor, moments: Tensor | None) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from surestep.ops.backend import has_kernels, kernels, require
+from surestep.ops.backend import has_kernels, kernels
 from surestep.ops.moments import UPCAST_AT_ONCE
 from surestep.ops.op import op
 
@@ -77,7 +77,11 @@ def unmodulate(
     so in half precision it survives only if the sum is rounded once.
     """
     line = (len(x), x.shape[4]), gain.dtype
-    require((slope.shape, slope.dtype) == (intercept.shape, intercept.dtype) == line, "the line is amiss")
+    if not (slope.shape, slope.dtype) == (intercept.shape, intercept.dtype) == line:
+        raise ValueError(
+            f"unmodulate needs slope and intercept of shape {list(line[0])} and {gain.dtype}, "
+            f"got {_describe(slope)} and {_describe(intercept)}"
+        )
     _check(x, gain, shift, gradient)
     _unmodulate(x, gain, shift, gradient, slope, intercept)
 
@@ -116,10 +120,23 @@ def _check(x: Tensor, gain: Tensor, shift: Tensor, other: Tensor) -> None:
     clips, channels = len(x), x.shape[4]
     side = max(1, x.shape[2] // gain.shape[2])
     is_grid = (*gain.shape[:2], gain.shape[2] * side, gain.shape[3] * side, gain.shape[4]) == x.shape
-    require(is_grid or gain.shape == (clips, 1, 1, 1, channels), "the gain's cells do not tile the clip")
+    if not is_grid and gain.shape != (clips, 1, 1, 1, channels):
+        raise ValueError(
+            f"modulate needs a gain of shape {[clips, 1, 1, 1, channels]}, or one whose square cells tile "
+            f"the clip of {list(x.shape)}, got {list(gain.shape)}"
+        )
     wide = x.device, torch.promote_types(x.dtype, torch.float32)
-    require(
-        gain.shape == shift.shape and (gain.device, gain.dtype) == (shift.device, shift.dtype) == wide,
-        "the gain or the shift is amiss",
-    )
-    require(other.shape == x.shape and other.is_contiguous(), "the gradient or the output is amiss")
+    if gain.shape != shift.shape or not (gain.device, gain.dtype) == (shift.device, shift.dtype) == wide:
+        raise ValueError(
+            f"modulate needs gain and shift of one shape, in {wide[1]} on {x.device}, "
+            f"got {_describe(gain)} and {_describe(shift)}"
+        )
+    if other.shape != x.shape or not other.is_contiguous():
+        raise ValueError(
+            f"modulate needs a contiguous output or gradient of shape {list(x.shape)}, "
+            f"got {list(other.shape)} with strides {other.stride()}"
+        )
+
+
+def _describe(tensor: Tensor) -> str:
+    return f"{list(tensor.shape)} in {tensor.dtype} on {tensor.device}"

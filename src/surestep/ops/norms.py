@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from surestep.ops.backend import has_kernels, kernels, require
+from surestep.ops.backend import has_kernels, kernels, shape_error
 from surestep.ops.forms import IMAGE, SAMPLES, TOKENS
 from surestep.ops.fp8 import quantize
 from surestep.ops.op import op
@@ -49,9 +49,15 @@ def _triton_finish(
 def check_finish(
     shape: tuple[int, ...], bias: Tensor | None, residual: Tensor | None, scale: Tensor | None
 ) -> None:
-    require(bias is None or bias.shape == shape[3:], "the bias does not fit the channels")
-    require(residual is None or residual.shape == shape, "the residual has another shape")
-    require(scale is None or (scale.shape, scale.dtype) == (shape[:1], torch.float32), "a scale is amiss")
+    if bias is not None and bias.shape != shape[3:]:
+        raise shape_error("the convolution", "bias", bias, shape[3:])
+    if residual is not None and residual.shape != shape:
+        raise shape_error("the convolution", "residual", residual, shape)
+    if scale is not None and (scale.shape, scale.dtype) != (shape[:1], torch.float32):
+        raise ValueError(
+            f"the convolution needs scale of shape [{shape[0]}] in torch.float32, "
+            f"got {list(scale.shape)} in {scale.dtype}"
+        )
 
 
 def layer_norm(
@@ -70,13 +76,20 @@ def layer_norm(
     is added.
     """
     channels = x.shape[-1]
-    require(gamma.shape == beta.shape == (channels,), "the norm has other channels")
-    require(update is None or update.shape == x.shape, "the update has another shape")
-    require(next_bias is None or next_bias.shape == (channels,), "the bias does not fit the channels")
-    require(
-        bias is None or (bias.shape[-1] == channels and x.shape[0] % (bias.numel() // channels) == 0),
-        "the bias does not fit the batch",
-    )
+    if not gamma.shape == beta.shape == (channels,):
+        raise ValueError(
+            f"layer_norm needs gamma and beta of shape [{channels}], "
+            f"got {list(gamma.shape)} and {list(beta.shape)}"
+        )
+    if update is not None and update.shape != x.shape:
+        raise shape_error("layer_norm", "update", update, x.shape)
+    if next_bias is not None and next_bias.shape != (channels,):
+        raise shape_error("layer_norm", "next_bias", next_bias, (channels,))
+    if bias is not None and (bias.shape[-1] != channels or x.shape[0] % (bias.numel() // channels)):
+        raise ValueError(
+            f"layer_norm needs bias of {channels} channels, whose rows divide the batch of {x.shape[0]}, "
+            f"got {list(bias.shape)}"
+        )
     rows = None if bias is None else bias.view(-1, channels)
     return _layer_norm(x, gamma, beta, update, rows, next_bias, eps, out_format)
 

@@ -6,7 +6,7 @@ Each of the four pixels that a source pixel becomes (its phase) sees only 2×2 s
 import torch
 from torch import Tensor
 
-from surestep.ops.backend import has_kernels, kernels, require
+from surestep.ops.backend import has_kernels, kernels, shape_error
 from surestep.ops.conv import IMAGE_TILING, bias_is_free, conv, has_conv_kernel, library_conv, suits_images
 from surestep.ops.forms import IMAGE, SAMPLES
 from surestep.ops.op import op
@@ -14,8 +14,10 @@ from surestep.ops.values import FeatureMap, dense
 
 
 def upsample_conv(x: Tensor, weight: Tensor, bias: Tensor | None) -> FeatureMap:
-    require(weight.shape[1:] == (x.shape[3], 3, 3), "the filter is not 3×3 over the image's channels")
-    require(bias is None or bias.shape == weight.shape[:1], "the bias does not fit the channels")
+    if weight.shape[1:] != (x.shape[3], 3, 3):
+        raise shape_error("upsample_conv", "weight", weight, (len(weight), x.shape[3], 3, 3))
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise shape_error("upsample_conv", "bias", bias, weight.shape[:1])
     return _upsample_conv(x, weight, bias)
 
 

@@ -55,7 +55,7 @@ class _Pass:
     def _layer(self, module: Any, name: str, norm: Any, frames: int) -> Layer:
         causal = getattr(module, name)
         if causal.pad_mode == "replicate":
-            raise NotUnderstoodError("pads by replicating")
+            raise NotUnderstoodError("has pad_mode='replicate'")
         tensors = {} if self._before.get(name) is None else {"history": as_clip(self._before[name])}
         if norm is None:
             return layer_of(causal.conv, None, "first frame", **tensors)

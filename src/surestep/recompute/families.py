@@ -3,6 +3,7 @@
 from functools import cache
 from typing import Any
 
+import diffusers
 import torch
 from diffusers import AutoencoderKLCogVideoX, AutoencoderKLMagvit, AutoencoderKLWan
 
@@ -23,9 +24,12 @@ FAMILIES: dict[Any, Family] = {
 def family_of(kind: type) -> Family:
     if kind not in FAMILIES:
         names = ", ".join(known.__name__ for known in FAMILIES)
-        raise SurestepError(f"only these VAEs can be trained in little memory: {names}; not {kind.__name__}")
+        raise SurestepError(f"low-memory training supports {names}, not {kind.__name__}")
     if reason := _why_changed(kind):
-        raise SurestepError(f"{kind.__name__} in this release of diffusers {reason}")
+        raise SurestepError(
+            f"{kind.__name__} in diffusers {diffusers.__version__} {reason}; "
+            "upgrade surestep, or install an earlier diffusers"
+        )
     return FAMILIES[kind]
 
 
@@ -39,7 +43,8 @@ def _why_changed(kind: Any) -> str | None:
         except Exception as error:
             return f"failed its probe with {one_line(error)}"
     allowed = tolerance("block", torch.float64)
-    return None if all(difference < allowed for difference in differences) else "differs from our form of it"
+    wrong = [difference for difference in differences if not difference < allowed]
+    return f"differs from surestep's implementation by {wrong[0]:.1e}" if wrong else None
 
 
 def _compare(vae: Any, family: Family) -> float:

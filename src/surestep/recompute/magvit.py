@@ -19,7 +19,7 @@ def _causal(conv: Any, prologue: Prologue | None = None) -> Layer:
 
 def _normed(owner: Any, norm: Any, conv: Any) -> Layer:
     if not owner.spatial_group_norm:
-        raise NotUnderstoodError("has norms that span a chunk of frames")
+        raise NotUnderstoodError("has spatial_group_norm=False")
     return _causal(conv, FrameNorm(norm.num_groups, norm.eps)).given(gamma=norm.weight, beta=norm.bias)
 
 
@@ -67,15 +67,19 @@ def _frame_step(vae: Any) -> int:
 
 def _require_one_pass(vae: Any) -> None:
     if vae.use_tiling:
-        raise NotUnderstoodError("is tiled")
+        raise NotUnderstoodError("has tiling enabled; call disable_tiling()")
     if any(getattr(module, "prev_features", None) is not None for module in vae.modules()):
-        raise NotUnderstoodError("holds frames of an earlier call")
+        raise NotUnderstoodError("has cached frames from an earlier call")
 
 
 def _encode_method(vae: Any, x: Tensor, return_dict: bool = True) -> Tensor:
     _require_one_pass(vae)
-    if (x.shape[2] - 1) % _frame_step(vae) or vae.num_sample_frames_batch_size % _frame_step(vae):
-        raise NotUnderstoodError("was given frames that do not fill its chunks")
+    step, chunk = _frame_step(vae), vae.num_sample_frames_batch_size
+    if (x.shape[2] - 1) % step or chunk % step:
+        raise NotUnderstoodError(
+            f"needs 1 + a multiple of {step} frames, in chunks of a multiple of {step}, "
+            f"got {x.shape[2]} frames in chunks of {chunk}"
+        )
     return _encode(vae, x)
 
 

@@ -27,7 +27,9 @@ def slice_methods(model: Any) -> None:
         module = model.get_submodule(owner)
         patch = SlicedMethod(module, patching.PICKLE_FORMAT, type(model), path)
         if not patching.install(module, patch, name):
-            raise SurestepError(f"other code has replaced this VAE's {path}")
+            raise SurestepError(
+                f"other code has replaced this VAE's {path}; remove that patch before calling low_memory"
+            )
 
 
 class SlicedMethod(patching.MethodPatch):
@@ -57,7 +59,7 @@ def _require_plain(model: nn.Module, family: Family) -> None:
     """We read its modules' weights and never call them, so anything else that they would do rules us out."""
     for name, module in list(model.named_modules())[1:]:
         if reason := _why_unusual(module, family):
-            raise NotUnderstoodError(f"holds {name}, which {reason}")
+            raise NotUnderstoodError(f"contains {name}, which {reason}")
 
 
 def _why_unusual(module: nn.Module, family: Family) -> str | None:
@@ -71,6 +73,6 @@ def _why_unusual(module: nn.Module, family: Family) -> str | None:
         or max(module.dilation) != 1
         or module.bias is None
     ):
-        return "is an unusual convolution"
+        return "is a convolution with groups, dilation, no bias, or padding other than zeros"
     reason = why_opaque(module)
     return reason.text if reason else None

@@ -80,13 +80,13 @@ def _decode(vae: Any, z: Tensor) -> Tensor:
 
 def _encode_method(vae: Any, x: Tensor) -> Tensor:
     if vae.use_tiling:
-        raise NotUnderstoodError("is tiled")
+        raise NotUnderstoodError("has tiling enabled; call disable_tiling()")
     return _encode(vae, x)
 
 
 def _decode_method(vae: Any, z: Tensor, return_dict: bool = True) -> Any:
     if vae.use_tiling:
-        raise NotUnderstoodError("is tiled")
+        raise NotUnderstoodError("has tiling enabled; call disable_tiling()")
     sample = _decode(vae, z).clamp(-1, 1)
     return DecoderOutput(sample=sample) if return_dict else (sample,)
 

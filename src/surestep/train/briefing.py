@@ -36,7 +36,7 @@ def fit_clips(clips: ClipSettings, entries: list[Entry], vae: Any, settings: Set
     if extra := -(clips.video_len - 1) % frame_step:
         say(
             f"video_len {clips.video_len} of {clips.data_json_path} becomes {clips.video_len + extra}: "
-            f"this VAE gives back the frames it was given only for 1 + a multiple of {frame_step}."
+            f"this VAE preserves the frame count only for 1 + a multiple of {frame_step}."
         )
         clips.video_len += extra
 
@@ -49,7 +49,7 @@ def choose_rate(settings: Settings, ranks: Ranks, say: Say) -> float:
     accumulation, batch_size = settings.trainer.accumulate_grad_batches, settings.loader.batch_size
     rate = base * accumulation * ranks.on_this_node * batch_size
     say(
-        f"Learning rate: {rate:g}, which is {base:g} × accumulation {accumulation} × processes on a node "
+        f"Learning rate: {rate:g}, which is {base:g} × accumulation {accumulation} × processes per node "
         f"{ranks.on_this_node} × batch size {batch_size}. --scale_lr=False keeps {base:g}."
     )
     return rate
@@ -61,7 +61,7 @@ def describe_length(settings: Settings, updates: int | None, batches_an_epoch: i
     if trainer.max_steps >= 0:
         batches = -(-trainer.max_steps // STEPS_AN_UPDATE) * accumulation
         say(f"max_steps {trainer.max_steps} means {batches:,} batches: both optimisers' steps count.")
-    length = "has no limit of steps" if updates is None else f"ends at batch {updates * accumulation:,}"
+    length = "has no step limit" if updates is None else f"ends at batch {updates * accumulation:,}"
     say(f"An epoch has {batches_an_epoch:,} batches, and the run {length}.")
     if loss.disc_factor:
         start = max(0, loss.disc_start) // STEPS_AN_UPDATE
@@ -75,7 +75,7 @@ def describe_memory(vae: Any, settings: Settings, entries: list[Entry], room: in
     shapes = {(clips.video_len, clips.video_size) if entry.is_video else (1, clips.size) for entry in entries}
     peak, frames, side = max((model.peak(batch_size, *shape), *shape) for shape in shapes)
     say(
-        f"Expected peak memory: about {peak / GIB:.1f} GiB a process for {batch_size} × {frames} frames of "
+        f"Expected peak memory: about {peak / GIB:.1f} GiB per process for {batch_size} × {frames} frames of "
         f"{side}×{side}, GAN phase included. The resolution of the source files plays no part in it."
     )
     if room is None or peak * _HEADROOM <= room:
@@ -99,10 +99,10 @@ def describe_memory(vae: Any, settings: Settings, entries: list[Entry], room: in
     advice = (
         f"Any one of these should fit: {', '.join(filter(None, fitting))}."
         if any(fitting)
-        else "Nothing would."
+        else "Lowering just one of batch_size, video_len and the size would not be enough."
     )
     hint = " --precision=bf16 nearly halves it." if settings.trainer.precision == "32" else ""
-    say(f"That may not fit the {room / GIB:.1f} GiB free on this GPU. {advice}{hint}")
+    say(f"That may not fit the {room / GIB:.1f} GiB of free VRAM. {advice}{hint}")
 
 
 def free_memory(device: torch.device) -> int | None:

@@ -45,10 +45,12 @@ def newest_readable(run: Path, say: Callable[[str], None]) -> Path | None:
             damaged.append(path)
             continue
         for other in damaged:
-            say(f"{other} is damaged, and is now {other.rename(other.with_suffix('.damaged')).name}.")
+            say(f"{other} is damaged; renamed to {other.rename(other.with_suffix('.damaged')).name}.")
         return path
     if damaged:
-        raise SurestepError(f"every checkpoint in {run} is damaged")
+        raise SurestepError(
+            f"every checkpoint in {run} is damaged; restore one, or omit --resume to start a new run"
+        )
     return None
 
 
@@ -59,7 +61,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         raise SurestepError(f"cannot resume from {path}: {one_line(error)[:160]}") from error
     if not isinstance(saved, dict) or "surestep_format" not in saved:
         raise SurestepError(
-            f"{path} is not surestep's; to start from its weights, make it model.params.ckpt_path"
+            f"{path} is not a surestep checkpoint; to start from its weights, make it model.params.ckpt_path"
         )
     if saved["surestep_format"] > CHECKPOINT_FORMAT:
         raise SurestepError(f"{path} has format {saved['surestep_format']}, which needs a newer surestep")

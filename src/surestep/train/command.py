@@ -27,7 +27,7 @@ def train(flags: Namespace, settings: Settings, say: Callable[[str], None]) -> i
             settings.trainer.precision = "32"
         plan = prepare(settings, ranks, say)
         if not (flags.train or flags.videos):
-            say("The config is sound. Add -t to train.")
+            say("The config is valid. Add -t to train.")
             return 0
 
         def open_run() -> tuple[Path, Path | None]:
@@ -65,7 +65,9 @@ def _lock(run: Path, stack: ExitStack) -> None:
         # The workers of a killed run hold its lock until they notice, within five seconds.
         stack.enter_context(filelock.FileLock(run / ".lock", timeout=LOCK_SECONDS))
     except filelock.Timeout as error:
-        raise SurestepError(f"another process is still training in {run}") from error
+        raise SurestepError(
+            f"another process is still training in {run}; stop it, or omit --resume"
+        ) from error
     except NotImplementedError:  # Some network file systems have no locks.
         pass
     except OSError as error:

@@ -69,7 +69,7 @@ class Journal:
         self._write(part, updates, figures)
         listed = "  ".join(f"{name.upper()} {value:.4g}" for name, value in figures.items())
         print(
-            f"step {updates * STEPS_AN_UPDATE}  {'validation' if part == 'val' else 'first look'}: {listed}",
+            f"step {updates * STEPS_AN_UPDATE}  {'validation' if part == 'val' else 'sanity check'}: {listed}",
             flush=True,
         )
         if example is not None:

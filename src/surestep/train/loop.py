@@ -58,7 +58,7 @@ class Training:
         try:
             self._learner.load_state_dict(saved)
         except RuntimeError as error:
-            raise SurestepError(f"{path} does not fit these settings: {one_line(error)}") from error
+            raise SurestepError(f"{path} does not match this config: {one_line(error)}") from error
         then, size = Progress(**saved["progress"]), self._progress.batch_size
         self._progress = replace(then, batch_size=size, batches=then.batches * then.batch_size // size)
         self._saved = then.updates if path.parent.parent == self._run else None
@@ -102,7 +102,7 @@ class Training:
             self._save()
             self._export()
             if was_interrupted:
-                self._say("Stopped as asked. --resume goes on from here.")
+                self._say("Interrupted. Pass --resume to continue from here.")
                 return 128 + (self._signals or [signal.SIGTERM])[0]
             if self._validated != self._progress.updates:
                 self._validate(self._plan.validation, "val")
@@ -130,7 +130,8 @@ class Training:
             skipped_in_a_row = 0 if update.was_taken else skipped_in_a_row + 1
             if skipped_in_a_row == _MOST_SKIPPED_IN_A_ROW:
                 raise SurestepError(
-                    f"the gradient has not been finite for {skipped_in_a_row} updates in a row"
+                    f"the gradient was NaN or infinite for {skipped_in_a_row} updates in a row; "
+                    "lower the learning rate, or use --precision=bf16 or 32"
                 )
             del batches, update
             if _passes(every, before.updates * STEPS_AN_UPDATE, now.updates * STEPS_AN_UPDATE):

@@ -56,7 +56,7 @@ def _latest_run(experiment: Experiment) -> Path | None:
                 runs.append((record["started"], mark.parent))
         except (OSError, ValueError, KeyError, TypeError) as error:
             # It may be ours, and passing over it would quietly start again from nothing.
-            raise SurestepError(f"cannot read {mark}; mend it, or move that run elsewhere") from error
+            raise SurestepError(f"cannot read {mark}; repair it, or move that run elsewhere") from error
     return max(runs)[1] if runs else None
 
 

@@ -37,7 +37,7 @@ def read_pickle(path: Path) -> Any:
         with torch.serialization.safe_globals([(_Inert, name) for name in names]):
             return torch.load(path, map_location="cpu", weights_only=True, mmap=is_archive)
     except pickle.UnpicklingError as error:  # torch's own message advises running what the file holds.
-        raise ValueError("it is no checkpoint, or none that can be read without running code") from error
+        raise ValueError("it is not a checkpoint that can be read without running code") from error
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
@@ -72,15 +72,19 @@ def build_vae(settings: ModelSettings, tensors: Mapping[str, Tensor], source_con
         raise SurestepError(f"surestep cannot train {settings.class_name}; it trains {', '.join(kinds)}")
     kind = kinds[settings.class_name]
     config = settings.defaults | source_config | settings.architecture
-    if config.get("act_fn", "silu") not in ("silu", "swish") or not config.get("spatial_group_norm", True):
+    activation, is_spatial = config.get("act_fn", "silu"), config.get("spatial_group_norm", True)
+    if activation not in ("silu", "swish") or not is_spatial:
         raise SurestepError(
-            "surestep trains only VAEs with act_fn silu, and Magvit only with spatial_group_norm"
+            "surestep trains only VAEs with act_fn=silu and, for Magvit, spatial_group_norm=true, got "
+            f"act_fn={activation} and spatial_group_norm={is_spatial}"
         )
     try:
         with torch.device("meta" if settings.weights else "cpu"):
             vae = kind(**{key: value for key, value in config.items() if key in signature(kind).parameters})
     except Exception as error:
-        raise SurestepError(f"these settings make no {settings.class_name}: {one_line(error)}") from error
+        raise SurestepError(
+            f"cannot build {settings.class_name} from model.params: {one_line(error)}"
+        ) from error
     if settings.weights:
         own = {name: tensor for name, tensor in tensors.items() if not name.startswith("loss.")}
         require_match(vae, own, settings.weights)
@@ -94,14 +98,14 @@ def build_vae(settings: ModelSettings, tensors: Mapping[str, Tensor], source_con
 def require_match(vae: Any, tensors: Mapping[str, Tensor], source: object) -> None:
     expected = vae.state_dict()
     reshaped = [
-        f"{name}, {list(tensors[name].shape)} and not {list(weight.shape)}"
+        f"{name}, {list(tensors[name].shape)} instead of {list(weight.shape)}"
         for name, weight in expected.items()
         if name in tensors and tensors[name].shape != weight.shape
     ]
     faults = {
         "missing": [name for name in expected if name not in tensors],
         "unknown": [name for name in tensors if name not in expected],
-        "of another shape": reshaped,
+        "with the wrong shape": reshaped,
     }
     if found := [f"{len(names)} {fault}, such as {names[0]}" for fault, names in faults.items() if names]:
         raise SurestepError(

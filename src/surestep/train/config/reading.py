@@ -113,9 +113,15 @@ def _read_clips(data: Section, key: str, flags: Namespace) -> ClipSettings:
             params.values[name] = value
     clips = params.build(ClipSettings)
     if not re.fullmatch(r"rand|[1-9][0-9]*", clips.slice_interval):
-        raise SurestepError(f"{params.name('slice_interval')} must be rand or a whole number from 1 up")
+        raise SurestepError(
+            f"{params.name('slice_interval')} must be rand or a whole number from 1 up, "
+            f"not {clips.slice_interval}"
+        )
     if not clips.min_crop_f <= clips.max_crop_f <= 1:
-        raise SurestepError(f"{params.name('max_crop_f')} must be from min_crop_f to 1")
+        raise SurestepError(
+            f"{params.name('max_crop_f')} must be from min_crop_f={clips.min_crop_f} to 1, "
+            f"not {clips.max_crop_f}"
+        )
     return clips
 
 
@@ -130,7 +136,7 @@ def _read_trainer(section: Section, flags: Namespace, say: Say) -> TrainerSettin
         else:
             section.values[name] = value
     if refused := [name for name in section.allow(*REFUSED) if section.values[name]]:
-        raise SurestepError(f"surestep has no {', '.join(refused)}")
+        raise SurestepError(f"surestep does not support {', '.join(refused)}; remove them from the settings")
     if ignored := section.allow(*IGNORED):
         say(f"These have no effect here: {', '.join(ignored)}.")
     trainer = section.build(TrainerSettings)

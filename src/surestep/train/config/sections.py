@@ -47,7 +47,7 @@ class Section:
         target = self.get("target")
         if target is not None and targets and target not in targets:
             raise SurestepError(
-                f"{self.name('target')} is {target}; surestep has only {' and '.join(targets)}"
+                f"{self.name('target')} is {target}; surestep supports only {' and '.join(targets)}"
             )
         return self.section("params")
 

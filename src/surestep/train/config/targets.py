@@ -41,7 +41,7 @@ def read_config(path: Path) -> dict[str, Any]:
     except OSError as error:
         raise SurestepError(f"cannot read {path}: {error.strerror}") from error
     except (ValueError, TypeError) as error:
-        raise SurestepError(f"{path} is no model's config: {error}") from error
+        raise SurestepError(f"{path} is not a valid model config: {error}") from error
 
 
 def _switch(params: Section, key: str, default: bool = False) -> bool:
@@ -81,8 +81,8 @@ def _omnigen(params: Section) -> Architecture:
     }
     if needed := [setting for setting, departs in departures.items() if departs]:
         raise SurestepError(
-            "of AutoencoderKLMagvit_fromOmnigen surestep trains only mag_v2 without attention, "
-            f"which has {', '.join(needed)}"
+            "surestep trains AutoencoderKLMagvit_fromOmnigen only as mag_v2 without attention, "
+            f"which needs {', '.join(needed)}"
         )
     params.allow("cache_compression_vae", "slice_compression_vae", "slice_mag_vae", "ch", "ch_mult")
     params.allow("num_attention_heads", "mid_block_attention_type", "mid_block_num_attention_heads")

@@ -41,7 +41,7 @@ class Feed:
                 break
             if not is_short:
                 return reading.on(self._ranks.device)
-        raise BadDataError("too many files cannot be read; they are named above")
+        raise BadDataError("too many files cannot be read; repair or remove those listed above")
 
     def close(self) -> None:
         self._readings.close()

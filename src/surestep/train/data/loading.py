@@ -16,7 +16,7 @@ from surestep.train.data.schedule import Ticket
 
 _FORGIVEN_FILES, _FORGIVEN_SHARE = 10, 0.05
 _STRETCHED = "has fewer frames than video_len, so some are repeated"
-_ENLARGED = "is smaller than the clips, so it is enlarged"
+_ENLARGED = "is smaller than the clips, so it is upscaled"
 
 
 class Batch(NamedTuple):
@@ -70,7 +70,7 @@ class Tally:
         for path in sorted(reading.failures.keys() - self.unreadable):
             self._say(f"Skipping {path}: {reading.failures[path]}")
         for remark in sorted(reading.remarks.keys() - self._remarks):
-            self._say(f"{reading.remarks[remark]} {remark}. Others like it are not named.")
+            self._say(f"{reading.remarks[remark]} {remark}. Further such files are not reported.")
         self.unreadable.update(reading.failures)
         self._remarks.update(reading.remarks)
 

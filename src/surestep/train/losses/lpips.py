@@ -82,7 +82,7 @@ def _unit(features: Tensor) -> Tensor:
 def load_lpips(choice: str | None, start: Mapping[str, Tensor], say: Callable[[str], None]) -> Lpips:
     """With the trunk that is named, or that `start`, the starting weights, hold, or else torchvision's."""
     if choice == "random":
-        say("LPIPS has a random VGG16, so it says nothing of how images look.")
+        say("LPIPS has a random VGG16, so its values are not a perceptual distance.")
         return Lpips(None)
     source = choice or ("the starting weights" if _trunk_in(start) else _downloaded_trunk())
     trunk = _trunk_in(start if not choice and _trunk_in(start) else read_tensors(Path(source)))
@@ -91,7 +91,7 @@ def load_lpips(choice: str | None, start: Mapping[str, Tensor], say: Callable[[s
             return Lpips(trunk)
     except RuntimeError:
         pass
-    raise SurestepError(f"there is no whole VGG16 in {source}")
+    raise SurestepError(f"no complete VGG16 in {source}; pass --vgg-weights a copy of {TRUNK_URL}")
 
 
 def _trunk_in(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
