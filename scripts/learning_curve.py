@@ -18,11 +18,11 @@ from torch import Tensor
 
 from surestep.train.config.settings import LossSettings, TrainerSettings
 from surestep.train.data.loading import Batch
-from surestep.train.learner import Learner
 from surestep.train.ranks import Ranks
+from surestep.train.trainer import Trainer
 from surestep.train.validation import psnr
 
-UPDATES, EVERY, RATE = 1200, 150, 5e-4
+UPDATES, EVERY, LEARNING_RATE = 1200, 150, 5e-4
 FRAMES, SIDE, HEIGHT, WIDTH = 17, 32, 72, 128
 LOSS = LossSettings(0, kl_weight=1e-6, perceptual_weight=0, disc_factor=0, outlier_penalty_loss_weight=0)
 
@@ -66,15 +66,17 @@ def main(path: str) -> None:
     torch.manual_seed(0)
     ours = AutoencoderKLCogVideoX(block_out_channels=(16, 32, 32, 64), layers_per_block=1, norm_num_groups=4)
     plain = copy.deepcopy(ours)
-    learner = Learner(ours, None, LOSS, TrainerSettings(), Ranks(torch.device("cpu")), RATE, decay=0.9999)
-    adam = torch.optim.AdamW(plain.parameters(), RATE, weight_decay=0.05)
+    trainer = Trainer(
+        ours, None, LOSS, TrainerSettings(), Ranks(torch.device("cpu")), LEARNING_RATE, decay=0.9999
+    )
+    adam = torch.optim.AdamW(plain.parameters(), LEARNING_RATE, weight_decay=0.05)
     rows = []
     for update, clip in zip(range(UPDATES + 1), random_crops(seen), strict=False):
         if update % EVERY == 0:
-            figures = {"surestep": held_out_psnr(ours, held_out), "plain": held_out_psnr(plain, held_out)}
-            rows.append({"updates": update, **figures})
+            metrics = {"surestep": held_out_psnr(ours, held_out), "plain": held_out_psnr(plain, held_out)}
+            rows.append({"updates": update, **metrics})
             print(rows[-1], file=sys.stderr)
-        learner.update([Batch(clip, [update])], 2 * update)
+        trainer.update([Batch(clip, [update])], 2 * update)
         plain_update(plain, adam, clip, update)
     print(json.dumps({"clip": Path(path).name, "weights": ours.num_parameters(), "psnr": rows}, indent=1))
 

@@ -15,8 +15,8 @@ def random_factors(pipe, seed=0, rank=2, unet_layers=UNET_LAYERS):
     for part in ("unet", "text_encoder", "text_encoder_2"):
         for name, layer in getattr(pipe, part, nn.Module()).named_modules():
             if name.endswith(unet_layers if part == "unet" else TEXT_LAYERS):
-                wide, *rest = layer.weight.shape
-                shapes = (rank, *rest), (wide, rank, *[1] * (len(rest) - 1))
+                outputs, *rest = layer.weight.shape
+                shapes = (rank, *rest), (outputs, rank, *[1] * (len(rest) - 1))
                 name = name if part == "unet" else "text_model." + name.removeprefix("text_model.")
                 yield part, name, *(0.1 * torch.randn(shape, generator=generator) for shape in shapes)
 
@@ -66,10 +66,10 @@ def kohya_factors_for(shapes, alpha=3.0):
     return factors_for(shapes, "lora_down", "lora_up", alpha)
 
 
-def pipeline_of(kind, **parts):
+def pipeline_of(cls, **parts):
     """With None for every other part."""
-    needed = [name for name, it in inspect.signature(kind).parameters.items() if it.default is it.empty]
-    return kind(**dict.fromkeys(needed) | parts)
+    needed = [name for name, it in inspect.signature(cls).parameters.items() if it.default is it.empty]
+    return cls(**dict.fromkeys(needed) | parts)
 
 
 def weights_of(pipe):

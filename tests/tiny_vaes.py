@@ -23,5 +23,5 @@ VAES = {
 
 
 def build_vae(name, dtype=torch.float32, **changes):
-    kind, settings = VAES[name]
-    return torch.nn.Module.to(vary_gammas(seeded(kind, **settings | changes)), dtype)
+    cls, settings = VAES[name]
+    return torch.nn.Module.to(vary_gammas(seeded(cls, **settings | changes)), dtype)

@@ -3,7 +3,7 @@ import torch
 
 from surestep.utils.metrics import distance
 
-# Two or three roundings of the result's type.
+# Two or three roundings of the result's dtype.
 TOLERANCES = {torch.float16: 1e-3, torch.bfloat16: 8e-3, torch.float32: 1e-5}
 
 

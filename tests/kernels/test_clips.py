@@ -39,7 +39,7 @@ def test_a_clip_too_large_for_cudnn_is_convolved_in_runs(
     most_frames, stride, draw, assert_close, monkeypatch
 ):
     x, weight = draw(2, 9, 4, 5, 8), draw(8, 8, 3, 3, 3, scale=0.1)
-    monkeypatch.setattr(clips, "_MOST_ELEMENTS", most_frames * x[:, 0].numel())
+    monkeypatch.setattr(clips, "_MAX_ELEMENTS", most_frames * x[:, 0].numel())
     expected = F.conv3d(x.double().movedim(4, 1), weight.double(), None, (stride, 1, 1), (0, 1, 1))
     assert_close(ops.conv_over_clip(x, weight, frame_stride=stride).values, expected.movedim(1, 4))
 

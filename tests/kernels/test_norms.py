@@ -80,7 +80,7 @@ def test_group_norm_keeps_the_variance_under_a_large_mean(backend, kernel_device
     assert distance(out, group_norm_in_float64(x, gamma, beta, 2)) < 2e-4
 
 
-def test_flat_input_normalises_to_beta(draw, assert_close):
+def test_flat_input_normalizes_to_beta(draw, assert_close):
     beta = draw(16)
     out = ops.group_norm(ops.FeatureMap(draw(1, 9, 9, 16, scale=0)), draw(16), beta, 2, 1e-5)
     assert_close(out, beta.double().expand(1, 9, 9, 16))

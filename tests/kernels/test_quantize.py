@@ -36,15 +36,15 @@ def fit_gpu(kernel_device, dtype, monkeypatch):
         pytest.skip("FP8 matmuls are for half precision, from Ada on")
 
 
-def exactly(quantize):
-    return quantize.values.double() * quantize.scales[..., None]
+def dequantized(quantized):
+    return quantized.values.double() * quantized.scales[..., None]
 
 
-def assert_quantized(quantize, expected):
+def assert_quantized(quantized, expected):
     """Each row by itself, and with its largest magnitude at the top of the range."""
-    assert torch.allclose(quantize.scales.double() * 448, expected.abs().amax(-1), rtol=1e-2)
+    assert torch.allclose(quantized.scales.double() * 448, expected.abs().amax(-1), rtol=1e-2)
     assert (
-        distance(exactly(quantize) / quantize.scales[..., None], expected / quantize.scales[..., None])
+        distance(dequantized(quantized) / quantized.scales[..., None], expected / quantized.scales[..., None])
         < ROUNDING
     )
 
@@ -60,7 +60,7 @@ def test_rows_of_any_size_are_quantized(plain, raw, draw, launches):
 
 
 def test_zeros_stay_zeros(draw):
-    assert not exactly(ops.quantize(0 * draw(2, 32))).any()
+    assert not dequantized(ops.quantize(0 * draw(2, 32))).any()
 
 
 def test_the_norms_quantize_in_their_own_pass(draw, launches):
@@ -77,7 +77,7 @@ def test_the_norms_quantize_in_their_own_pass(draw, launches):
 def test_matmuls(rows, depth, draw, dtype, launches, has_own_matmuls):
     x, weight = ops.quantize(draw(rows + 1, depth))[1:], ops.quantize(draw(160, depth, scale=depth**-0.5))
     bias, tolerance = draw(160), 2e-3 if dtype == torch.float16 else 8e-3
-    expected = F.linear(exactly(x), exactly(weight), bias.double())
+    expected = F.linear(dequantized(x), dequantized(weight), bias.double())
     assert distance(ops.linear(x, weight, bias), expected) < tolerance
     for out in (bias.new_zeros(rows, 160), bias.new_zeros(rows, 320)[:, 160:]):
         ops.linear_into(out, x, weight, bias)
@@ -88,7 +88,7 @@ def test_matmuls(rows, depth, draw, dtype, launches, has_own_matmuls):
 
 
 @pytest.mark.parametrize(("frames", "joined", "spike"), [(1, 0, 1), (1, 16, 3e3), (3, 0, 3e3)])
-def test_group_norm_narrows_without_saturating(frames, joined, spike, draw, launches):
+def test_group_norm_quantizes_without_saturating(frames, joined, spike, draw, launches):
     """A spike is the worst case for the bound: it holds nearly all of its group's variance."""
     x, (gamma, beta), time = draw(6, 9, 11, 48, mean=20), draw(2, 48), draw(6, 48)
     x[4, 3, 5, 40] += spike
@@ -100,7 +100,7 @@ def test_group_norm_narrows_without_saturating(frames, joined, spike, draw, laun
     peaks, limits = expected.abs().reshape(6 // frames, -1).amax(1), 448 * result.scales.view(-1, frames)
     assert (limits == limits[:, :1]).all()
     assert (peaks < 1.001 * limits[:, 0]).all() and (limits[:, 0] < 16 * peaks).all()
-    assert distance(exactly(result), expected) < ROUNDING
+    assert distance(dequantized(result), expected) < ROUNDING
     assert launches[-2:] == ["merge_moments", "affine"]
 
 
@@ -113,14 +113,21 @@ def test_convolutions(shape, frames, draw, dtype, launches, has_own_matmuls):
     sizes = torch.arange(1, samples + 1, device=draw(1).device).view(-1, 1, 1, 1)
     x = fp8.quantize_images(draw(*grid, depth) * sizes, frames or 1)
     weight = ops.quantize(draw(channels, math.prod(taps) * depth, scale=(3 * depth) ** -0.5))
-    bias, residual, share = draw(channels), draw(*grid, channels), draw(samples).float() if frames else None
-    clips, filters = exactly(x).unflatten(0, (-1, frames or 1)), exactly(weight).view(channels, *taps, depth)
+    bias, residual, frame_scale = (
+        draw(channels),
+        draw(*grid, channels),
+        draw(samples).float() if frames else None,
+    )
+    clips, filters = (
+        dequantized(x).unflatten(0, (-1, frames or 1)),
+        dequantized(weight).view(channels, *taps, depth),
+    )
     expected = (
         F.conv3d(clips.movedim(4, 1), filters.movedim(4, 1), padding="same").movedim(1, 4).flatten(0, 1)
     )
     tolerance = 2e-3 if dtype == torch.float16 else 8e-3
     assert distance(ops.fp8_conv(x, weight, None, frames=frames).values, expected) < tolerance
-    expected = (expected + bias) * (share.view(-1, 1, 1, 1) if frames else 1) + residual
-    result = ops.fp8_conv(x, weight, bias, residual, share, frames=frames)
+    expected = (expected + bias) * (frame_scale.view(-1, 1, 1, 1) if frames else 1) + residual
+    result = ops.fp8_conv(x, weight, bias, residual, frame_scale, frames=frames)
     assert distance(result.values, expected) < tolerance
     assert ("fp8_conv" in launches) == has_own_matmuls

@@ -18,8 +18,8 @@ def attention_in_float64(q, k, v, heads, lanes=1):
 )
 def test_geglu(rows, depth, columns, draw, assert_close, launches, has_own_matmuls):
     x, weight, bias = draw(rows, depth), draw(2 * columns, depth, scale=2 * depth**-0.5), draw(2 * columns)
-    value, opening = F.linear(x.double(), weight.double(), bias.double()).chunk(2, -1)
-    assert_close(ops.geglu(x, weight, bias), value * F.gelu(opening))
+    value, gate_value = F.linear(x.double(), weight.double(), bias.double()).chunk(2, -1)
+    assert_close(ops.geglu(x, weight, bias), value * F.gelu(gate_value))
     assert launches == ["geglu" if has_own_matmuls else "gate"]
 
 

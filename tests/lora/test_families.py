@@ -102,7 +102,9 @@ def ltx2():
     sizes |= {f"audio_{name}": size for name, size in sizes.items()}
     model = diffusers.LTX2VideoTransformer3DModel(**sizes, num_layers=1, caption_channels=32)
     each = HEADS | {"num_learnable_registers": None}
-    sizes = {f"{kind}_connector_{name}": size for kind in ("video", "audio") for name, size in each.items()}
+    sizes = {
+        f"{modality}_connector_{name}": size for modality in ("video", "audio") for name, size in each.items()
+    }
     connectors = LTX2TextConnectors(caption_channels=32, text_proj_in_factor=2, **sizes)
 
     def step(pipe):
@@ -146,7 +148,7 @@ def kronecker(shapes):
 
 
 SQUARE = 32, 32
-WAN = {f"blocks.0.{kind}_attn.{letter}": SQUARE for kind in ("self", "cross") for letter in "qkvo"}
+WAN = {f"blocks.0.{attention}_attn.{letter}": SQUARE for attention in ("self", "cross") for letter in "qkvo"}
 WAN |= {"blocks.0.ffn.0": (48, 32), "blocks.0.ffn.2": (32, 48)}
 COMFY_WAN = under("diffusion_model.", WAN)
 WAN_ENDS = under("diffusion_model.", {"text_embedding.0": SQUARE, "time_projection.1": (192, 32)})

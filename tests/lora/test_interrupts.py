@@ -89,7 +89,7 @@ def test_an_interrupt_at_any_step_leaves_the_old_state_or_the_new(action):
         seen.add(allowed.index(state_of(pipe)))
         assert_recovers(pipe)
 
-    files = ("lora/api.py", "lora/merging.py", "lora/state.py", "lora/changes.py")
+    files = ("lora/api.py", "lora/merging.py", "lora/state.py", "lora/deltas.py")
     assert interrupt_at_each_step(prepared, ACTIONS[action], check, files) > 50
     assert 0 in seen and allowed[0] != allowed[1]
 

@@ -49,7 +49,7 @@ def train(vae, way, frames, batch=1):
     return found | {"input": x.grad, "moments": outputs[0].detach(), "video": outputs[1].detach()}
 
 
-def assert_alike(found, expected, tolerance=1e-10):
+def assert_close(found, expected, tolerance=1e-10):
     assert found.keys() == expected.keys()
     # Some gradients are zero but for rounding, such as that of a bias in front of a norm.
     floor = 1e-4 * max(tensor.norm() for tensor in expected.values())
@@ -57,7 +57,7 @@ def assert_alike(found, expected, tolerance=1e-10):
         assert (found[name] - tensor).norm() <= tolerance * max(tensor.norm(), floor), name
 
 
-def count_held_bytes(work):
+def count_saved_bytes(work):
     storages = {}
 
     def note(tensor):
@@ -83,17 +83,17 @@ def test_outputs_and_gradients_are_kept_at_any_slice_size(name, way, frames, dev
     # From one frame a slice to the whole clip. Nothing of one run may reach the next.
     for elements in (20_000, 2**26) if frames == 49 else (1, 20_000, 2**26):
         monkeypatch.setattr(layer, "SLICE_ELEMENTS", elements)
-        assert_alike(train(vae, way, frames, batch), expected)
+        assert_close(train(vae, way, frames, batch), expected)
 
 
 @pytest.mark.parametrize(("name", "way"), WAYS)
 def test_a_fraction_is_held_for_the_backward_pass(name, way):
     vae, x = build_vae(name), noise(1, 3, 17, 32, 32)
-    plain = count_held_bytes(lambda: way(vae, x))
+    plain = count_saved_bytes(lambda: way(vae, x))
     surestep.low_memory(vae)
-    assert count_held_bytes(lambda: way(vae, x)) < plain / 4
+    assert count_saved_bytes(lambda: way(vae, x)) < plain / 4
     surestep.restore(vae)
-    assert count_held_bytes(lambda: way(vae, x)) == plain
+    assert count_saved_bytes(lambda: way(vae, x)) == plain
 
 
 @pytest.mark.parametrize(
@@ -102,7 +102,7 @@ def test_a_fraction_is_held_for_the_backward_pass(name, way):
 def test_lengths_that_do_not_round_trip_come_back_as_before(name, frames):
     vae = build_vae(name, torch.float64)
     expected = train(vae, through_methods, frames)
-    assert_alike(train(surestep.low_memory(vae), through_methods, frames), expected)
+    assert_close(train(surestep.low_memory(vae), through_methods, frames), expected)
 
 
 @pytest.mark.parametrize("frozen", ["encoder", "decoder", "conv", "norm"])
@@ -111,7 +111,7 @@ def test_frozen_weights_get_no_gradient(frozen):
     for name, weight in vae.named_parameters():
         weight.requires_grad_(frozen not in name)
     expected = train(vae, through_methods, 17)
-    assert_alike(train(surestep.low_memory(vae), through_methods, 17), expected)
+    assert_close(train(surestep.low_memory(vae), through_methods, 17), expected)
 
 
 @pytest.mark.parametrize(("name", "way"), WAYS)
@@ -134,7 +134,7 @@ def test_the_kernels_give_the_true_gradients(elements, launches, monkeypatch):
     monkeypatch.setattr(layer, "SLICE_ELEMENTS", elements)
     expected = train(build_vae("cogvideox", torch.float64).cuda(), through_halves, 17, 2)
     found = train(surestep.low_memory(build_vae("cogvideox").cuda()), through_halves, 17, 2)
-    assert_alike(found, expected, 1e-3)
+    assert_close(found, expected, 1e-3)
     assert {"moments", "modulate", "modulation_sums", "unmodulate"} <= set(launches)
 
 
@@ -155,7 +155,7 @@ def test_half_precision_keeps_the_gradient_of_a_large_clips_statistics(device):
 def test_a_copy_is_independent_and_saves_as_much(name, duplicate):
     vae, x = surestep.low_memory(build_vae(name)), noise(1, 3, 9, 16, 16)
     twin = duplicate(vae)
-    assert count_held_bytes(lambda: through_methods(twin, x)) == count_held_bytes(
+    assert count_saved_bytes(lambda: through_methods(twin, x)) == count_saved_bytes(
         lambda: through_methods(vae, x)
     )
     through_methods(twin, x)[1].sum().backward()
@@ -189,7 +189,7 @@ def test_what_is_not_understood_runs_as_before_with_a_warning(name, change):
     with pytest.warns(UserWarning, match="saves no memory"):
         found = train(vae, through_methods, 9)
     assert distance(found["video"], before["video"]) > 1e-3
-    assert_alike(found, train(surestep.restore(vae), through_methods, 9))
+    assert_close(found, train(surestep.restore(vae), through_methods, 9))
 
 
 def test_another_class_is_refused_by_name():
@@ -198,9 +198,9 @@ def test_another_class_is_refused_by_name():
 
 
 def test_a_changed_diffusers_is_refused(monkeypatch):
-    kind = autoencoder_kl_cogvideox.CogVideoXDownsample3D
-    own = kind.forward
-    monkeypatch.setattr(kind, "forward", lambda module, x: own(module, x.flip(2)))
+    cls = autoencoder_kl_cogvideox.CogVideoXDownsample3D
+    own = cls.forward
+    monkeypatch.setattr(cls, "forward", lambda module, x: own(module, x.flip(2)))
     monkeypatch.setattr(families, "_why_changed", families._why_changed.__wrapped__)
     with pytest.raises(surestep.SurestepError, match="differs from surestep's implementation"):
         surestep.low_memory(build_vae("cogvideox"))

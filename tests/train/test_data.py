@@ -11,7 +11,7 @@ from tiny_videos import numbered, write_video
 
 from surestep.errors import SurestepError
 from surestep.train.config.settings import ClipSettings
-from surestep.train.data.cutting import cut_clip
+from surestep.train.data.decoding import decode_clip
 from surestep.train.data.entries import Entry, find_entries
 from surestep.train.data.schedule import Schedule
 
@@ -19,7 +19,7 @@ WHOLE = {"video_size": 16, "size": 16, "video_len": 5, "min_crop_f": 1.0, "rando
 
 
 def cut(path, seed=0, is_video=True, **changes):
-    return cut_clip(Entry(str(path), is_video), ClipSettings("", **WHOLE | changes), seed)
+    return decode_clip(Entry(str(path), is_video), ClipSettings("", **WHOLE | changes), seed)
 
 
 def numbers(clip):
@@ -27,7 +27,7 @@ def numbers(clip):
 
 
 def spans(clip):
-    """How far green rises from left to right and blue from top to bottom, as shares of the source's sides."""
+    """How far green rises from left to right and blue from top to bottom, relative to the source's sides."""
     frame = clip.frames[0].astype(float) * 16 / 15 / 255
     return (frame[:, -1, 1] - frame[:, 0, 1]).mean(), (frame[-1, :, 2] - frame[0, :, 2]).mean()
 
@@ -135,15 +135,15 @@ def test_a_bad_list_is_refused(text, saying, tmp_path):
         find_entries(ClipSettings(str(tmp_path / "a.json")), None)
 
 
-def test_an_epoch_has_every_file_in_batches_of_one_kind_and_resumes_anywhere():
+def test_an_epoch_has_every_file_in_batches_of_videos_or_images_and_resumes_anywhere():
     entries = [Entry(str(number), number < 7) for number in range(10)]
     schedule = Schedule(entries, batch_size=2, seed=1, limit=None)
     batches = list(islice(schedule.batches_from(0), 18))
-    firsts = [[ticket.candidates[0] for ticket in batch] for batch in batches]
-    assert schedule.batches_an_epoch == 6 and firsts[:6] != firsts[6:12]
+    firsts = [[sample.candidates[0] for sample in batch] for batch in batches]
+    assert schedule.batches_per_epoch == 6 and firsts[:6] != firsts[6:12]
     assert all(
         {entry for batch in firsts[at : at + 6] for entry in batch} == set(entries) for at in (0, 6, 12)
     )
     assert all(first.is_video == second.is_video for first, second in firsts)
-    assert len({ticket.seed for batch in batches for ticket in batch}) == 36
+    assert len({sample.seed for batch in batches for sample in batch}) == 36
     assert all(list(islice(schedule.batches_from(at), 18 - at)) == batches[at:] for at in range(18))

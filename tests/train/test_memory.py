@@ -11,15 +11,15 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from surestep.train.briefing import GIB, describe_memory
 from surestep.train.config.flags import parse_flags
 from surestep.train.config.reading import read_settings
 from surestep.train.data.entries import Entry
 from surestep.train.data.loading import Batch
-from surestep.train.learner import Learner
 from surestep.train.losses.lpips import Lpips
 from surestep.train.memory import MemoryModel
 from surestep.train.ranks import Ranks
+from surestep.train.summary import GIB, describe_memory
+from surestep.train.trainer import Trainer
 
 
 class ShapesOnly(TorchDispatchMode):
@@ -70,36 +70,36 @@ def settings(project):
     return settings
 
 
-def hollow(kind):
+def on_meta(cls):
     with torch.device("meta"):
-        return kind().eval()
+        return cls().eval()
 
 
 @pytest.mark.parametrize(
-    ("kind", "frames"), [(diffusers.AutoencoderKLCogVideoX, 49), (diffusers.AutoencoderKLWan, 17)]
+    ("cls", "frames"), [(diffusers.AutoencoderKLCogVideoX, 49), (diffusers.AutoencoderKLWan, 17)]
 )
-def test_the_expected_peak_is_a_little_above_the_count(kind, frames, settings):
-    vae = hollow(kind).to_empty(device="cpu")
+def test_the_expected_peak_is_a_little_above_the_count(cls, frames, settings):
+    vae = on_meta(cls).to_empty(device="cpu")
     expected = MemoryModel(vae, settings).peak(1, frames, 256)
     lpips, shapes_only = Lpips(None), ShapesOnly()
     with shapes_only:
-        learner = Learner(vae, lpips, settings.loss, settings.trainer, Ranks(torch.device("cpu")), 1e-4, 0.9)
+        trainer = Trainer(vae, lpips, settings.loss, settings.trainer, Ranks(torch.device("cpu")), 1e-4, 0.9)
     with shapes_only, torch.enable_grad(), LiveTensors() as live:
         batch = Batch(torch.empty(1, 3, frames, 256, 256), [0])
-        learner.backward_vae(batch, 1.0, is_adversarial=True)
-        learner.backward_judges(batch, 1.0)
+        trainer.backward_vae(batch, 1.0, is_adversarial=True)
+        trainer.backward_discriminators(batch, 1.0)
     # Beside the weights themselves there are Adam's two moments, and for the VAE an average.
-    copies = ((vae, 4), (learner.judges, 3), (learner.lpips, 1))
+    copies = ((vae, 4), (trainer.discriminators, 3), (trainer.lpips, 1))
     counted = live.peak + sum(times * w.nbytes for model, times in copies for w in model.parameters())
     assert counted < expected < 1.2 * counted and expected < 16 * GIB
 
 
 def test_a_gpu_that_is_too_small_is_told_what_would_fit(settings):
-    vae = hollow(diffusers.AutoencoderKLCogVideoX)
+    vae = on_meta(diffusers.AutoencoderKLCogVideoX)
 
-    def advice(room):
+    def advice(free_vram):
         said = []
-        describe_memory(vae, settings, [Entry("a.mp4", True)], room * GIB, said.append)
+        describe_memory(vae, settings, [Entry("a.mp4", True)], free_vram * GIB, said.append)
         return "".join(said[1:])
 
     assert advice(22) == "" and "would not be enough" in advice(3)

@@ -12,18 +12,18 @@ AS_MODULE = """
 import runpy
 runpy.run_module("surestep", run_name="__main__")
 """
-# The second process is handed NaN in its second batch.
+# Rank 1 is handed NaN in its second batch.
 WITH_NAN = """
 import os
 from surestep.cli.app import app
-from surestep.train.learner import Learner
+from surestep.train.trainer import Trainer
 
-def poisoned(learner, batches, step, update=Learner.update):
+def poisoned(trainer, batches, step, update=Trainer.update):
     if step == 2 and os.environ["RANK"] == "1":
         batches[0].clips.fill_(float("nan"))
-    return update(learner, batches, step)
+    return update(trainer, batches, step)
 
-Learner.update = poisoned
+Trainer.update = poisoned
 app()
 """
 
@@ -47,21 +47,21 @@ def test_two_processes_equal_one_with_the_doubled_batch(train):
     alone = train("--max_steps=6", "data.params.batch_size=2", "-l", "alone")
     assert output.count("Expected peak memory") == 1 and len(runs()) == 1
     assert distance(moments(final_state(), "/vae/"), moments(final_state("alone"), "/vae/")) < 1e-3
-    figures = [text.rpartition("PSNR")[2].split()[0] for text in (output, alone)]
-    assert figures[0] == figures[1]
+    metrics = [text.rpartition("PSNR")[2].split()[0] for text in (output, alone)]
+    assert metrics[0] == metrics[1]
 
 
-def test_one_bad_process_makes_both_skip_and_the_gan_phase_equals_accumulating(train, monkeypatch):
-    from surestep.train.learner import Learner
+def test_one_bad_rank_makes_both_skip_and_the_gan_phase_equals_accumulating(train, monkeypatch):
+    from surestep.train.trainer import Trainer
 
-    def poisoned(learner, batches, step, update=Learner.update):
+    def poisoned(trainer, batches, step, update=Trainer.update):
         if step == 2:
             batches[1].clips.fill_(torch.nan)
-        return update(learner, batches, step)
+        return update(trainer, batches, step)
 
     words = ("--max_steps=6", f"{LOSS}.disc_start=0")
     assert "2 skipped" in launch_two(WITH_NAN, *WORDS, *words)
-    monkeypatch.setattr(Learner, "update", poisoned)
+    monkeypatch.setattr(Trainer, "update", poisoned)
     train(*words, "--accumulate_grad_batches=2", "-l", "alone")
     for owner in ("/vae/", "/discriminators/"):
         assert distance(moments(final_state(), owner), moments(final_state("alone"), owner)) < 1e-3

@@ -1,12 +1,12 @@
 """A diffusion transformer's gated residual, LayerNorm and modulation, in one pass over each token.
 
-Steps between samples and between rows are counted in whole rows, which keeps every load aligned.
+Strides between samples and between rows are counted in whole rows, which keeps every load aligned.
 """
 
 import triton.language as tl
 from torch import Tensor
 
-from surestep.kernels.launch import Kernel, await_inputs, given, next_power_of_two, row_steps
+from surestep.kernels.launch import Kernel, await_inputs, given, next_power_of_two, row_strides
 from surestep.kernels.quantize import scale_for
 
 
@@ -22,18 +22,18 @@ def adaptive_norm_kernel(
     beta: tl.tensor,
     total: tl.tensor,
     out_scales: tl.tensor,
-    x_step: tl.int32,
-    x_row_step: tl.int32,
-    update_step: tl.int32,
-    update_row_step: tl.int32,
-    gate_step: tl.int32,
-    gate_row_step: tl.int32,
-    scale_step: tl.int32,
-    scale_row_step: tl.int32,
-    shift_step: tl.int32,
-    shift_row_step: tl.int32,
-    out_step: tl.int32,
-    out_row_step: tl.int32,
+    x_stride: tl.int32,
+    x_row_stride: tl.int32,
+    update_stride: tl.int32,
+    update_row_stride: tl.int32,
+    gate_stride: tl.int32,
+    gate_row_stride: tl.int32,
+    scale_stride: tl.int32,
+    scale_row_stride: tl.int32,
+    shift_stride: tl.int32,
+    shift_row_stride: tl.int32,
+    out_stride: tl.int32,
+    out_row_stride: tl.int32,
     rows: tl.int32,
     has_gate: tl.int32,
     has_scale: tl.int32,
@@ -51,13 +51,13 @@ def adaptive_norm_kernel(
     sample, row = (tl.program_id(0) // rows).to(tl.int64), (tl.program_id(0) % rows).to(tl.int64)
     channel = tl.arange(0, BLOCK)
     exists = channel < channels
-    x += (sample * x_step + row * x_row_step) * channels
+    x += (sample * x_stride + row * x_row_stride) * channels
     value = tl.load(x + channel, exists, 0.0).to(tl.float32)
     if ADDS:
-        update += (sample * update_step + row * update_row_step) * channels
-        gate += (sample * gate_step + row * gate_row_step) * channels
-        opening = tl.load(gate + channel, exists & (has_gate > 0), 1.0).to(tl.float32)
-        value += tl.load(update + channel, exists, 0.0).to(tl.float32) * opening
+        update += (sample * update_stride + row * update_row_stride) * channels
+        gate += (sample * gate_stride + row * gate_row_stride) * channels
+        gate_value = tl.load(gate + channel, exists & (has_gate > 0), 1.0).to(tl.float32)
+        value += tl.load(update + channel, exists, 0.0).to(tl.float32) * gate_value
         tl.store(total + (sample * rows + row) * channels + channel, value, exists)
     if NORMS:
         deviation = tl.where(exists, value - tl.sum(value) / channels, 0.0)
@@ -66,10 +66,10 @@ def adaptive_norm_kernel(
             value *= tl.load(gamma + channel, exists)
             value += tl.load(beta + channel, exists & (has_beta > 0), 0.0)
         if has_scale:
-            scale += (sample * scale_step + row * scale_row_step) * channels
-            shift += (sample * shift_step + row * shift_row_step) * channels
+            scale += (sample * scale_stride + row * scale_row_stride) * channels
+            shift += (sample * shift_stride + row * shift_row_stride) * channels
             value += value * tl.load(scale + channel, exists) + tl.load(shift + channel, exists)
-        place = sample * out_step + row * out_row_step
+        place = sample * out_stride + row * out_row_stride
         if QUANTIZES:
             out_scale = scale_for(tl.max(tl.where(exists, tl.abs(value), 0.0)))
             tl.store(out_scales + place, out_scale)
@@ -101,7 +101,11 @@ def adaptive_norm(
         x.device,
         samples * rows,
         (*tokens, *(x if other is None else other for other in (gamma, beta, total, out_scales))),
-        (*(step for tensor in tokens for step in row_steps(tensor)), rows, *given(gate, scale, gamma, beta)),
+        (
+            *(sample_stride for tensor in tokens for sample_stride in row_strides(tensor)),
+            rows,
+            *given(gate, scale, gamma, beta),
+        ),
         (channels, eps, update is not None, out is not None, out_scales is not None, block),
         warps=4 if block <= 4096 else 8,
     )

@@ -23,7 +23,7 @@ def attention_kernel(
     q_stride: int,
     kv_stride: int,
     log2_scale: float,
-    WIDTH: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     BLOCK: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
@@ -35,13 +35,13 @@ def attention_kernel(
     sequence = tl.program_id(0) // blocks
     lane = sequence // heads % lanes
     sample = (sequence // heads // lanes).to(tl.int64)
-    in_head = tl.arange(0, BLOCK)[None, :] < WIDTH
-    column = sequence % heads * WIDTH + tl.arange(0, BLOCK)[None, :]
+    in_head = tl.arange(0, BLOCK)[None, :] < HEAD_DIM
+    column = sequence % heads * HEAD_DIM + tl.arange(0, BLOCK)[None, :]
     query = tl.program_id(0) % blocks * QUERIES + tl.arange(0, QUERIES)[:, None]
     query_row = (sample * queries + query) * lanes + lane
-    asked = (query < queries) & in_head
+    query_mask = (query < queries) & in_head
 
-    asking = tl.load(q + query_row * q_stride + column, asked, 0.0)
+    queries_tile = tl.load(q + query_row * q_stride + column, query_mask, 0.0)
     mixed = tl.zeros((QUERIES, BLOCK), tl.float32)
     peak = tl.full((QUERIES,), float("-inf"), tl.float32)
     total = tl.zeros((QUERIES,), tl.float32)
@@ -49,7 +49,7 @@ def attention_kernel(
         key = start + tl.arange(0, KEYS)
         offset = ((sample * keys + key[:, None]) * lanes + lane) * kv_stride + column
         live = (key[:, None] < keys) & in_head
-        scores = tl.dot(asking, tl.load(k + offset, live, 0.0).T)
+        scores = tl.dot(queries_tile, tl.load(k + offset, live, 0.0).T)
         scores = tl.where(key[None, :] < keys, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         # Subtract before scaling: at huge scores a fused multiply-add would leave a large remainder.
@@ -58,14 +58,14 @@ def attention_kernel(
         peak = new_peak
         total = total * decay + tl.sum(weights, 1)
         mixed = tl.dot(weights.to(v.dtype.element_ty), tl.load(v + offset, live, 0.0), mixed * decay[:, None])
-    tl.store(out + query_row * (heads * WIDTH) + column, mixed * (1.0 / total[:, None]), asked)
+    tl.store(out + query_row * (heads * HEAD_DIM) + column, mixed * (1.0 / total[:, None]), query_mask)
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, heads: int, lanes: int | None) -> Tensor:
     """See `ops.attention`. Rows are evenly spaced, and alike in `k` and `v`."""
     samples, rows, channels = q.shape
-    width = channels // heads
-    block_queries, warps, stages = (64, 4, 2) if lanes is None else (32, 1 if width <= 64 else 4, 1)
+    head_dim = channels // heads
+    block_queries, warps, stages = (64, 4, 2) if lanes is None else (32, 1 if head_dim <= 64 else 4, 1)
     lanes = lanes or 1
     queries = rows // lanes
     out = q.new_empty(q.shape)
@@ -75,8 +75,8 @@ def attention(q: Tensor, k: Tensor, v: Tensor, heads: int, lanes: int | None) ->
         (q, k, v, out),
         (queries, k.shape[1] // lanes, lanes, heads),
         (
-            *(q.stride(1), k.stride(1), math.log2(math.e) * width**-0.5),
-            *(width, max(16, next_power_of_two(width)), block_queries, _KEYS),
+            *(q.stride(1), k.stride(1), math.log2(math.e) * head_dim**-0.5),
+            *(head_dim, max(16, next_power_of_two(head_dim)), block_queries, _KEYS),
         ),
         warps,
         stages,

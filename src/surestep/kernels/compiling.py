@@ -1,4 +1,4 @@
-"""Compile many kernels at once, by going through the motions of a call."""
+"""Compile many kernels at once, during a dry run of a call."""
 
 import os
 from collections.abc import Callable, Iterator

@@ -29,7 +29,7 @@ _TILING = Tiling(128, 256, 64, 128, 8, 4)
 def _finish(
     total: tl.tensor,
     pixel_scales: tl.tensor,
-    shares: tl.tensor,
+    frame_scales: tl.tensor,
     weight_scales: tl.tensor,
     bias: tl.tensor,
     residual: tl.tensor_descriptor,
@@ -42,7 +42,7 @@ def _finish(
 ) -> None:
     channel = first_channel + tl.arange(0, total.shape[1])[None, :]
     total = total * pixel_scales * tl.load(weight_scales + channel, channel < channels, 0.0)
-    total = (total + tl.load(bias + channel, (channel < channels) & (has_bias > 0), 0.0)) * shares
+    total = (total + tl.load(bias + channel, (channel < channels) & (has_bias > 0), 0.0)) * frame_scales
     if has_residual:
         total += residual.load([first_pixel, first_channel]).to(tl.float32)
     out.store([first_pixel, first_channel], total.to(out.dtype))
@@ -60,13 +60,13 @@ def fp8_conv_kernel(
     x_scales: tl.tensor,
     weight_scales: tl.tensor,
     bias: tl.tensor,
-    share: tl.tensor,
+    frame_scale: tl.tensor,
     pixels: tl.int32,
     height: tl.int32,
     width: tl.int32,
     taps_wide: tl.int32,
     has_bias: tl.int32,
-    has_share: tl.int32,
+    has_frame_scale: tl.int32,
     has_residual: tl.int32,
     in_channels: int,
     channels: int,
@@ -101,8 +101,8 @@ def fp8_conv_kernel(
         more = tl.dot(values, more_weight.load([first_channel + CHANNELS, start]).T, more)
 
     scales = tl.load(x_scales + pixel // width // height, pixel < pixels, 0.0)
-    shares = tl.load(share + pixel // width, (pixel < pixels) & (has_share > 0), 1.0)
-    terms, flags = (scales, shares, weight_scales, bias), (channels, has_bias, has_residual)
+    frame_scales = tl.load(frame_scale + pixel // width, (pixel < pixels) & (has_frame_scale > 0), 1.0)
+    terms, flags = (scales, frame_scales, weight_scales, bias), (channels, has_bias, has_residual)
     _finish(total, *terms, residual, out, first_pixel, first_channel, *flags)
     _finish(more, *terms, more_residual, more_out, first_pixel, first_channel + CHANNELS, *flags)
 
@@ -115,12 +115,12 @@ def conv(
     bias: Tensor | None,
     out: Tensor,
     residual: Tensor | None,
-    share: Tensor | None,
+    frame_scale: Tensor | None,
 ) -> None:
-    """Write `conv(x, weight, bias) × share + residual` to `out`, for a filter of 3×3 or 3×1.
+    """Write `conv(x, weight, bias) × frame_scale + residual` to `out`, for a filter of 3×3 or 3×1.
 
     Channels come last, and `weight` is [channels, taps × those of `x`]. There is a scale for each sample and
-    for each row of `weight`, and a share for each row of each sample.
+    for each row of `weight`, and a `frame_scale` for each row of each sample.
     """
     samples, height, width, in_channels = x.shape
     pixels, channels, tiling = samples * height * width, len(weight), _TILING
@@ -138,9 +138,9 @@ def conv(
             x_scales,
             weight_scales,
             out if bias is None else bias,
-            x_scales if share is None else share,
+            x_scales if frame_scale is None else frame_scale,
         ),
-        (pixels, height, width, weight.shape[1] // (3 * in_channels), *given(bias, share, residual)),
+        (pixels, height, width, weight.shape[1] // (3 * in_channels), *given(bias, frame_scale, residual)),
         (in_channels, channels, *tiling[:4]),
         tiling.warps,
         tiling.stages,

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from surestep.kernels.launch import Kernel, await_inputs, ceil_div, count_processors, tiles_of
+from surestep.kernels.launch import Kernel, await_inputs, ceil_div, count_sms, tiles_of
 
 _ROWS, _DEPTH, _BAND = 128, 64, 16
 _SMALL_DEPTH = 384
@@ -90,14 +90,14 @@ def geglu(x: Tensor, weight: Tensor, bias: Tensor, *scales: Tensor) -> Tensor:
     columns = weight.shape[0] // 2
     out = bias.new_empty((rows, columns))
     block_depth = 2 * _DEPTH if scales and depth > _SMALL_DEPTH else _DEPTH
-    # A shallow matmul spends much of its time in the epilogue: two programs on a processor overlap theirs.
+    # A shallow matmul spends much of its time in the epilogue: two programs on an SM overlap theirs.
     block_columns, warps, stages, residents = (
         (64, 4, 3 + bool(scales), 2) if depth <= _SMALL_DEPTH else (128, 8, 4, 1)
     )
     tiles = ceil_div(rows, _ROWS) * ceil_div(columns, block_columns)
     geglu_kernel(
         x.device,
-        min(tiles, residents * count_processors(x.device)),
+        min(tiles, residents * count_sms(x.device)),
         (
             tiles_of(x, (_ROWS, block_depth)),
             tiles_of(weight.view(2, columns, depth), (2, block_columns, block_depth)),

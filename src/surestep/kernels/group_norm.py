@@ -66,10 +66,10 @@ def merge_moments_kernel(
             reach = tl.sqrt(part_squares)
             highest = tl.where(live, tl.maximum(highest, part_mean + reach), highest)
             lowest = tl.where(live, tl.minimum(lowest, part_mean - reach), lowest)
-        share = part_count / tl.maximum(count + part_count, 1.0)
+        fraction = part_count / tl.maximum(count + part_count, 1.0)
         gap = part_mean - mean
-        squares += part_squares + gap * (count * share) * gap
-        mean += gap * share
+        squares += part_squares + gap * (count * fraction) * gap
+        mean += gap * fraction
         count += part_count
     total = tl.sum(count)
     group_mean = tl.sum(mean * count) / total
@@ -152,7 +152,7 @@ def merge_moments(
     frames: int,
     peaks: Tensor | None = None,
 ) -> Tensor:
-    """The scale and shift, [samples, 2, channels], that normalise `x + bias + time` when applied to `x`.
+    """The scale and shift, [samples, 2, channels], that normalize `x + bias + time` when applied to `x`.
 
     A norm spans a group and a run of `frames` samples. Channels that `moments` lack come from the others.
     `peaks`, [samples, groups], receive a bound on the magnitudes of the norm's result.

@@ -1,9 +1,9 @@
-"""The norm of queries or keys and their rotary embedding, in one pass and in place."""
+"""The norm of queries or keys and their RoPE, in one pass and in place."""
 
 import triton.language as tl
 from torch import Tensor
 
-from surestep.kernels.launch import Kernel, await_inputs, next_power_of_two, row_steps
+from surestep.kernels.launch import Kernel, await_inputs, next_power_of_two, row_strides
 
 
 @Kernel
@@ -13,16 +13,16 @@ def head_norm_kernel(
     beta: tl.tensor,
     cosines: tl.tensor,
     sines: tl.tensor,
-    step: tl.int32,
-    row_step: tl.int32,
+    sample_stride: tl.int32,
+    row_stride: tl.int32,
     rows: tl.int32,
     heads: int,
     eps: float,
     NORMS: tl.constexpr,
     ACROSS_HEADS: tl.constexpr,
-    CENTRES: tl.constexpr,
-    ROTATES: tl.constexpr,
-    WIDTH: tl.constexpr,
+    CENTERS: tl.constexpr,
+    HAS_ROPE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     HEADS: tl.constexpr,
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -32,32 +32,32 @@ def head_norm_kernel(
     head = tl.arange(0, HEADS)[:, None]
     # Every thread loads its own weights: a single row of them would have to go through shared memory.
     column = tl.arange(0, BLOCK)[None, :].broadcast_to(HEADS, BLOCK)
-    live = (head < heads) & (column < WIDTH)
-    x += (sample * step + row * row_step) * heads * WIDTH + head * WIDTH + column
+    live = (head < heads) & (column < HEAD_DIM)
+    x += (sample * sample_stride + row * row_stride) * heads * HEAD_DIM + head * HEAD_DIM + column
     value = tl.load(x, live, 0.0).to(tl.float32)
     if NORMS:
-        if CENTRES:
-            value = tl.where(live, value - tl.sum(value, 1, keep_dims=True) / WIDTH, 0.0)
-        squares = tl.sum(value * value, 1, keep_dims=True) / WIDTH
+        if CENTERS:
+            value = tl.where(live, value - tl.sum(value, 1, keep_dims=True) / HEAD_DIM, 0.0)
+        squares = tl.sum(value * value, 1, keep_dims=True) / HEAD_DIM
         if ACROSS_HEADS:
             value *= tl.rsqrt(tl.sum(squares) / heads + eps)
-            value *= tl.load(gamma + head * WIDTH + column, live, 0.0)
+            value *= tl.load(gamma + head * HEAD_DIM + column, live, 0.0)
         else:
             value *= tl.rsqrt(squares + eps)
             value *= tl.load(gamma + column, live, 0.0)
-        if CENTRES:
+        if CENTERS:
             value += tl.load(beta + column, live, 0.0)
-    if ROTATES:
+    if HAS_ROPE:
         real, imaginary = value.reshape(HEADS, BLOCK // 2, 2).split()
-        turned = tl.join(-imaginary, real).reshape(HEADS, BLOCK)
-        value *= tl.load(cosines + row * WIDTH + column, live, 0.0)
-        value += turned * tl.load(sines + row * WIDTH + column, live, 0.0)
+        rotated = tl.join(-imaginary, real).reshape(HEADS, BLOCK)
+        value *= tl.load(cosines + row * HEAD_DIM + column, live, 0.0)
+        value += rotated * tl.load(sines + row * HEAD_DIM + column, live, 0.0)
     tl.store(x, value, live)
 
 
 def head_norm(
     x: Tensor,
-    width: int,
+    head_dim: int,
     gamma: Tensor | None,
     beta: Tensor | None,
     eps: float,
@@ -65,14 +65,14 @@ def head_norm(
 ) -> None:
     """See `ops.head_norm`. With `beta` the norm is a LayerNorm."""
     samples, rows, channels = x.shape
-    heads = channels // width
-    tile = next_power_of_two(heads), max(2, next_power_of_two(width))
-    kind = gamma is not None, gamma is not None and len(gamma) > width, beta is not None
+    heads = channels // head_dim
+    tile = next_power_of_two(heads), max(2, next_power_of_two(head_dim))
+    norm_flags = gamma is not None, gamma is not None and len(gamma) > head_dim, beta is not None
     head_norm_kernel(
         x.device,
         samples * rows,
         (x, x if gamma is None else gamma, x if beta is None else beta, *(rope or (x, x))),
-        (*row_steps(x), rows),
-        (heads, eps, *kind, rope is not None, width, *tile),
+        (*row_strides(x), rows),
+        (heads, eps, *norm_flags, rope is not None, head_dim, *tile),
         warps=4 if tile[0] * tile[1] <= 4096 else 8,
     )

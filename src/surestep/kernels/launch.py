@@ -24,7 +24,7 @@ _address_of, _dtype_of, _described_dtype_of = (
 
 
 @cache
-def count_processors(device: torch.device) -> int:
+def count_sms(device: torch.device) -> int:
     if device.type != "cuda":  # Triton's interpreter
         return 2
     return torch.cuda.get_device_properties(device).multi_processor_count
@@ -50,7 +50,7 @@ class Kernel:
     """A Triton kernel whose parameters are: buffers (descriptors first), sizes, then constants and `OVERLAP`.
 
     Sizes (the parameters annotated `tl.int32`) follow the input and are never compiled in. Constants follow
-    the model, and with the buffers' types they pick the compiled variant.
+    the model, and with the buffers' dtypes they pick the compiled variant.
     """
 
     def __init__(self, function: Callable[..., None]) -> None:
@@ -116,10 +116,10 @@ def given(*buffers: torch.Tensor | None) -> list[int]:
     return [0 if buffer is None else 1 for buffer in buffers]
 
 
-def row_steps(tokens: torch.Tensor) -> tuple[int, int]:
+def row_strides(tokens: torch.Tensor) -> tuple[int, int]:
     """How many rows lie between samples and between positions. An axis of length one serves them all."""
-    (samples, rows, channels), (step, row_step, _) = tokens.shape, tokens.stride()
-    return (samples > 1) * step // channels, (rows > 1) * row_step // channels
+    (samples, rows, channels), (sample_stride, row_stride, _) = tokens.shape, tokens.stride()
+    return (samples > 1) * sample_stride // channels, (rows > 1) * row_stride // channels
 
 
 def tiles_of(tensor: torch.Tensor, block: tuple[int, ...]) -> Any:

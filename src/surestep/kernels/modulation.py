@@ -36,8 +36,8 @@ def _corner(cell: tl.tensor, height: tl.tensor, width: tl.tensor, side: tl.tenso
 
 @triton.jit
 def _through_silu(gradient: tl.tensor, before: tl.tensor) -> tl.tensor:
-    share = 1.0 / (1.0 + tl.exp(-before))
-    return gradient.to(tl.float32) * share * (1.0 + before * (1.0 - share))
+    sigmoid = 1.0 / (1.0 + tl.exp(-before))
+    return gradient.to(tl.float32) * sigmoid * (1.0 + before * (1.0 - sigmoid))
 
 
 @Kernel
@@ -47,7 +47,7 @@ def modulate_kernel(
     shifts: tl.tensor,
     out: tl.tensor,
     cells: tl.int32,
-    cells_a_gain: tl.int32,
+    cells_per_gain: tl.int32,
     height: tl.int32,
     width: tl.int32,
     side: tl.int32,
@@ -59,7 +59,7 @@ def modulate_kernel(
     await_inputs(OVERLAP)
     cell, channel, exists = _own_cells(cells, channels, CELLS, CHANNELS)
     corner, rows, columns = _corner(cell, height, width, side)
-    place = (cell // cells_a_gain).to(tl.int64) * channels + channel
+    place = (cell // cells_per_gain).to(tl.int64) * channels + channel
     gain, shift = tl.load(gains + place, exists), tl.load(shifts + place, exists)
     for pixel in range(side * side):
         live = exists & (pixel // side < rows) & (pixel % side < columns)
@@ -77,7 +77,7 @@ def modulation_sums_kernel(
     gain_sums: tl.tensor,
     shift_sums: tl.tensor,
     cells: tl.int32,
-    cells_a_gain: tl.int32,
+    cells_per_gain: tl.int32,
     height: tl.int32,
     width: tl.int32,
     side: tl.int32,
@@ -89,7 +89,7 @@ def modulation_sums_kernel(
     await_inputs(OVERLAP)
     cell, channel, exists = _own_cells(cells, channels, CELLS, CHANNELS)
     corner, rows, columns = _corner(cell, height, width, side)
-    place = (cell // cells_a_gain).to(tl.int64) * channels + channel
+    place = (cell // cells_per_gain).to(tl.int64) * channels + channel
     gain, shift = tl.load(gains + place, exists, 0.0), tl.load(shifts + place, exists, 0.0)
     gain_sum = tl.zeros((CELLS, CHANNELS), tl.float32)
     shift_sum = tl.zeros((CELLS, CHANNELS), tl.float32)
@@ -97,9 +97,9 @@ def modulation_sums_kernel(
         live = exists & (pixel // side < rows) & (pixel % side < columns)
         offset = (corner + pixel // side * width + pixel % side) * channels + channel
         value = tl.load(x + offset, live, 0.0).to(tl.float32)
-        flowing = _through_silu(tl.load(gradient + offset, live, 0.0), value * gain + shift)
-        gain_sum += flowing * value
-        shift_sum += flowing
+        before_silu = _through_silu(tl.load(gradient + offset, live, 0.0), value * gain + shift)
+        gain_sum += before_silu * value
+        shift_sum += before_silu
     place = cell.to(tl.int64) * channels + channel
     tl.store(gain_sums + place, gain_sum, exists)
     tl.store(shift_sums + place, shift_sum, exists)
@@ -113,9 +113,9 @@ def unmodulate_kernel(
     gradient: tl.tensor,
     slopes: tl.tensor,
     intercepts: tl.tensor,
-    cells_a_clip: tl.int32,
+    cells_per_clip: tl.int32,
     cells: tl.int32,
-    cells_a_gain: tl.int32,
+    cells_per_gain: tl.int32,
     height: tl.int32,
     width: tl.int32,
     side: tl.int32,
@@ -127,16 +127,16 @@ def unmodulate_kernel(
     await_inputs(OVERLAP)
     cell, channel, exists = _own_cells(cells, channels, CELLS, CHANNELS)
     corner, rows, columns = _corner(cell, height, width, side)
-    place = (cell // cells_a_gain).to(tl.int64) * channels + channel
+    place = (cell // cells_per_gain).to(tl.int64) * channels + channel
     gain, shift = tl.load(gains + place, exists), tl.load(shifts + place, exists)
-    of_clip = cell // cells_a_clip * channels + channel
+    of_clip = cell // cells_per_clip * channels + channel
     slope, intercept = tl.load(slopes + of_clip, exists), tl.load(intercepts + of_clip, exists)
     for pixel in range(side * side):
         live = exists & (pixel // side < rows) & (pixel % side < columns)
         offset = (corner + pixel // side * width + pixel % side) * channels + channel
         value = tl.load(x + offset, live).to(tl.float32)
-        flowing = _through_silu(tl.load(gradient + offset, live), value * gain + shift)
-        tl.store(gradient + offset, flowing * gain + (value * slope + intercept), live)
+        before_silu = _through_silu(tl.load(gradient + offset, live), value * gain + shift)
+        tl.store(gradient + offset, before_silu * gain + (value * slope + intercept), live)
 
 
 def modulate(x: Tensor, gain: Tensor, shift: Tensor, out: Tensor) -> Tensor:

@@ -10,11 +10,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from surestep.kernels.launch import Kernel, await_inputs, ceil_div, count_processors, given
+from surestep.kernels.launch import Kernel, await_inputs, ceil_div, count_sms, given
 
 MOMENT_PADDING = 4  # One column is used; four keep the rows aligned to memory sectors.
 _ROWS, _CHANNELS = 64, 64
-_MOST_STEPS, _PROGRAMS_A_PROCESSOR = 16, 4
+_MAX_STEPS, _PROGRAMS_PER_SM = 16, 4
 _COARSENING = 64
 
 
@@ -136,8 +136,8 @@ def take_moments(
     samples, height, width, channels = x.shape
     rows, device = height * width, x.device
     channel_blocks = ceil_div(channels, _CHANNELS)
-    tiles_to_fill_gpu = ceil_div(_PROGRAMS_A_PROCESSOR * count_processors(device), samples * channel_blocks)
-    tile_rows = _ROWS * min(ceil_div(rows, _ROWS * tiles_to_fill_gpu), _MOST_STEPS)
+    tiles_to_fill_gpu = ceil_div(_PROGRAMS_PER_SM * count_sms(device), samples * channel_blocks)
+    tile_rows = _ROWS * min(ceil_div(rows, _ROWS * tiles_to_fill_gpu), _MAX_STEPS)
     tiles = ceil_div(rows, tile_rows)
     moments = empty_moments(samples, tiles, channels, device)
     flags = given(bias, scale, residual)

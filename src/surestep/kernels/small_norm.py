@@ -7,7 +7,7 @@ from torch import Tensor
 
 from surestep.kernels.launch import Kernel, await_inputs, ceil_div
 
-_ROWS, WIDEST_GROUP = 128, 64
+_ROWS, MAX_GROUP_CHANNELS = 128, 64
 
 
 @Kernel
@@ -90,19 +90,19 @@ def group_norm(
     silu: bool,
     out: Tensor,
 ) -> Tensor:
-    """As `group_norm.group_norm`, for groups of at most `WIDEST_GROUP` channels within one sample."""
+    """As `group_norm.group_norm`, for groups of at most `MAX_GROUP_CHANNELS` channels within one sample."""
     samples, height, width, channels = out.shape
     group_width = channels // groups
     # A program's channels are whole groups, and if possible a multiple of 16, which lets loads be vectors.
-    unit = aligned if (aligned := math.lcm(group_width, 16)) <= WIDEST_GROUP else group_width
-    span = WIDEST_GROUP // unit * unit
+    unit = aligned if (aligned := math.lcm(group_width, 16)) <= MAX_GROUP_CHANNELS else group_width
+    span = MAX_GROUP_CHANNELS // unit * unit
     time_stride = -1 if time is None else channels if time.shape[0] > 1 else 0
     small_norm_kernel(
         x.device,
         samples * ceil_div(channels, span),
         (x, joined, gamma if bias is None else bias, gamma if time is None else time, gamma, beta, out),
         (height * width, group_width, int(bias is not None), time_stride, int(silu)),
-        (x.shape[3], channels, span, eps, _ROWS, WIDEST_GROUP),
+        (x.shape[3], channels, span, eps, _ROWS, MAX_GROUP_CHANNELS),
         warps=8,
     )
     return out

@@ -9,7 +9,7 @@ from torch import Tensor
 from surestep.kernels.launch import Kernel, await_inputs
 
 ALIGNMENT = 16
-# Shares of thousands of keys would be subnormal in fp16, so they are stored enlarged.
+# Probabilities over thousands of keys would be subnormal in fp16, so they are stored scaled up.
 GAIN = 2.0**14
 
 
@@ -38,8 +38,8 @@ def softmax_kernel(
         peak = new_peak
     for start in range(0, columns, BLOCK):
         key = start + tl.arange(0, BLOCK)
-        share = tl.exp2((tl.load(scores + key, key < columns) - peak) * log2_scale) * (gain / total)
-        tl.store(out + key, tl.where(key < keys, share, 0.0), key < columns)
+        probability = tl.exp2((tl.load(scores + key, key < columns) - peak) * log2_scale) * (gain / total)
+        tl.store(out + key, tl.where(key < keys, probability, 0.0), key < columns)
 
 
 def softmax(scores: Tensor, keys: int, scale: float, dtype: torch.dtype) -> Tensor:

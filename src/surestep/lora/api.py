@@ -45,9 +45,9 @@ def load(
         scales = {other: merged[other] for other in merged if other != name}
         scales |= {} if scale is None else _checked({name: scale})
         after, serial = _without(before, {name}), next(_serials)
-        for slot, change in read_adapter(pipe, source, chosen).items():
+        for slot, delta in read_adapter(pipe, source, chosen).items():
             state = after.get(slot, Adapted())._replace(keeps_on_cpu=keep_on == "cpu")
-            adapter = Loaded(change.copy_to(state.home(slot.tensor)), serial)
+            adapter = Loaded(delta.copy_to(state.storage_device(slot.tensor)), serial)
             after[slot] = state._replace(adapters={**state.adapters, name: adapter})
             before[slot] = before.get(slot, Adapted(keeps_on_cpu=state.keeps_on_cpu))
         _switch(modules, before, after, scales if name in scales or name in merged else None)
@@ -67,11 +67,11 @@ def delete(pipe: Any, names: str | Iterable[str] | None = None) -> None:
     """Take these adapters, or all, out of the weights, and free them."""
     with _lock:
         modules, states = _scan(pipe)
-        doomed = set(_names_in(states) if names is None else _as_names(names))
-        _require_loaded(doomed, states)
+        removed = set(_names_in(states) if names is None else _as_names(names))
+        _require_loaded(removed, states)
         merged = _scales_in(states)
-        scales = {name: scale for name, scale in merged.items() if name not in doomed}
-        _switch(modules, states, _without(states, doomed), None if scales == merged else scales)
+        scales = {name: scale for name, scale in merged.items() if name not in removed}
+        _switch(modules, states, _without(states, removed), None if scales == merged else scales)
 
 
 def active(pipe: Any) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""Check that the tensors which a file has for a layer belong together, and make a change of them."""
+"""Check that the tensors which a file has for a layer belong together, and make a delta of them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -7,27 +7,27 @@ import torch
 from torch import Tensor
 
 from surestep.errors import SurestepError, one_line
-from surestep.lora.changes import Change, Hadamard, Kronecker, LowRank, Replacement
+from surestep.lora.deltas import Delta, Hadamard, Kronecker, LowRank, Replacement
 from surestep.lora.keys import UNKNOWN, keys_by_layer, unknown_key
 
 
 @dataclass(frozen=True)
 class Entry:
-    """What a file holds for one of its layers. Its changes do not have their gain yet."""
+    """What a file holds for one of its layers. Its deltas are not scaled yet."""
 
     name: str
     # By role.
     keys: dict[str, str]
-    weight: Change | None = None
-    bias: Change | None = None
+    weight: Delta | None = None
+    bias: Delta | None = None
     alpha: float | None = None
     # What alpha is divided by. A LoKr with two full factors has none, and ignores its alpha.
     rank: int | None = None
 
     @property
     def rows(self) -> int:
-        change = self.weight or self.bias
-        return change.shape[0] if change else 0
+        delta = self.weight or self.bias
+        return delta.shape[0] if delta else 0
 
     @property
     def has_factors(self) -> bool:
@@ -62,11 +62,11 @@ def _entry(name: str, keys: dict[str, str], unread: dict[str, Tensor]) -> Entry:
     if UNKNOWN in keys:
         return Entry(name, keys)
     alpha = float(unread.pop("alpha")) if "alpha" in unread else None
-    weight, rank = _weight_change(unread)
+    weight, rank = _weight_delta(unread)
     if weight and (role := next((role for role in ("magnitude", "dora_scale") if role in unread), None)):
         weight = replace(weight, magnitude=_magnitude(unread.pop(role), role, weight.shape[0]))
     bias_role = "bias" if "bias" in unread else "diff_b"
-    bias = _dense(Change, unread.pop(bias_role)) if bias_role in unread else None
+    bias = _dense(Delta, unread.pop(bias_role)) if bias_role in unread else None
     if unread:
         raise ValueError(f"{keys[min(unread)]} has no use among them")
     if weight and bias and bias.shape != weight.shape[:1]:
@@ -74,7 +74,7 @@ def _entry(name: str, keys: dict[str, str], unread: dict[str, Tensor]) -> Entry:
     return Entry(name, keys, weight, bias, alpha, rank)
 
 
-def _weight_change(unread: dict[str, Tensor]) -> tuple[Change | None, int | None]:
+def _weight_delta(unread: dict[str, Tensor]) -> tuple[Delta | None, int | None]:
     if "down" in unread or "up" in unread:
         if not {"down", "up"} <= unread.keys():
             raise ValueError("it has only one factor")
@@ -94,14 +94,14 @@ def _weight_change(unread: dict[str, Tensor]) -> tuple[Change | None, int | None
         shape = (rows, left.shape[1] * right.shape[1], *right.shape[2:])
         return Kronecker((torch.arange(rows), left, right.flatten(1)), shape), right_rank or left_rank
     if "diff" in unread:
-        return _dense(Change, unread.pop("diff")), None
+        return _dense(Delta, unread.pop("diff")), None
     if "norm" in unread:
         return _dense(Replacement, unread.pop("norm")), None
     return None, None
 
 
-def _dense(kind: type[Change], tensor: Tensor) -> Change:
-    return kind((tensor.reshape(tensor.shape[0], -1),), tuple(tensor.shape))
+def _dense(cls: type[Delta], tensor: Tensor) -> Delta:
+    return cls((tensor.reshape(tensor.shape[0], -1),), tuple(tensor.shape))
 
 
 def _factors(up: Tensor, down: Tensor) -> tuple[Tensor, Tensor]:
@@ -117,9 +117,9 @@ def _with_core(core: Tensor, down: Tensor) -> Tensor:
     return torch.einsum("ij...,jk->ik...", core.float(), down.flatten(1).float())
 
 
-def _lycoris_factors(unread: dict[str, Tensor], kind: str, side: str) -> tuple[Tensor, Tensor]:
-    up, down = unread.pop(f"{kind}_w{side}_a"), unread.pop(f"{kind}_w{side}_b")
-    core = unread.pop(f"{kind}_t{side}", None)
+def _lycoris_factors(unread: dict[str, Tensor], prefix: str, side: str) -> tuple[Tensor, Tensor]:
+    up, down = unread.pop(f"{prefix}_w{side}_a"), unread.pop(f"{prefix}_w{side}_b")
+    core = unread.pop(f"{prefix}_t{side}", None)
     return (up, down) if core is None else (up.T, _with_core(core, down))
 
 

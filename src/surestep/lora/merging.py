@@ -106,7 +106,9 @@ def _write(states: Mapping[Slot, Adapted]) -> None:
 def _originals(states: Mapping[Slot, Adapted]) -> dict[Slot, Tensor]:
     kept = _kept_originals({slot: state for slot, state in states.items() if state.scales})
     return {
-        slot: kept[slot] if slot in kept else slot.tensor.detach().to(state.home(slot.tensor), copy=True)
+        slot: kept[slot]
+        if slot in kept
+        else slot.tensor.detach().to(state.storage_device(slot.tensor), copy=True)
         for slot, state in states.items()
     }
 

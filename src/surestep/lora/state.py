@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from surestep.lora.changes import Change
+from surestep.lora.deltas import Delta
 from surestep.weights.channels_last import as_stored
 from surestep.weights.tensor import QuantizedWeight
 
@@ -25,7 +25,7 @@ class Slot(NamedTuple):
 
 
 class Loaded(NamedTuple):
-    change: Change
+    delta: Delta
     # Of the adapter: later ones have higher numbers.
     serial: int
 
@@ -45,17 +45,17 @@ class Adapted(NamedTuple):
     def with_weight(self, original: Tensor | None, checksum: Tensor | None) -> "Adapted":
         return Adapted(self.adapters, self.scales, original, checksum, self.keeps_on_cpu)
 
-    def home(self, weight: Tensor) -> torch.device:
-        is_away = self.keeps_on_cpu or weight.is_meta or type(weight) is QuantizedWeight
-        return torch.device("cpu") if is_away else weight.device
+    def storage_device(self, weight: Tensor) -> torch.device:
+        is_on_cpu = self.keeps_on_cpu or weight.is_meta or type(weight) is QuantizedWeight
+        return torch.device("cpu") if is_on_cpu else weight.device
 
     def merged(self, device: torch.device) -> Tensor:
         """In fp32, so that any number of adapters is rounded once."""
         total = self.original.to(device, torch.float32, copy=True, memory_format=torch.contiguous_format)
         matrix = total if total.dim() == 2 else total.view(len(total), -1)
-        for name, (change, _) in self.adapters.items():
+        for name, (delta, _) in self.adapters.items():
             if name in self.scales:
-                change.merge_into(matrix, self.original, self.scales[name])
+                delta.merge_into(matrix, self.original, self.scales[name])
         return total
 
 

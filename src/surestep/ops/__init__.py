@@ -1,4 +1,4 @@
-"""Tensor functions, each with a plain PyTorch form and a choice of kernel.
+"""Tensor functions, each with a PyTorch reference and a choice of kernel.
 
 Channels come last: images are [samples, height, width, channels], tokens [samples, positions, channels].
 The model and the GPU choose a kernel, never the input's size, so a new size compiles nothing.

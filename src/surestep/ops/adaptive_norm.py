@@ -12,8 +12,8 @@ from surestep.ops.fp8 import quantize_into
 from surestep.ops.op import op
 from surestep.ops.values import Format, Quantized, buffers_of, dense, empty_tokens
 
-_WIDEST_ROW = 8192
-# Cosines and sines, each [positions, a head's width].
+_MAX_CHANNELS = 8192
+# Cosines and sines, each [positions, head_dim].
 Rope = tuple[Tensor, Tensor]
 
 
@@ -105,8 +105,8 @@ def _triton_adaptive_norm(*args: Any) -> Tensor:
     return kernels().adaptive_norm.adaptive_norm(*summed, *affine, *terms, *buffers_of(out))
 
 
-def head_norm(x: Tensor, width: int, norm: Norm | None, rope: Rope | None) -> None:
-    """Normalise queries or keys in place, then rotate each pair of neighbouring channels.
+def head_norm(x: Tensor, head_dim: int, norm: Norm | None, rope: Rope | None) -> None:
+    """Normalize queries or keys in place, then apply RoPE to each pair of adjacent channels.
 
     A norm with a `beta` is a LayerNorm of each head. Any other is an RMS norm, as wide as its `gamma`.
     """
@@ -114,27 +114,27 @@ def head_norm(x: Tensor, width: int, norm: Norm | None, rope: Rope | None) -> No
     if gamma is None and rope is None:
         return
     _, rows, channels = x.shape
-    if channels % width or _in_rows(x) is not x:
+    if channels % head_dim or _in_rows(x) is not x:
         raise ValueError(
-            f"head_norm needs contiguous rows divisible by head_dim={width}, "
+            f"head_norm needs contiguous rows divisible by head_dim={head_dim}, "
             f"got {channels} channels with strides {x.stride()}"
         )
-    spans = ((width,),) if beta is not None else ((width,), (channels,))
+    spans = ((head_dim,),) if beta is not None else ((head_dim,), (channels,))
     if gamma is not None and gamma.shape not in spans:
         raise shape_error("head_norm", "gamma", gamma, *spans)
     if beta is not None and beta.shape not in spans:
         raise shape_error("head_norm", "beta", beta, *spans)
-    if rope is not None and (width % 2 or any(table.shape != (rows, width) for table in rope)):
+    if rope is not None and (head_dim % 2 or any(table.shape != (rows, head_dim) for table in rope)):
         raise ValueError(
-            f"head_norm needs an even head_dim and RoPE tables of shape {[rows, width]}, "
-            f"got head_dim={width} and tables of {[list(table.shape) for table in rope]}"
+            f"head_norm needs an even head_dim and RoPE tables of shape {[rows, head_dim]}, "
+            f"got head_dim={head_dim} and tables of {[list(table.shape) for table in rope]}"
         )
-    _head_norm(x, gamma, beta, rope, width, eps)
+    _head_norm(x, gamma, beta, rope, head_dim, eps)
 
 
 @op(x=TOKENS, rope=TOKENS[1:], writes="x")
 def _head_norm(
-    x: Tensor, gamma: Tensor | None, beta: Tensor | None, rope: Rope | None, width: int, eps: float
+    x: Tensor, gamma: Tensor | None, beta: Tensor | None, rope: Rope | None, head_dim: int, eps: float
 ) -> None:
     value = _upcast(x)
     if gamma is not None:
@@ -144,9 +144,9 @@ def _head_norm(
         else:
             value = F.layer_norm(value, gamma.shape, _upcast(gamma), _upcast(beta), eps)
     if rope is not None:
-        real, imaginary = value.reshape(*x.shape[:2], -1, width // 2, 2).unbind(4)
-        turned = torch.stack([-imaginary, real], 4).flatten(3)
-        value = (turned * rope[1][:, None]).addcmul_(value.reshape(turned.shape), rope[0][:, None])
+        real, imaginary = value.reshape(*x.shape[:2], -1, head_dim // 2, 2).unbind(4)
+        rotated = torch.stack([-imaginary, real], 4).flatten(3)
+        value = (rotated * rope[1][:, None]).addcmul_(value.reshape(rotated.shape), rope[0][:, None])
     x.copy_(value.reshape(x.shape))
 
 
@@ -155,18 +155,18 @@ def _head_norm(
     lambda x, gamma, beta, rope, *_: _suits_kernels(x, None, gamma, beta, *rope or ()),
 )
 def _triton_head_norm(
-    x: Tensor, gamma: Tensor | None, beta: Tensor | None, rope: Rope | None, width: int, eps: float
+    x: Tensor, gamma: Tensor | None, beta: Tensor | None, rope: Rope | None, head_dim: int, eps: float
 ) -> None:
     tables = rope and tuple(table.float().contiguous() for table in rope)
-    kernels().head_norm.head_norm(x, width, dense(gamma), dense(beta), eps, tables)
+    kernels().head_norm.head_norm(x, head_dim, dense(gamma), dense(beta), eps, tables)
 
 
 def _suits_kernels(x: Tensor, update: Tensor | None, *terms: Tensor | None) -> bool:
-    """The terms may have types of their own, as Wan's have fp32."""
+    """The terms may have dtypes of their own, as Wan's have fp32."""
     for term in terms:
         if term is not None and term.device != x.device:
             raise ValueError(f"a norm needs all its tensors on {x.device}, got one on {term.device}")
-    return x.shape[2] <= _WIDEST_ROW and has_kernels(x, update)
+    return x.shape[2] <= _MAX_CHANNELS and has_kernels(x, update)
 
 
 def _check_terms(x: Tensor, update: Tensor | None, *terms: Tensor | None) -> None:
@@ -180,12 +180,12 @@ def _check_terms(x: Tensor, update: Tensor | None, *terms: Tensor | None) -> Non
 
 
 def _in_rows(tokens: Any) -> Any:
-    """With every step a whole number of rows, as the kernels count them."""
+    """With every stride a whole number of rows, as the kernels count them."""
     if tokens is None:
         return None
-    (samples, rows, channels), (step, row_step, last_step) = tokens.shape, tokens.stride()
-    is_even = (samples == 1 or step % channels == 0) and (rows == 1 or row_step % channels == 0)
-    return tokens if is_even and last_step == 1 else tokens.new_empty(tokens.shape).copy_(tokens)
+    (samples, rows, channels), (sample_stride, row_stride, channel_stride) = tokens.shape, tokens.stride()
+    is_even = (samples == 1 or sample_stride % channels == 0) and (rows == 1 or row_stride % channels == 0)
+    return tokens if is_even and channel_stride == 1 else tokens.new_empty(tokens.shape).copy_(tokens)
 
 
 def _upcast(x: Any) -> Any:

@@ -10,9 +10,9 @@ from surestep.ops.backend import HALVES, has_kernels, is_hopper, kernels
 from surestep.ops.op import op
 from surestep.utils import torch_private
 
-_WIDEST_FUSED_HEAD = 256
+_MAX_FUSED_HEAD_DIM = 256
 LARGEST_LIBRARY_BATCH = 65_535  # PyTorch's attention kernels put the batch on a short grid axis.
-_MOST_SCORES = 2**26
+_MAX_SCORES = 2**26
 
 
 def attention(
@@ -23,10 +23,10 @@ def attention(
     With `lanes`, positions are [frames, lanes], and each lane attends along its own frames.
     """
     samples, rows, channels = q.shape
-    width = channels // heads
-    if k.shape != v.shape or (k.shape[0], k.shape[2]) != (samples, heads * width):
+    head_dim = channels // heads
+    if k.shape != v.shape or (k.shape[0], k.shape[2]) != (samples, heads * head_dim):
         raise ValueError(
-            f"attention with {heads} heads needs k and v of shape [{samples}, keys, {heads * width}], "
+            f"attention with {heads} heads needs k and v of shape [{samples}, keys, {heads * head_dim}], "
             f"got {list(k.shape)} and {list(v.shape)}"
         )
     if lanes and (rows % lanes or k.shape[1] % lanes):
@@ -50,7 +50,7 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, heads: int, few_keys: bool, lane
 
 
 def _is_short(q: Tensor, k: Tensor, v: Tensor, heads: int, few_keys: bool, lanes: int | None) -> bool:
-    return bool(few_keys or lanes) and q.shape[2] <= _WIDEST_FUSED_HEAD * heads and _suits_kernels(q, k, v)
+    return bool(few_keys or lanes) and q.shape[2] <= _MAX_FUSED_HEAD_DIM * heads and _suits_kernels(q, k, v)
 
 
 @_attention.implementation("the kernel for attention to few keys", _is_short)
@@ -61,7 +61,7 @@ def _short_attention(q: Tensor, k: Tensor, v: Tensor, heads: int, _: bool, lanes
 
 
 def _is_wide(q: Tensor, k: Tensor, v: Tensor, heads: int, _: bool, lanes: int | None) -> bool:
-    is_wide = heads == 1 and not lanes and q.shape[2] > _WIDEST_FUSED_HEAD
+    is_wide = heads == 1 and not lanes and q.shape[2] > _MAX_FUSED_HEAD_DIM
     return is_wide and (torch_private.mm_takes_out_dtype or not q.is_cuda) and _suits_kernels(q, k, v)
 
 
@@ -72,13 +72,13 @@ def _wide_attention(q: Tensor, k: Tensor, v: Tensor, *_: object) -> Tensor:
     if padding := -keys % softmax.ALIGNMENT:
         k, v = F.pad(k, (0, 0, 0, padding)), F.pad(v, (0, 0, 0, padding))
     out = q.new_empty(q.shape)
-    step = max(128, _MOST_SCORES // keys // 128 * 128)
+    step = max(128, _MAX_SCORES // keys // 128 * 128)
     for sample in range(len(q)):
         for queries, mixed in zip(q[sample].split(step), out[sample].split(step), strict=True):
             scores = _matmul_in_fp32(queries, k[sample].T)
-            shares = softmax.softmax(scores, keys, q.shape[2] ** -0.5, q.dtype)
+            probabilities = softmax.softmax(scores, keys, q.shape[2] ** -0.5, q.dtype)
             del scores
-            torch.div(_matmul_in_fp32(shares, v[sample]), softmax.GAIN, out=mixed)
+            torch.div(_matmul_in_fp32(probabilities, v[sample]), softmax.GAIN, out=mixed)
     return out
 
 
@@ -89,7 +89,7 @@ def _suits_cudnn(q: Tensor, k: Tensor, v: Tensor, heads: int, _: bool, lanes: in
         and is_hopper(q.device)
         and lanes is None
         and channels % (8 * heads) == 0
-        and channels <= _WIDEST_FUSED_HEAD * heads
+        and channels <= _MAX_FUSED_HEAD_DIM * heads
         and samples <= LARGEST_LIBRARY_BATCH
         and min(rows, k.shape[1]) > 1
         and torch_private.cudnn_attention is not None
@@ -124,9 +124,11 @@ def _even_rows(tokens: Tensor) -> Tensor:
 
 
 def _by_head(tokens: Tensor, heads: int) -> Tensor:
-    (samples, rows, channels), (sample_step, row_step, step) = tokens.shape, tokens.stride()
-    width = channels // heads
-    return tokens.as_strided((samples, heads, rows, width), (sample_step, width * step, row_step, step))
+    (samples, rows, channels), (sample_stride, row_stride, step) = tokens.shape, tokens.stride()
+    head_dim = channels // heads
+    return tokens.as_strided(
+        (samples, heads, rows, head_dim), (sample_stride, head_dim * step, row_stride, step)
+    )
 
 
 def _matmul_in_fp32(left: Tensor, right: Tensor) -> Tensor:

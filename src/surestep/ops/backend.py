@@ -48,7 +48,7 @@ def small_images(are_small: bool) -> Iterator[None]:
 
 
 def why_no_kernels(device: torch.device) -> str | None:
-    """The reason that `device` takes the PyTorch forms, if it does."""
+    """The reason that `device` takes the PyTorch references, if it does."""
     return _why_no_kernels(device, forced_backend())
 
 

@@ -10,8 +10,8 @@ from surestep.ops.op import op
 from surestep.ops.values import FeatureMap, dense
 
 # cuDNN's fast kernels count in 32 bits.
-_MOST_ELEMENTS = 2**31 - 1
-_WIDEST_PIXEL = 8192
+_MAX_ELEMENTS = 2**31 - 1
+_MAX_NORM_CHANNELS = 8192
 # cuDNN has no kernel for Hopper at Wan's 96 channels, and is faster than ours on wide layers.
 _OWN_CHANNELS = range(96, 129, 8)
 _TILING, _SMALL_DEPTH_TILING = (16, 16, 128, 64, 8, 4), (16, 16, 128, 32, 8, 6)
@@ -50,7 +50,7 @@ def _clip_sizes(
 def _conv_over_clip(
     x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, frame_stride: int
 ) -> FeatureMap:
-    out = _library_conv(x, weight, frame_stride)
+    out = _torch_conv(x, weight, frame_stride)
     values, moments = finish(out.flatten(0, 1), bias, None if residual is None else residual.flatten(0, 1))
     return FeatureMap(values.view(out.shape), moments)
 
@@ -81,10 +81,10 @@ def _triton_conv(
     return FeatureMap(out, kernels().moments.coarsen(moments))
 
 
-def _library_conv(x: Tensor, weight: Tensor, frame_stride: int) -> Tensor:
+def _torch_conv(x: Tensor, weight: Tensor, frame_stride: int) -> Tensor:
     channels, _, taps, high, wide = weight.shape
     clips, frames, height, width, depth = x.shape
-    step = max(1, _MOST_ELEMENTS // (clips * height * width * max(depth, channels)) - taps + 1)
+    step = max(1, _MAX_ELEMENTS // (clips * height * width * max(depth, channels)) - taps + 1)
     step = max(1, step // frame_stride) * frame_stride
     pieces = [
         F.conv3d(
@@ -117,16 +117,16 @@ def pixel_norm(x: Tensor, bias: Tensor | None, gamma: Tensor, length: float, sil
 def _pixel_norm(
     x: Tensor, bias: Tensor | None, gamma: Tensor, length: float, silu: bool, out: Tensor
 ) -> None:
-    wide = torch.promote_types(x.dtype, torch.float32)
-    value = x.to(wide) if bias is None else x + bias.to(wide)
-    value = F.normalize(value, dim=-1).mul_(gamma.to(wide) * length)
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    value = x.to(dtype) if bias is None else x + bias.to(dtype)
+    value = F.normalize(value, dim=-1).mul_(gamma.to(dtype) * length)
     out.copy_(F.silu(value, inplace=True) if silu else value)
 
 
 @_pixel_norm.implementation(
     "the kernel for each pixel's norm",
     lambda x, bias, gamma, length, silu, out: (
-        len(gamma) <= _WIDEST_PIXEL and has_kernels(x, bias, gamma, out)
+        len(gamma) <= _MAX_NORM_CHANNELS and has_kernels(x, bias, gamma, out)
     ),
 )
 def _triton_pixel_norm(

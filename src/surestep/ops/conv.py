@@ -11,7 +11,7 @@ from surestep.ops.values import FeatureMap, dense
 
 Pair = tuple[int, ...]
 # Our kernel wins where saving passes over the image matters most. cuDNN is faster on wider layers.
-_WIDEST_IMAGE, _WIDEST_CLIP = 512, 1024
+_MAX_IMAGE_CHANNELS, _MAX_CLIP_CHANNELS = 512, 1024
 IMAGE_TILING = (16, 16, 128, 64, 8, 4)
 _THIN_CLIP_TILING, _CLIP_TILING = (1, 128, 128, 64, 4, 3), (1, 256, 128, 64, 8, 4)
 
@@ -33,8 +33,8 @@ def _conv(
     x: Tensor, weight: Tensor, bias: Tensor | None, stride: Pair, padding: Pair, residual: Tensor | None
 ) -> FeatureMap:
     if bias_is_free(x) or weight.shape[0] % 8:  # Such few channels are a model's output: no norm follows.
-        return finish(library_conv(x, weight, bias, stride, padding), None, residual)
-    return finish(library_conv(x, weight, None, stride, padding), bias, residual)
+        return finish(torch_conv(x, weight, bias, stride, padding), None, residual)
+    return finish(torch_conv(x, weight, None, stride, padding), bias, residual)
 
 
 def _suits_kernel(
@@ -74,14 +74,14 @@ def conv_over_frames(
 def _conv_over_frames(
     x: Tensor, weight: Tensor, bias: Tensor | None, frames: int, residual: Tensor | None, scale: Tensor | None
 ) -> FeatureMap:
-    out = library_conv(_frames_as_rows(x, frames), weight, None, (1, 1), (1, 0))
+    out = torch_conv(_frames_as_rows(x, frames), weight, None, (1, 1), (1, 0))
     return finish(out.view(*x.shape[:3], -1), bias, residual, scale)
 
 
 @_conv_over_frames.implementation(
     "the kernel for a convolution over frames",
     lambda x, weight, bias, frames, residual, scale: (
-        len(weight) <= _WIDEST_CLIP and has_conv_kernel(x, weight, bias, residual)
+        len(weight) <= _MAX_CLIP_CHANNELS and has_conv_kernel(x, weight, bias, residual)
     ),
 )
 def _triton_conv_over_frames(
@@ -97,7 +97,7 @@ def _triton_conv_over_frames(
 def suits_images(weight: Tensor) -> bool:
     if are_images_small():  # They do not fill our tiles, and our launch costs the host more than cuDNN's.
         return False
-    return weight.shape[0] % 128 == 0 and weight.shape[0] <= _WIDEST_IMAGE and weight.shape[1] % 64 == 0
+    return weight.shape[0] % 128 == 0 and weight.shape[0] <= _MAX_IMAGE_CHANNELS and weight.shape[1] % 64 == 0
 
 
 def has_conv_kernel(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None) -> bool:
@@ -111,7 +111,7 @@ def has_conv_kernel(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Te
     return own_matmuls(*images, weight) and has_kernels(x, weight, bias, residual)
 
 
-def library_conv(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Pair, padding: Pair) -> Tensor:
+def torch_conv(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Pair, padding: Pair) -> Tensor:
     return F.conv2d(x.permute(0, 3, 1, 2), weight, bias, stride, padding).permute(0, 2, 3, 1).contiguous()
 
 

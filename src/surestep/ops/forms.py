@@ -77,16 +77,18 @@ def in_fp32_on_cpu(value: Any) -> Any:
 
 def _layout_of(tensor: Tensor, sizes: tuple[int, ...]) -> _Layout:
     """The axes keep their order in memory. So do the gaps between them, as in a slice of a wider tensor."""
-    lengths, steps = tensor.shape, tensor.stride()
+    lengths, real_strides = tensor.shape, tensor.stride()
     shape = [small if length > 1 else length for length, small in zip(lengths, sizes, strict=False)]
     shape += lengths[len(shape) :]
     strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     span = small_span = 1
-    for axis in sorted(range(len(shape)), key=steps.__getitem__):
-        if lengths[axis] > 1 and steps[axis]:
+    for axis in sorted(range(len(shape)), key=real_strides.__getitem__):
+        if lengths[axis] > 1 and real_strides[axis]:
             is_kept = span == small_span
-            strides[axis] = steps[axis] if is_kept else small_span * (2 if steps[axis] > span else 1)
-            span, small_span = steps[axis] * lengths[axis], strides[axis] * shape[axis]
+            strides[axis] = (
+                real_strides[axis] if is_kept else small_span * (2 if real_strides[axis] > span else 1)
+            )
+            span, small_span = real_strides[axis] * lengths[axis], strides[axis] * shape[axis]
         elif lengths[axis] > 1:
             strides[axis] = 0
     offset = int(tensor.data_ptr() % _ALIGNMENT > 0)

@@ -12,7 +12,7 @@ from surestep.ops.op import failures, op
 from surestep.ops.values import FP8, Format, Quantized, dense
 from surestep.utils import torch_private
 
-_WIDEST_ROW = 16384
+_MAX_CHANNELS = 16384
 _MATMUL = "PyTorch's FP8 matmul"
 
 
@@ -35,7 +35,7 @@ def _quantize(out: Quantized, x: Tensor | None, raw: Tensor | None) -> None:
 
 def _suits_kernel(out: Quantized, x: Tensor | None, raw: Tensor | None) -> bool:
     parts = [part for part in (x, raw) if part is not None]
-    return all(part.shape[-1] <= _WIDEST_ROW for part in parts) and has_kernels(*parts)
+    return all(part.shape[-1] <= _MAX_CHANNELS for part in parts) and has_kernels(*parts)
 
 
 @_quantize.implementation("the kernel that quantizes rows", _suits_kernel)

@@ -18,11 +18,11 @@ def fp8_conv(
     weight: Quantized,
     bias: Tensor | None,
     residual: Tensor | None = None,
-    share: Tensor | None = None,
+    frame_scale: Tensor | None = None,
     *,
     frames: int | None = None,
 ) -> FeatureMap:
-    """As `conv` with a 3×3 filter or, given `frames`, as `conv_over_frames` with `share` for its scale.
+    """As `conv` with a 3×3 filter or, given `frames`, as `conv_over_frames` with `frame_scale` for its scale.
 
     `weight` has a row for each filter, with the channels last. The frames of a clip have the same scale.
     """
@@ -36,25 +36,25 @@ def fp8_conv(
         )
     if frames and samples % frames:
         raise ValueError(f"fp8_conv needs a batch divisible by frames={frames}, got {samples}")
-    if not frames and share is not None:
+    if not frames and frame_scale is not None:
         raise ValueError("fp8_conv got frame_scale without frames; pass both or neither")
-    check_finish((samples, height, width, channels), bias, residual, share)
-    return _fp8_conv(x, weight, bias, residual, share, frames)
+    check_finish((samples, height, width, channels), bias, residual, frame_scale)
+    return _fp8_conv(x, weight, bias, residual, frame_scale, frames)
 
 
-@op(x=IMAGE, residual=IMAGE, share=(SAMPLES,), frames=FRAMES)
+@op(x=IMAGE, residual=IMAGE, frame_scale=(SAMPLES,), frames=FRAMES)
 def _fp8_conv(
     x: Quantized,
     weight: Quantized,
     bias: Tensor | None,
     residual: Tensor | None,
-    share: Tensor | None,
+    frame_scale: Tensor | None,
     frames: int | None,
 ) -> FeatureMap:
     filters = weight.dequantize().view(len(weight), 3, -1, x.shape[3]).permute(0, 3, 1, 2)
     grid = _as_grid(x.dequantize(), frames).permute(0, 3, 1, 2)
     result = F.conv2d(grid, filters, padding=(1, 0 if frames else 1)).permute(0, 2, 3, 1)
-    return finish(result.contiguous().view(*x.shape[:3], -1), bias, residual, share)
+    return finish(result.contiguous().view(*x.shape[:3], -1), bias, residual, frame_scale)
 
 
 def _suits_kernel(
@@ -69,14 +69,14 @@ def _triton_conv(
     weight: Quantized,
     bias: Tensor | None,
     residual: Tensor | None,
-    share: Tensor | None,
+    frame_scale: Tensor | None,
     frames: int | None,
 ) -> FeatureMap:
     if residual is not None and (residual.data_ptr() % 16 or not residual.is_contiguous()):
         residual = residual.clone(memory_format=torch.contiguous_format)
     out = x.new_empty((*x.shape[:3], len(weight)))
     operands = _as_grid(x.values, frames), x.scales.flatten()[:: frames or 1].contiguous()
-    kernels().fp8_conv.conv(*operands, *buffers_of(weight), dense(bias), out, residual, dense(share))
+    kernels().fp8_conv.conv(*operands, *buffers_of(weight), dense(bias), out, residual, dense(frame_scale))
     return FeatureMap(out)
 
 

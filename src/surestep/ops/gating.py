@@ -53,8 +53,8 @@ def gate(x: Tensor) -> Tensor:
 
 @op(x=(19,))
 def _gate(x: Tensor) -> Tensor:
-    value, opening = x.chunk(2, dim=-1)
-    return F.gelu(opening).mul_(value)
+    value, gate_value = x.chunk(2, dim=-1)
+    return F.gelu(gate_value).mul_(value)
 
 
 @_gate.implementation("the kernel for GEGLU's gate", has_kernels)

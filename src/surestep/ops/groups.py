@@ -30,7 +30,7 @@ def group_norm(
     joined: FeatureMap | None = None,
     out_format: Format | None = None,
 ) -> Any:
-    """Normalise `x + bias + time` over each group and each run of `frames` samples, then SiLU if asked.
+    """Normalize `x + bias + time` over each group and each run of `frames` samples, then SiLU if asked.
 
     `joined`'s channels follow those of `x`. `bias` is [channels], and `time` [1 or samples, channels].
     With `out_format`, the result is quantized for `fp8_conv`.
@@ -68,13 +68,13 @@ def _group_norm(
     samples, height, width, channels = values.shape
     if x.moments is not None and joined is None:
         mean, variance = group_statistics(x.moments, channels, groups, bias, frames)
-        centre, scale = (
+        center, scale = (
             term.repeat_interleave(frames, 0).repeat_interleave(channels // groups, 1)[:, None, None]
             for term in (mean, (variance + eps).rsqrt())
         )
         if bias is not None:
-            centre = centre - bias.view(-1, 1, 1, channels)
-        out = torch.addcmul(beta, values - centre, scale * gamma, out=values.new_empty(values.shape))
+            center = center - bias.view(-1, 1, 1, channels)
+        out = torch.addcmul(beta, values - center, scale * gamma, out=values.new_empty(values.shape))
     elif values.dtype == torch.float32:
         out = _two_pass_group_norm(values, gamma, beta, groups, eps, bias, frames)
     else:
@@ -98,7 +98,7 @@ def _is_small(x: FeatureMap, joined: FeatureMap | None, gamma: Tensor, beta: Ten
     if not (are_images_small() and _suits_kernels(x, joined, gamma, beta, *rest)):
         return False
     groups, *_, frames, _, _, out_format = rest
-    return frames == 1 and not out_format and len(gamma) // groups <= kernels().small_norm.WIDEST_GROUP
+    return frames == 1 and not out_format and len(gamma) // groups <= kernels().small_norm.MAX_GROUP_CHANNELS
 
 
 @_group_norm.implementation("the kernel for a small image's GroupNorm", _is_small)
@@ -145,7 +145,7 @@ def _buffers(
 def group_affine(
     x: FeatureMap, gamma: Tensor, beta: Tensor, groups: int, eps: float, bias: Tensor | None, frames: int
 ) -> tuple[Tensor, Tensor]:
-    """`group_norm` as a scale and a shift of `x`, each [runs, channels] in fp32 or wider."""
+    """`group_norm` as a scale and a shift of `x`, each [runs, channels] in fp32 or fp64."""
     samples, _, _, channels = x.values.shape
     _check_group_norm(samples, channels, gamma, beta, groups, bias, frames)
     measured = x if x.moments is not None else FeatureMap(x.values, take_moments(x.values))
@@ -206,7 +206,7 @@ def _two_pass_group_norm(
         return grouped.mean((1, 3), keepdim=True).expand_as(grouped).reshape(samples, 1, 1, channels)
 
     means = x.mean((1, 2))
-    centre = over_group(means) if bias is None else over_group(means + bias) - bias.view(-1, 1, 1, channels)
-    out = torch.sub(x, centre, out=x.new_empty(x.shape))
+    center = over_group(means) if bias is None else over_group(means + bias) - bias.view(-1, 1, 1, channels)
+    out = torch.sub(x, center, out=x.new_empty(x.shape))
     scale = (over_group(out.square_().mean((1, 2))) + eps).rsqrt_().mul_(gamma)
-    return torch.addcmul(beta - centre * scale, x, scale, out=out)
+    return torch.addcmul(beta - center * scale, x, scale, out=out)

@@ -16,7 +16,7 @@ from surestep.ops.op import op
 from surestep.ops.values import Quantized
 from surestep.utils import torch_private
 
-_FEWEST_ROWS_AS_CONV = 64
+_MIN_ROWS_AS_CONV = 64
 
 
 def linear(x: Any, weight: Any, bias: Tensor | None = None) -> Tensor:
@@ -97,5 +97,5 @@ def joined_linear(x: Tensor, joined: Tensor, weight: Tensor, bias: Tensor | None
 
 def _is_faster_as_conv(x: Tensor) -> bool:
     """On a CPU, convolutions go to oneDNN and matmuls to MKL, which is half as fast on AMD's processors."""
-    is_large = x.numel() >= _FEWEST_ROWS_AS_CONV * x.shape[-1]
+    is_large = x.numel() >= _MIN_ROWS_AS_CONV * x.shape[-1]
     return x.is_cpu and x.dtype == torch.float32 and is_large and torch.backends.mkl.is_available()

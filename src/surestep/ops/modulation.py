@@ -1,6 +1,6 @@
 """A norm's affine, its modulation and SiLU as one step, and that step's backward pass.
 
-Clips are [clips, frames, height, width, channels]. `gain` and `shift` are in fp32 or wider. They are either
+Clips are [clips, frames, height, width, channels]. `gain` and `shift` are in fp32 or fp64. They are either
 [clips, 1, 1, 1, channels], or have the clip's frames on a coarser grid, whose cells are squares of pixels.
 """
 
@@ -57,9 +57,9 @@ def modulation_gradients(x: Tensor, gain: Tensor, shift: Tensor, gradient: Tenso
 def _gradients(x: Tensor, gain: Tensor, shift: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
     totals = gain.new_zeros(gain.shape), gain.new_zeros(gain.shape)
     for piece, given, gains, shifts, of_gain, of_shift in _by_cell([x, gradient], [gain, shift, *totals]):
-        flowing = _through_silu(given, torch.addcmul(shifts, piece, gains))
-        of_shift += flowing.sum_to_size(shifts.shape)
-        of_gain += flowing.mul_(piece).sum_to_size(gains.shape)
+        before_silu = _through_silu(given, torch.addcmul(shifts, piece, gains))
+        of_shift += before_silu.sum_to_size(shifts.shape)
+        of_gain += before_silu.mul_(piece).sum_to_size(gains.shape)
     return totals
 
 
@@ -92,8 +92,8 @@ def _unmodulate(
 ) -> None:
     slope, intercept = (term.view(len(x), 1, 1, 1, 1, 1, -1) for term in (slope, intercept))
     for piece, given, gains, shifts in _by_cell([x, gradient], [gain, shift]):
-        flowing = _through_silu(given, torch.addcmul(shifts, piece, gains))
-        given.copy_(flowing.mul_(gains).addcmul_(piece, slope).add_(intercept))
+        before_silu = _through_silu(given, torch.addcmul(shifts, piece, gains))
+        given.copy_(before_silu.mul_(gains).addcmul_(piece, slope).add_(intercept))
 
 
 @_unmodulate.implementation("the kernel for a modulated clip's gradient", _suits_kernels)
@@ -125,10 +125,10 @@ def _check(x: Tensor, gain: Tensor, shift: Tensor, other: Tensor) -> None:
             f"modulate needs a gain of shape {[clips, 1, 1, 1, channels]}, or one whose square cells tile "
             f"the clip of {list(x.shape)}, got {list(gain.shape)}"
         )
-    wide = x.device, torch.promote_types(x.dtype, torch.float32)
-    if gain.shape != shift.shape or not (gain.device, gain.dtype) == (shift.device, shift.dtype) == wide:
+    upcast = x.device, torch.promote_types(x.dtype, torch.float32)
+    if gain.shape != shift.shape or not (gain.device, gain.dtype) == (shift.device, shift.dtype) == upcast:
         raise ValueError(
-            f"modulate needs gain and shift of one shape, in {wide[1]} on {x.device}, "
+            f"modulate needs gain and shift of one shape, in {upcast[1]} on {x.device}, "
             f"got {_describe(gain)} and {_describe(shift)}"
         )
     if other.shape != x.shape or not other.is_contiguous():

@@ -8,7 +8,7 @@ from surestep.ops.forms import IMAGE
 from surestep.ops.op import op
 from surestep.ops.values import FeatureMap
 
-# The most elements of which a PyTorch form holds an fp32 copy.
+# The most elements of which a reference holds an fp32 copy.
 UPCAST_AT_ONCE = 2**23
 
 
@@ -55,7 +55,7 @@ def group_statistics(
     runs = len(moments) // frames
     means, squares = (values.reshape(runs, -1, groups, channels // groups) for values in (means, squares))
     counts = moments[:, :, channels, 0].reshape(runs, -1, 1, 1)
-    shares = counts / (counts.sum(1, keepdim=True) * (channels // groups))
-    mean = (means * shares).sum((1, 3), keepdim=True)
-    variance = ((squares / counts + (means - mean).square()) * shares).sum((1, 3))
+    weights = counts / (counts.sum(1, keepdim=True) * (channels // groups))
+    mean = (means * weights).sum((1, 3), keepdim=True)
+    variance = ((squares / counts + (means - mean).square()) * weights).sum((1, 3))
     return mean.view(runs, groups), variance

@@ -12,7 +12,7 @@ from surestep.ops.fp8 import quantize
 from surestep.ops.op import op
 from surestep.ops.values import FeatureMap, Format, buffers_of, dense, empty_tokens
 
-_WIDEST_LAYER_NORM = 8192
+_MAX_CHANNELS = 8192
 
 
 def finish(
@@ -117,7 +117,7 @@ def _layer_norm(
 
 @_layer_norm.implementation(
     "the kernel for LayerNorm",
-    lambda x, *rest: x.shape[-1] <= _WIDEST_LAYER_NORM and has_kernels(x, *rest[:5]),
+    lambda x, *rest: x.shape[-1] <= _MAX_CHANNELS and has_kernels(x, *rest[:5]),
 )
 def _triton_layer_norm(x: Tensor, gamma: Tensor, beta: Tensor, *rest: Any) -> tuple[Tensor, Any]:
     *terms, eps, out_format = rest

@@ -70,7 +70,7 @@ class Op:
 
     def __call__(self, *args: Any) -> Any:
         for each in self.implementations:
-            if each.supports(*args) and (not (failures or _checks.get()) or self._is_sound(each, args)):
+            if each.supports(*args) and (not (failures or _checks.get()) or self._passes_check(each, args)):
                 return each.run(*args)
         return self.reference(*args)
 
@@ -78,7 +78,7 @@ class Op:
         sizes, named = self._sizes_of(*args), zip(self._names, args, strict=True)
         return tuple(forms.form_of(arg, sizes.get(name, ())) for name, arg in named)
 
-    def _is_sound(self, implementation: Implementation, args: tuple[Any, ...]) -> bool:
+    def _passes_check(self, implementation: Implementation, args: tuple[Any, ...]) -> bool:
         device = next(_tensors_in(args)).device
         if (implementation.name, device) in failures or _only_references.get():
             return False
@@ -125,8 +125,8 @@ class Op:
             with set_to(_only_references, True):
                 expected = list(_numbers_in((self.reference(*exact_args), exact_args[self._written])))
         allowed = tolerance("op", *(each.dtype for each in _tensors_in((args, outputs))))
-        apart = excess_distance(results, expected, allowed)
-        return None if apart is None else f"is off by {apart:.1e}"
+        difference = excess_distance(results, expected, allowed)
+        return None if difference is None else f"is off by {difference:.1e}"
 
 
 def op(

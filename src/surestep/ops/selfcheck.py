@@ -1,4 +1,4 @@
-"""Check each kernel against its PyTorch form in float64, on this machine."""
+"""Check each kernel against its PyTorch reference in float64, on this machine."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -41,12 +41,12 @@ def _modulated(x: Tensor, gradient: Tensor, terms: Tensor) -> Tensor:
     return torch.cat([result.flatten() for result in results])
 
 
-def _adapted(x: Tensor, update: Tensor, term: Tensor, gamma: Tensor) -> Tensor:
+def _adaptive_normed(x: Tensor, update: Tensor, term: Tensor, gamma: Tensor) -> Tensor:
     norm = ops.Norm(gamma, gamma, 1e-6)
     return torch.cat([*ops.adaptive_norm(x, norm, term, term, update, term), ops.gated_sum(x, update, term)])
 
 
-def _rotated(x: Tensor, gamma: Tensor, table: Tensor) -> Tensor:
+def _head_normed(x: Tensor, gamma: Tensor, table: Tensor) -> Tensor:
     ops.head_norm(x, 32, ops.Norm(gamma, None, 1e-6), (table, table))
     return x
 
@@ -57,18 +57,18 @@ def _normed_by_pixel(x: Tensor, gamma: Tensor) -> Tensor:
     return out
 
 
-def _multiplied(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+def _matmuls(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     out = x.new_empty((len(x), len(weight)))
     ops.linear_into(out, x, weight, bias)
     return torch.cat([ops.add_linear(out, x, weight), ops.linear_gelu(x, weight, bias)])
 
 
-def _in_fp8(multiply: Callable[..., Tensor], x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+def _in_fp8(matmul: Callable[..., Tensor], x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """On numbers that FP8 holds exactly. A GPU without its matmuls takes the usual way."""
     operands = [tensor.round().clamp(-2, 2) for tensor in (x, weight)]
     quantizes = x.is_cuda and has_fp8_matmuls(x.device, x.dtype)
     rows, matrix = map(ops.quantize, operands) if quantizes else operands
-    return multiply(rows, matrix, bias)
+    return matmul(rows, matrix, bias)
 
 
 def _convolved_in_fp8(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -118,15 +118,15 @@ _CASES: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
     ),
     "modulation of a clip": (_modulated, [_CLIP, _CLIP, (2, 2, 3, 2, 3, 64)]),
     "norm of each pixel": (_normed_by_pixel, [_CLIP, (64,)]),
-    "adaptive norm": (_adapted, [_TOKENS, _TOKENS, (2, 1, 64), (64,)]),
-    "norm and rotation of heads": (_rotated, [_TOKENS, (32,), (35, 32)]),
+    "adaptive norm": (_adaptive_normed, [_TOKENS, _TOKENS, (2, 1, 64), (64,)]),
+    "head norm and RoPE": (_head_normed, [_TOKENS, (32,), (35, 32)]),
     "GEGLU": (ops.geglu, [(70, 64), (144, 64), (144,)]),
     "GEGLU in FP8": (partial(_in_fp8, ops.geglu), [(70, 64), (144, 64), (144,)]),
     "gate": (ops.gate, [_TOKENS]),
     "attention to a prompt": (partial(ops.attention, heads=2, few_keys=True), [_TOKENS] * 3),
     "attention over frames": (partial(ops.attention, heads=1, lanes=5), [_TOKENS] * 3),
     "self-attention": (partial(ops.attention, heads=2), [_TOKENS] * 3),
-    "matmuls": (_multiplied, [(19, 64), (48, 64), (48,)]),
+    "matmuls": (_matmuls, [(19, 64), (48, 64), (48,)]),
     "matmul in FP8": (partial(_in_fp8, ops.linear), [(19, 64), (48, 64), (48,)]),
     "wide attention": (partial(ops.attention, heads=1), [(1, 19, 512)] * 3),
 }

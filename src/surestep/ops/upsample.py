@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from surestep.ops.backend import has_kernels, kernels, shape_error
-from surestep.ops.conv import IMAGE_TILING, bias_is_free, conv, has_conv_kernel, library_conv, suits_images
+from surestep.ops.conv import IMAGE_TILING, bias_is_free, conv, has_conv_kernel, suits_images, torch_conv
 from surestep.ops.forms import IMAGE, SAMPLES
 from surestep.ops.op import op
 from surestep.ops.values import FeatureMap, dense
@@ -29,7 +29,7 @@ def _upsample_conv(x: Tensor, weight: Tensor, bias: Tensor | None) -> FeatureMap
     if bias is not None and bias_is_free(x):
         early_bias, bias = bias.repeat(4), None
     filters = _phase_filters(weight).flatten(0, 1).permute(0, 3, 1, 2)
-    return FeatureMap(_weave(library_conv(x, filters, early_bias, (1, 1), (1, 1)), bias))
+    return FeatureMap(_weave(torch_conv(x, filters, early_bias, (1, 1), (1, 1)), bias))
 
 
 @_upsample_conv.implementation(
@@ -76,7 +76,7 @@ def _merge_taps(taps: Tensor) -> tuple[Tensor, ...]:
 @op(phases=(SAMPLES, 3, 4))
 def _weave(phases: Tensor, bias: Tensor | None) -> Tensor:
     """From [samples, h + 1, w + 1, 4 × channels] to [samples, 2 h, 2 w, channels]."""
-    out = _room_for_woven(phases)
+    out = _empty_output(phases)
     samples, height, width, channels = len(phases), phases.shape[1] - 1, phases.shape[2] - 1, out.shape[3]
     # The lower and right phases look one pixel further, so they are read one row or column on.
     pixel, row = 4 * channels, 4 * channels * (width + 1)
@@ -90,9 +90,9 @@ def _weave(phases: Tensor, bias: Tensor | None) -> Tensor:
 
 @_weave.implementation("the kernel for an upsampler's phases", has_kernels)
 def _triton_weave(phases: Tensor, bias: Tensor | None) -> Tensor:
-    return kernels().upsample.weave(phases, dense(bias), _room_for_woven(phases))
+    return kernels().upsample.weave(phases, dense(bias), _empty_output(phases))
 
 
-def _room_for_woven(phases: Tensor) -> Tensor:
+def _empty_output(phases: Tensor) -> Tensor:
     samples, rows, columns, channels = phases.shape
     return phases.new_empty((samples, 2 * rows - 2, 2 * columns - 2, channels // 4))

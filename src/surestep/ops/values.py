@@ -70,8 +70,8 @@ class Quantized:
         return self.values.new_empty(shape, dtype=self.dtype)
 
     def dequantize(self) -> Tensor:
-        wide = self.values.to(self.dtype)
-        return torch.mul(wide, self.scales[..., None], out=wide)
+        upcast = self.values.to(self.dtype)
+        return torch.mul(upcast, self.scales[..., None], out=upcast)
 
 
 def empty_tokens(shape: tuple[int, ...], like: Tensor, out_format: Format | None) -> Any:

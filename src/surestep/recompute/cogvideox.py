@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from surestep.blocks.call import NotUnderstoodError
 from surestep.recompute.family import Family, as_clip, double_frames, from_clip, layer_of
 from surestep.recompute.layer import Layer
-from surestep.recompute.prologues import ClipNorm, Enlarge, PadEnds, upcast
+from surestep.recompute.prologues import ClipNorm, PadEnds, Upsample, upcast
 from surestep.recompute.stages import convolve, residual_block
 
 Cache = dict[str, Any]
@@ -101,7 +101,7 @@ def _decode(decoder: Any, sample: Tensor, before: Cache | None = None, after: Ca
         x = run.within(f"up_block_{index}").resnets(x, block)
         for up in block.upsamplers or ():
             # The convolution sees one frame at a time, so frames are doubled after it, for half the work.
-            x, _ = convolve(x, layer_of(up.conv, Enlarge()))
+            x, _ = convolve(x, layer_of(up.conv, Upsample()))
             if up.compress_time:
                 x = double_frames(x, but_the_first=x.shape[1] % 2 == 1)
     return from_clip(run.convolve(x, decoder, "conv_out", decoder.norm_out)).contiguous()

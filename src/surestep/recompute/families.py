@@ -21,25 +21,25 @@ FAMILIES: dict[Any, Family] = {
 }
 
 
-def family_of(kind: type) -> Family:
-    if kind not in FAMILIES:
+def family_of(cls: type) -> Family:
+    if cls not in FAMILIES:
         names = ", ".join(known.__name__ for known in FAMILIES)
-        raise SurestepError(f"low-memory training supports {names}, not {kind.__name__}")
-    if reason := _why_changed(kind):
+        raise SurestepError(f"low-memory training supports {names}, not {cls.__name__}")
+    if reason := _why_changed(cls):
         raise SurestepError(
-            f"{kind.__name__} in diffusers {diffusers.__version__} {reason}; "
+            f"{cls.__name__} in diffusers {diffusers.__version__} {reason}; "
             "upgrade surestep, or install an earlier diffusers"
         )
-    return FAMILIES[kind]
+    return FAMILIES[cls]
 
 
 @cache
-def _why_changed(kind: Any) -> str | None:
-    family = FAMILIES[kind]
+def _why_changed(cls: Any) -> str | None:
+    family = FAMILIES[cls]
     with torch.random.fork_rng(devices=[]), torch.no_grad(), torch.device("cpu"):
         torch.default_generator.manual_seed(0)
         try:
-            differences = [_compare(kind(**settings).double(), family) for settings in family.examples]
+            differences = [_compare(cls(**settings).double(), family) for settings in family.examples]
         except Exception as error:
             return f"failed its probe with {one_line(error)}"
     allowed = tolerance("block", torch.float64)

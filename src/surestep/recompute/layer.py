@@ -99,9 +99,9 @@ class Layer:
                 window = self._window(
                     piece if norm else self.prologue(piece, first, tensors), part, tensors, dtype
                 )
-            flowing = out_gradient[:, part.outputs].contiguous()
+            piece_gradient = out_gradient[:, part.outputs].contiguous()
             window_gradient, weight_gradient, _ = torch.ops.aten.convolution_backward(
-                *(_channels_first(flowing), _channels_first(window), weight, None),
+                *(_channels_first(piece_gradient), _channels_first(window), weight, None),
                 *(self.stride, (0, *self.padding), (1, 1, 1), False, (0, 0, 0), 1),
                 (window.requires_grad, "weight" in wanted, False),
             )
@@ -142,12 +142,12 @@ class Layer:
     def _count_outputs(self, x: Tensor) -> int:
         return (self._lead_frames + x.shape[1] - self._span) // self.stride[0] + 1
 
-    def _frames_a_slice(self, x: Tensor) -> int:
+    def _frames_per_slice(self, x: Tensor) -> int:
         channels = max(self.tensors["weight"].shape[:2])
         return max(1, SLICE_ELEMENTS // (x[:, 0, ..., 0].numel() * self.prologue.growth * channels))
 
     def _slices(self, x: Tensor) -> Iterator[_Slice]:
-        step, total = max(1, self._frames_a_slice(x) // self.stride[0]), self._count_outputs(x)
+        step, total = max(1, self._frames_per_slice(x) // self.stride[0]), self._count_outputs(x)
         for start in range(0, total, step):
             stop = min(start + step, total)
             first = start * self.stride[0] - self._lead_frames

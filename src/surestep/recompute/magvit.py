@@ -9,7 +9,7 @@ from torch import Tensor
 from surestep.blocks.call import NotUnderstoodError
 from surestep.recompute.family import Family, as_clip, double_frames, from_clip, layer_of
 from surestep.recompute.layer import Layer
-from surestep.recompute.prologues import Enlarge, FrameNorm, PadEnds, Prologue
+from surestep.recompute.prologues import FrameNorm, PadEnds, Prologue, Upsample
 from surestep.recompute.stages import convolve, residual_block
 
 
@@ -55,7 +55,7 @@ def _decode(vae: Any, z: Tensor) -> Tensor:
     for block in vae.decoder.up_blocks:
         x = _resnets(x, block)
         if block.upsampler is not None:
-            x, _ = convolve(x, _causal(block.upsampler.conv, Enlarge()))
+            x, _ = convolve(x, _causal(block.upsampler.conv, Upsample()))
             if block.upsampler.temporal_upsample:
                 x = double_frames(x, but_the_first=True)
     return _finish(x, vae.decoder)

@@ -1,4 +1,4 @@
-"""Put the sliced forms in the place of a VAE's own methods."""
+"""Replace a VAE's methods with their sliced versions."""
 
 import warnings
 from typing import Any
@@ -21,7 +21,7 @@ _TORCH_CLASSES = {
 
 def slice_methods(model: Any) -> None:
     methods = family_of(type(model)).methods
-    attachment.detach(model)  # The two would want the same places.
+    attachment.detach(model)  # `accelerate` patches the same methods.
     for path in methods:
         owner, _, name = path.rpartition(".")
         module = model.get_submodule(owner)
@@ -35,15 +35,15 @@ def slice_methods(model: Any) -> None:
 class SlicedMethod(patching.MethodPatch):
     __slots__ = ("_kind",)
 
-    def __init__(self, module: nn.Module, pickle_format: int, kind: type, path: str) -> None:
+    def __init__(self, module: nn.Module, pickle_format: int, cls: type, path: str) -> None:
         super().__init__(module, pickle_format, path)
-        self._kind = kind
+        self._cls = cls
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        module, family = self.module, FAMILIES[self._kind]
+        module, family = self.module, FAMILIES[self._cls]
         if not torch.compiler.is_compiling():
             try:
-                _require_plain(module, family)
+                _require_supported(module, family)
                 return family.methods[self._path](module, *args, **kwargs)
             except NotUnderstoodError as error:
                 warnings.warn(
@@ -52,17 +52,17 @@ class SlicedMethod(patching.MethodPatch):
         return self.own_method(module)(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.module, patching.PICKLE_FORMAT, self._kind, self._path)
+        return type(self), (self.module, patching.PICKLE_FORMAT, self._cls, self._path)
 
 
-def _require_plain(model: nn.Module, family: Family) -> None:
+def _require_supported(model: nn.Module, family: Family) -> None:
     """We read its modules' weights and never call them, so anything else that they would do rules us out."""
     for name, module in list(model.named_modules())[1:]:
-        if reason := _why_unusual(module, family):
+        if reason := _why_unsupported(module, family):
             raise NotUnderstoodError(f"contains {name}, which {reason}")
 
 
-def _why_unusual(module: nn.Module, family: Family) -> str | None:
+def _why_unsupported(module: nn.Module, family: Family) -> str | None:
     if type(module) not in family.classes and type(module) not in _TORCH_CLASSES:
         return f"is a {type(module).__module__}.{type(module).__name__}"
     if module._backward_hooks or module._backward_pre_hooks:

@@ -34,7 +34,7 @@ class Prologue:
         return x
 
 
-class Enlarge(Prologue):
+class Upsample(Prologue):
     """To twice the height and width, by repeating."""
 
     growth = 4

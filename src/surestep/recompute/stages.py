@@ -24,97 +24,111 @@ def residual_block(
 
 
 def _apply(function: Any, x: Tensor, layers: list[Layer]) -> Any:
-    kind, dtype = x.device.type, layers[0].tensors["weight"].dtype
-    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind) and dtype != torch.float64:
-        dtype = torch.get_autocast_dtype(kind)
+    device_type, dtype = x.device.type, layers[0].tensors["weight"].dtype
+    if (
+        torch.amp.is_autocast_available(device_type)
+        and torch.is_autocast_enabled(device_type)
+        and dtype != torch.float64
+    ):
+        dtype = torch.get_autocast_dtype(device_type)
     # Autograd sees only tensors that are arguments, and frees only those that it saved itself.
-    outlines = [(replace(layer, tensors={}), list(layer.tensors)) for layer in layers]
+    layer_specs = [(replace(layer, tensors={}), list(layer.tensors)) for layer in layers]
     with _no_autocast(x):
-        return function.apply(outlines, dtype, x, *(t for layer in layers for t in layer.tensors.values()))
+        return function.apply(layer_specs, dtype, x, *(t for layer in layers for t in layer.tensors.values()))
 
 
 def _no_autocast(x: Tensor) -> Any:
     return torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False)
 
 
-def _by_layer(outlines: Any, values: Sequence[Any]) -> list[dict[str, Any]]:
+def _by_layer(layer_specs: Any, values: Sequence[Any]) -> list[dict[str, Any]]:
     remaining = iter(values)
-    return [{name: next(remaining) for name in names} for _, names in outlines]
+    return [{name: next(remaining) for name in names} for _, names in layer_specs]
 
 
-def _layers(outlines: Any, tensors: Sequence[Tensor]) -> list[Layer]:
+def _layers(layer_specs: Any, tensors: Sequence[Tensor]) -> list[Layer]:
     return [
-        layer.given(**own) for (layer, _), own in zip(outlines, _by_layer(outlines, tensors), strict=True)
+        layer.given(**own)
+        for (layer, _), own in zip(layer_specs, _by_layer(layer_specs, tensors), strict=True)
     ]
 
 
-def _keep(
-    ctx: Any, outlines: Any, dtype: torch.dtype, x: Tensor, tensors: Sequence[Tensor], out: Tensor
+def _save(
+    ctx: Any, layer_specs: Any, dtype: torch.dtype, x: Tensor, tensors: Sequence[Tensor], out: Tensor
 ) -> None:
-    ctx.outlines, ctx.dtype, ctx.shape = outlines, dtype, out.shape
+    ctx.layer_specs, ctx.dtype, ctx.shape = layer_specs, dtype, out.shape
     ctx.save_for_backward(x, *tensors)
     ctx.set_materialize_grads(False)
 
 
-def _recall(ctx: Any, out_gradient: Tensor | None) -> tuple[Tensor, list[Layer], list[list[str]], Tensor]:
+def _load_saved(ctx: Any, out_gradient: Tensor | None) -> tuple[Tensor, list[Layer], list[list[str]], Tensor]:
     """The input, the layers, the names of each one's tensors that need a gradient, and the output's."""
     x, *tensors = ctx.saved_tensors
-    needs = _by_layer(ctx.outlines, ctx.needs_input_grad[3:])
+    needs = _by_layer(ctx.layer_specs, ctx.needs_input_grad[3:])
     if out_gradient is None:  # Only a history was used.
         out_gradient = x.new_zeros(ctx.shape, dtype=ctx.dtype)
-    return x, _layers(ctx.outlines, tensors), [list(filter(need.get, need)) for need in needs], out_gradient
+    return (
+        x,
+        _layers(ctx.layer_specs, tensors),
+        [list(filter(need.get, need)) for need in needs],
+        out_gradient,
+    )
 
 
-def _answer(ctx: Any, x_gradient: Tensor | None, found: list[dict[str, Tensor]]) -> tuple[Any, ...]:
-    pairs = zip(ctx.outlines, found, strict=True)
+def _input_gradients(ctx: Any, x_gradient: Tensor | None, found: list[dict[str, Tensor]]) -> tuple[Any, ...]:
+    pairs = zip(ctx.layer_specs, found, strict=True)
     return None, None, x_gradient, *(own.get(name) for (_, names), own in pairs for name in names)
 
 
 class _Single(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, outlines: Any, dtype: torch.dtype, x: Tensor, *tensors: Tensor) -> Any:
-        (layer,) = _layers(outlines, tensors)
+    def forward(ctx: Any, layer_specs: Any, dtype: torch.dtype, x: Tensor, *tensors: Tensor) -> Any:
+        (layer,) = _layers(layer_specs, tensors)
         ctx.statistics = layer.prologue.measure(x)
         out, history = layer.given(**ctx.statistics).forward(x, dtype)
-        _keep(ctx, outlines, dtype, x, tensors, out)
+        _save(ctx, layer_specs, dtype, x, tensors, out)
         return out, history
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, out_gradient: Tensor, history_gradient: Tensor | None) -> Any:
-        x, (layer,), (wanted,), out_gradient = _recall(ctx, out_gradient)
+        x, (layer,), (wanted,), out_gradient = _load_saved(ctx, out_gradient)
         with _no_autocast(x):
             x_gradient, found = layer.given(**ctx.statistics).backward(
                 x, out_gradient, history_gradient, wanted, ctx.needs_input_grad[2]
             )
-        return _answer(ctx, x_gradient, [found])
+        return _input_gradients(ctx, x_gradient, [found])
 
 
 class _Residual(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, outlines: Any, dtype: torch.dtype, x: Tensor, *tensors: Tensor) -> Any:
-        first, second, *shortcut = _layers(outlines, tensors)
+    def forward(ctx: Any, layer_specs: Any, dtype: torch.dtype, x: Tensor, *tensors: Tensor) -> Any:
+        first, second, *shortcut = _layers(layer_specs, tensors)
         ctx.first_statistics = first.prologue.measure(x)
         hidden, first_history = first.given(**ctx.first_statistics).forward(x, dtype)
         ctx.second_statistics = second.prologue.measure(hidden)
         residual = shortcut[0].forward(x, dtype)[0] if shortcut else x
         out, second_history = second.given(**ctx.second_statistics).forward(hidden, dtype, residual)
-        _keep(ctx, outlines, dtype, x, tensors, out)
+        _save(ctx, layer_specs, dtype, x, tensors, out)
         return out, first_history, second_history
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, out_gradient: Tensor, *history_gradients: Tensor | None) -> Any:
-        x, (first, second, *shortcut), wanted, out_gradient = _recall(ctx, out_gradient)
+        x, (first, second, *shortcut), wanted, out_gradient = _load_saved(ctx, out_gradient)
         first, second = first.given(**ctx.first_statistics), second.given(**ctx.second_statistics)
         wants_input = ctx.needs_input_grad[2]
         with _no_autocast(x):
             hidden = first.forward(x, ctx.dtype)[0]
-            flowing, of_second = second.backward(hidden, out_gradient, history_gradients[1], wanted[1], True)
+            hidden_gradient, of_second = second.backward(
+                hidden, out_gradient, history_gradients[1], wanted[1], True
+            )
             del hidden
-            assert flowing is not None
-            x_gradient, of_first = first.backward(x, flowing, history_gradients[0], wanted[0], wants_input)
-            del flowing
+            assert hidden_gradient is not None
+            x_gradient, of_first = first.backward(
+                x, hidden_gradient, history_gradients[0], wanted[0], wants_input
+            )
+            del hidden_gradient
             found = [of_first, of_second]
             if shortcut:
                 found.append(
@@ -122,4 +136,4 @@ class _Residual(torch.autograd.Function):
                 )
             elif x_gradient is not None:
                 x_gradient += out_gradient
-        return _answer(ctx, x_gradient, found)
+        return _input_gradients(ctx, x_gradient, found)

@@ -11,7 +11,7 @@ from torch import Tensor
 from surestep.blocks.call import NotUnderstoodError
 from surestep.recompute.family import Family, as_clip, from_clip, layer_of
 from surestep.recompute.layer import Layer
-from surestep.recompute.prologues import Enlarge, PadEnds, PixelNorm
+from surestep.recompute.prologues import PadEnds, PixelNorm, Upsample
 from surestep.recompute.stages import convolve, residual_block
 
 _CHUNK = 4
@@ -29,7 +29,9 @@ def _resample(x: Tensor, module: Any) -> Tensor:
         first, rest = x.split([1, x.shape[1] - 1], 1)
         pairs, _ = convolve(rest, _causal(module.time_conv))
         x = torch.cat([first, pairs.unflatten(-1, (2, -1)).movedim(-2, 2).flatten(1, 2)], 1)
-    x, _ = convolve(x, layer_of(module.resample[1], Enlarge() if module.mode.startswith("up") else PadEnds()))
+    x, _ = convolve(
+        x, layer_of(module.resample[1], Upsample() if module.mode.startswith("up") else PadEnds())
+    )
     if module.mode == "downsample3d" and x.shape[1] > 1:
         x = torch.cat([x[:, :1], convolve(x, _causal(module.time_conv))[0]], 1)
     return x

@@ -35,7 +35,7 @@ def save_checkpoint(run: Path, step: int, contents: dict[str, Any], keep: int) -
     return path
 
 
-def newest_readable(run: Path, say: Callable[[str], None]) -> Path | None:
+def newest_readable(run: Path, log: Callable[[str], None]) -> Path | None:
     """A damaged checkpoint is set aside if an older one is whole. If none is, that is an error."""
     damaged: list[Path] = []
     for path in reversed(list_checkpoints(run)):
@@ -45,7 +45,7 @@ def newest_readable(run: Path, say: Callable[[str], None]) -> Path | None:
             damaged.append(path)
             continue
         for other in damaged:
-            say(f"{other} is damaged; renamed to {other.rename(other.with_suffix('.damaged')).name}.")
+            log(f"{other} is damaged; renamed to {other.rename(other.with_suffix('.damaged')).name}.")
         return path
     if damaged:
         raise SurestepError(

@@ -14,20 +14,20 @@ from surestep.train.config.reading import sources_of
 from surestep.train.config.settings import Settings
 from surestep.train.loop import Training
 from surestep.train.preparation import prepare
-from surestep.train.ranks import joined
+from surestep.train.ranks import process_group
 from surestep.train.runs import Experiment, choose_run
 
 LOCK_SECONDS = 15
 
 
-def train(flags: Namespace, settings: Settings, say: Callable[[str], None]) -> int:
+def train(flags: Namespace, settings: Settings, log: Callable[[str], None]) -> int:
     """Returns the exit status."""
-    with joined(settings.trainer, say) as ranks, ExitStack() as stack:
+    with process_group(settings.trainer, log) as ranks, ExitStack() as stack:
         if flags.videos and "precision" not in flags.trainer and not _has_fast_bf16(ranks.device):
             settings.trainer.precision = "32"
-        plan = prepare(settings, ranks, say)
+        plan = prepare(settings, ranks, log)
         if not (flags.train or flags.videos):
-            say("The config is valid. Add -t to train.")
+            log("The config is valid. Add -t to train.")
             return 0
 
         def open_run() -> tuple[Path, Path | None]:
@@ -36,16 +36,16 @@ def train(flags: Namespace, settings: Settings, say: Callable[[str], None]) -> i
             if start:
                 checkpoints.read_checkpoint(Path(start))  # Before a folder is made for it.
             experiment = Experiment(Path(flags.logdir), sources_of(flags), flags.name, flags.postfix)
-            run = choose_run(experiment, flags.resume, say)
+            run = choose_run(experiment, flags.resume, log)
             _lock(run, stack)
-            say(f"The run's folder is {run}.")
-            return run, checkpoints.newest_readable(run, say) or (Path(start) if start else None)
+            log(f"The run's folder is {run}.")
+            return run, checkpoints.newest_readable(run, log) or (Path(start) if start else None)
 
-        run, checkpoint = ranks.first_does(open_run)
+        run, checkpoint = ranks.run_on_rank_zero(open_run)
         if settings.trainer.benchmark is not None:
             torch.backends.cudnn.benchmark = settings.trainer.benchmark
         try:
-            training = Training(plan, run, ranks, say)
+            training = Training(plan, run, ranks, log)
             if checkpoint is not None:
                 training.resume(checkpoint)
             return training.run()

@@ -13,59 +13,65 @@ import torch
 from surestep.errors import SurestepError, one_line
 from surestep.train import checkpoints
 from surestep.train.config.settings import Settings, count_batches
-from surestep.train.data.feed import BadDataError, Feed
-from surestep.train.data.loading import Tally
-from surestep.train.data.schedule import Ticket
-from surestep.train.journal import Journal
-from surestep.train.learner import STEPS_AN_UPDATE, Learner
+from surestep.train.data.loading import FileProblems
+from surestep.train.data.schedule import Sample
+from surestep.train.data.stream import BadDataError, BatchStream
+from surestep.train.logger import RunLogger
 from surestep.train.preparation import Plan
 from surestep.train.ranks import Ranks
+from surestep.train.trainer import STEPS_PER_UPDATE, Trainer
 from surestep.train.validation import validate
 from surestep.train.weights import require_match
 
-Say = Callable[[str], None]
-_MOST_SKIPPED_IN_A_ROW = 100
+Log = Callable[[str], None]
+_MAX_SKIPPED_IN_A_ROW = 100
 
 
 @dataclass(frozen=True)
 class Progress:
     """With the seed it is the whole random state: every crop, order and noise follows from the two."""
 
-    batch_size: int  # over all processes
+    batch_size: int  # over all ranks
     updates: int = 0
     batches: int = 0
     seconds: float = 0.0
 
 
 class Training:
-    def __init__(self, plan: Plan, run: Path, ranks: Ranks, say: Say) -> None:
-        """`say` speaks for the run as a whole. Each process names its own unreadable files."""
-        self._plan, self._run, self._ranks, self._say = plan, run, ranks, say
+    def __init__(self, plan: Plan, run: Path, ranks: Ranks, log: Log) -> None:
+        """`log` prints on rank 0 only. Each rank reports its own unreadable files."""
+        self._plan, self._run, self._ranks, self._log = plan, run, ranks, log
         self._settings = settings = plan.settings
-        self._learner = Learner(
-            plan.vae, plan.lpips, settings.loss, settings.trainer, ranks, plan.rate, settings.average.decay
+        self._trainer = Trainer(
+            plan.vae,
+            plan.lpips,
+            settings.loss,
+            settings.trainer,
+            ranks,
+            plan.learning_rate,
+            settings.average.decay,
         )
         self._progress = Progress(plan.schedule.batch_size)
         self._saved: int | None = None
         self._validated: int | None = None
-        self._journal: Journal | None = None
+        self._logger: RunLogger | None = None
         self._signals: list[int] = []
-        self._validation_tally = Tally(_say_aloud)
+        self._validation_problems = FileProblems(_log_on_any_rank)
 
     def resume(self, path: Path) -> None:
         saved = checkpoints.read_checkpoint(path)
-        require_match(self._learner.vae, saved["state_dict"], path)
+        require_match(self._trainer.vae, saved["state_dict"], path)
         try:
-            self._learner.load_state_dict(saved)
+            self._trainer.load_state_dict(saved)
         except RuntimeError as error:
             raise SurestepError(f"{path} does not match this config: {one_line(error)}") from error
         then, size = Progress(**saved["progress"]), self._progress.batch_size
         self._progress = replace(then, batch_size=size, batches=then.batches * then.batch_size // size)
         self._saved = then.updates if path.parent.parent == self._run else None
-        self._say(f"Resuming at step {saved['global_step']:,}, from {path}.")
+        self._log(f"Resuming at step {saved['global_step']:,}, from {path}.")
         for name, value in _describe(self._settings).items():
             if saved["settings"].get(name, value) != value:
-                self._say(f"{name} was {saved['settings'][name]}, and is now {value}.")
+                self._log(f"{name} was {saved['settings'][name]}, and is now {value}.")
 
     def run(self) -> int:
         """Returns the exit status: 0, or 128 and the signal that ended the run early."""
@@ -76,25 +82,25 @@ class Training:
             stack.enter_context(torch.autograd.set_detect_anomaly(settings.trainer.detect_anomaly))
             if self._ranks.rank == 0:
                 seconds_left = None if limit is None else limit - start.seconds
-                self._journal = stack.enter_context(
-                    closing(Journal(self._run, settings, start.updates, last, seconds_left))
+                self._logger = stack.enter_context(
+                    closing(RunLogger(self._run, settings, start.updates, last, seconds_left))
                 )
-            feed = Feed(
+            stream = BatchStream(
                 self._plan.schedule,
                 start.batches,
                 settings.train,
                 self._plan.workers,
                 self._ranks,
-                _say_aloud,
+                _log_on_any_rank,
             )
-            stack.enter_context(closing(feed))
+            stack.enter_context(closing(stream))
             if not start.updates:
                 sanity = settings.trainer.num_sanity_val_steps
                 self._validate(
                     self._plan.validation[: None if sanity < 0 else sanity * start.batch_size], "sanity"
                 )
             try:
-                was_interrupted = self._train(feed, last)
+                was_interrupted = self._train(stream, last)
             except BadDataError:
                 if self._progress.updates:
                     self._save()
@@ -102,96 +108,97 @@ class Training:
             self._save()
             self._export()
             if was_interrupted:
-                self._say("Interrupted. Pass --resume to continue from here.")
+                self._log("Interrupted. Pass --resume to continue from here.")
                 return 128 + (self._signals or [signal.SIGTERM])[0]
             if self._validated != self._progress.updates:
                 self._validate(self._plan.validation, "val")
             return 0
 
-    def _train(self, feed: Feed, last: int | None) -> bool:
+    def _train(self, stream: BatchStream, last: int | None) -> bool:
         """Until a limit or a signal. Returns whether it was a signal."""
-        trainer, every = self._settings.trainer, self._settings.checkpoints.every_n_train_steps
+        options, every = self._settings.trainer, self._settings.checkpoints.every_n_train_steps
         origin, skipped_in_a_row = time.monotonic() - self._progress.seconds, 0
         while last is None or self._progress.updates < last:
             before = self._progress
-            is_late = trainer.max_time is not None and before.seconds >= trainer.max_time
+            is_late = options.max_time is not None and before.seconds >= options.max_time
             was_interrupted, is_late = self._ranks.any(bool(self._signals), is_late)
             if was_interrupted or is_late:
                 return was_interrupted
-            batches = [feed.take() for _ in range(trainer.accumulate_grad_batches)]
-            update = self._learner.update(batches, before.updates * STEPS_AN_UPDATE)
+            batches = [stream.take() for _ in range(options.accumulate_grad_batches)]
+            update = self._trainer.update(batches, before.updates * STEPS_PER_UPDATE)
             self._progress = now = Progress(
-                before.batch_size, before.updates + 1, feed.position, time.monotonic() - origin
+                before.batch_size, before.updates + 1, stream.position, time.monotonic() - origin
             )
-            if self._journal is not None:
-                skipped = sum(optimiser.skipped for optimiser in self._learner.optimisers.values())
-                scalars = update.scalars | {"skipped_steps": skipped, "learning_rate": self._plan.rate}
-                self._journal.note_update(now.updates, scalars, batches[-1].clips, update.reconstruction)
+            if self._logger is not None:
+                skipped = sum(optimizer.skipped for optimizer in self._trainer.optimizers.values())
+                scalars = update.scalars | {
+                    "skipped_steps": skipped,
+                    "learning_rate": self._plan.learning_rate,
+                }
+                self._logger.log_update(now.updates, scalars, batches[-1].clips, update.reconstruction)
             skipped_in_a_row = 0 if update.was_taken else skipped_in_a_row + 1
-            if skipped_in_a_row == _MOST_SKIPPED_IN_A_ROW:
+            if skipped_in_a_row == _MAX_SKIPPED_IN_A_ROW:
                 raise SurestepError(
                     f"the gradient was NaN or infinite for {skipped_in_a_row} updates in a row; "
                     "lower the learning rate, or use --precision=bf16 or 32"
                 )
             del batches, update
-            if _passes(every, before.updates * STEPS_AN_UPDATE, now.updates * STEPS_AN_UPDATE):
+            if _passes(every, before.updates * STEPS_PER_UPDATE, now.updates * STEPS_PER_UPDATE):
                 self._save()
             if _passes(self._batches_between_validations(), before.batches, now.batches):
                 self._validate(self._plan.validation, "val")
         return False
 
     def _batches_between_validations(self) -> int:
-        trainer, epoch = self._settings.trainer, self._plan.schedule.batches_an_epoch
+        trainer, epoch = self._settings.trainer, self._plan.schedule.batches_per_epoch
         interval = trainer.val_check_interval
         if interval is None or (isinstance(interval, float) and interval == 1):
             return epoch * (trainer.check_val_every_n_epoch or 1)
         return interval if isinstance(interval, int) else count_batches(interval, epoch)
 
-    def _validate(self, batches: list[list[Ticket]], part: str) -> None:
+    def _validate(self, batches: list[list[Sample]], part: str) -> None:
         clips = self._settings.validation
         if clips is None or not batches:
             return
-        figures, example = validate(
-            self._learner,
+        metrics, example = validate(
+            self._trainer,
             batches,
             clips,
             self._plan.workers,
             self._ranks,
-            self._validation_tally,
+            self._validation_problems,
             lambda: bool(self._signals),
         )
         self._validated = self._progress.updates
-        if self._journal is not None and figures:
-            self._journal.note_validation(self._progress.updates, figures, example, part)
+        if self._logger is not None and metrics:
+            self._logger.log_validation(self._progress.updates, metrics, example, part)
 
     def _save(self) -> None:
         progress = self._progress
         if self._settings.trainer.enable_checkpointing and self._saved != progress.updates:
-            contents = self._learner.state_dict() | {
+            contents = self._trainer.state_dict() | {
                 "progress": asdict(progress),
                 "settings": _describe(self._settings),
             }
-            step, keep = progress.updates * STEPS_AN_UPDATE, self._settings.checkpoints.save_top_k
-            path = self._ranks.first_does(
+            step, keep = progress.updates * STEPS_PER_UPDATE, self._settings.checkpoints.save_top_k
+            path = self._ranks.run_on_rank_zero(
                 lambda: checkpoints.save_checkpoint(self._run, step, contents, keep)
             )
             self._saved = progress.updates
-            self._say(f"Saved {path}.")
+            self._log(f"Saved {path}.")
 
     def _export(self) -> None:
         def write() -> None:
-            vae, config = self._learner.vae, self._plan.source_config
+            vae, config = self._trainer.vae, self._plan.source_config
             checkpoints.export(self._run / "export", vae, vae.state_dict(), config)
-            checkpoints.export(
-                self._run / "export-ema", vae, vae.state_dict() | self._learner.average, config
-            )
+            checkpoints.export(self._run / "export-ema", vae, vae.state_dict() | self._trainer.ema, config)
 
         if not self._settings.trainer.fast_dev_run:
-            self._ranks.first_does(write)
-            self._say(f"Wrote {self._run / 'export'}.")
+            self._ranks.run_on_rank_zero(write)
+            self._log(f"Wrote {self._run / 'export'}.")
 
 
-def _say_aloud(message: str) -> None:
+def _log_on_any_rank(message: str) -> None:
     print(message, flush=True)
 
 

@@ -1,4 +1,4 @@
-"""How much memory a step will take, reckoned from the tensors that the VAE keeps for its backward pass."""
+"""How much memory a step will take, estimated from the tensors that the VAE keeps for its backward pass."""
 
 from collections.abc import Callable
 from itertools import accumulate, pairwise
@@ -13,26 +13,26 @@ from surestep.train.config.settings import Settings
 from surestep.train.losses.lpips import PIXELS_AT_ONCE
 
 # Bytes under autocast, from counts of the live tensors. In fp32 they are taken to be twice as many.
-_FOR_A_SLICES_ELEMENT = 28
-_FOR_A_PIXEL_IN_LPIPS = 4500
-_FOR_A_PIXEL_IN_A_DISCRIMINATOR = 240
+_PER_SLICE_ELEMENT = 28
+_PER_LPIPS_PIXEL = 4500
+_PER_DISCRIMINATOR_PIXEL = 240
 # Bytes in any precision: the clip, its reconstruction and gradients; VGG16; the discriminators and Adam.
-_FOR_A_PIXEL = 60
+_PER_PIXEL = 60
 _FOR_LPIPS, _FOR_DISCRIMINATORS = 59_000_000, 102_000_000
 
 
-class _Kept(NamedTuple):
+class _Activation(NamedTuple):
     """An activation, in proportion to the clip."""
 
-    frames_for_each_later_frame: float
-    elements_for_each_pixel: float
+    temporal_ratio: float
+    elements_per_pixel: float
 
 
 class MemoryModel:
     def __init__(self, vae: Any, settings: Settings) -> None:
         self._loss = settings.loss
         self._element = 4 if settings.trainer.precision == "32" else 2
-        # A trained weight has a gradient, two moments and an average.
+        # A trained weight has a gradient, two moments and an EMA.
         self._fixed = sum(weight.nbytes * (5 if weight.requires_grad else 1) for weight in vae.parameters())
         self._fixed += _FOR_LPIPS * bool(self._loss.perceptual_weight) + _FOR_DISCRIMINATORS * bool(
             self._loss.disc_factor
@@ -43,46 +43,48 @@ class MemoryModel:
     def peak(self, batch_size: int, frames: int, side: int) -> float:
         """Allocated bytes, the GAN phase included."""
         frame_pixels = batch_size * side**2
-        lpips = _FOR_A_PIXEL_IN_LPIPS * min(frames * frame_pixels, max(PIXELS_AT_ONCE, side**2))
-        judging = _FOR_A_PIXEL_IN_A_DISCRIMINATOR * frames * frame_pixels
-        losses = max(lpips * bool(self._loss.perceptual_weight), judging * bool(self._loss.disc_factor))
+        lpips = _PER_LPIPS_PIXEL * min(frames * frame_pixels, max(PIXELS_AT_ONCE, side**2))
+        discriminating = _PER_DISCRIMINATOR_PIXEL * frames * frame_pixels
+        losses = max(
+            lpips * bool(self._loss.perceptual_weight), discriminating * bool(self._loss.disc_factor)
+        )
         passes = (
             self._pass(self._decoder, frames, frame_pixels, losses),
             self._pass(self._encoder, frames, frame_pixels, 0),
         )
-        return self._fixed + _FOR_A_PIXEL * frames * frame_pixels + max(passes) * self._element / 2
+        return self._fixed + _PER_PIXEL * frames * frame_pixels + max(passes) * self._element / 2
 
-    def _pass(self, kept: list[_Kept], frames: int, frame_pixels: int, at_the_end: float) -> float:
+    def _pass(self, kept: list[_Activation], frames: int, frame_pixels: int, at_the_end: float) -> float:
         """In half precision. Going back through a block takes what came before it, and three gradients."""
-        lengths = [1 + tensor.frames_for_each_later_frame * (frames - 1) for tensor in kept]
-        widths = [tensor.elements_for_each_pixel * frame_pixels for tensor in kept]
+        lengths = [1 + tensor.temporal_ratio * (frames - 1) for tensor in kept]
+        widths = [tensor.elements_per_pixel * frame_pixels for tensor in kept]
         sizes = [2 * length * width for length, width in zip(lengths, widths, strict=True)]
         peaks = [sum(sizes) + at_the_end]
         for held, (given, made), length, width in zip(
             accumulate(sizes), pairwise(sizes), lengths, widths, strict=False
         ):
             window = min(length, max(1, layer.SLICE_ELEMENTS // width) + 2) * width
-            peaks.append(held + 2 * made + max(given, made) + _FOR_A_SLICES_ELEMENT * window)
+            peaks.append(held + 2 * made + max(given, made) + _PER_SLICE_ELEMENT * window)
         return max(peaks)
 
 
-def _trace_activations(vae: Any) -> tuple[list[_Kept], list[_Kept]]:
+def _trace_activations(vae: Any) -> tuple[list[_Activation], list[_Activation]]:
     """What the encoder and the decoder save for the backward pass, from a short clip on the meta device."""
     family = family_of(type(vae))
     later_frames, side = family.frame_step(vae), 2 * family.size_step(vae)
     with torch.device("meta"), torch.enable_grad():
-        twin = type(vae).from_config(vae.config)
+        meta_vae = type(vae).from_config(vae.config)
         clip = torch.empty(1, 3, 1 + later_frames, side, side)
-        encoder, moments = _kept_by(lambda: family.encode(twin, clip))
-        decoder, _ = _kept_by(lambda: family.decode(twin, moments.chunk(2, 1)[0]))
+        encoder, moments = _saved_shapes(lambda: family.encode(meta_vae, clip))
+        decoder, _ = _saved_shapes(lambda: family.decode(meta_vae, moments.chunk(2, 1)[0]))
 
-    def per_pixel(shape: torch.Size) -> _Kept:
-        return _Kept((shape[1] - 1) / later_frames, shape[2:].numel() / side**2)
+    def per_pixel(shape: torch.Size) -> _Activation:
+        return _Activation((shape[1] - 1) / later_frames, shape[2:].numel() / side**2)
 
     return list(map(per_pixel, encoder)), list(map(per_pixel, decoder))
 
 
-def _kept_by(run: Callable[[], Tensor]) -> tuple[list[torch.Size], Tensor]:
+def _saved_shapes(run: Callable[[], Tensor]) -> tuple[list[torch.Size], Tensor]:
     shapes = []
 
     def note(tensor: Tensor) -> Tensor:

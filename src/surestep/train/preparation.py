@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from surestep.train import briefing
+from surestep.train import summary
 from surestep.train.config.settings import Settings, count_batches
 from surestep.train.data.entries import Entry, find_entries
-from surestep.train.data.schedule import Schedule, Ticket, fixed_batches
-from surestep.train.learner import STEPS_AN_UPDATE
+from surestep.train.data.schedule import Sample, Schedule, fixed_batches
 from surestep.train.losses.lpips import Lpips, load_lpips
 from surestep.train.ranks import Ranks
+from surestep.train.trainer import STEPS_PER_UPDATE
 from surestep.train.weights import build_vae, read_start
 
 
@@ -24,8 +24,8 @@ class Plan:
     lpips: Lpips | None
     source_config: dict[str, Any]
     schedule: Schedule
-    validation: list[list[Ticket]]
-    rate: float
+    validation: list[list[Sample]]
+    learning_rate: float
 
     @property
     def workers(self) -> int:
@@ -36,34 +36,40 @@ class Plan:
         """Where the limits of steps and epochs end a run that has come so far."""
         trainer, limits = self.settings.trainer, []
         if trainer.max_steps >= 0:
-            limits.append(math.ceil(trainer.max_steps / STEPS_AN_UPDATE))
+            limits.append(math.ceil(trainer.max_steps / STEPS_PER_UPDATE))
         if trainer.max_epochs is not None and trainer.max_epochs >= 0:
-            batches_left = trainer.max_epochs * self.schedule.batches_an_epoch - position
+            batches_left = trainer.max_epochs * self.schedule.batches_per_epoch - position
             limits.append(updates + math.ceil(batches_left / trainer.accumulate_grad_batches))
         return min(limits, default=None)
 
 
-def prepare(settings: Settings, ranks: Ranks, say: Callable[[str], None]) -> Plan:
+def prepare(settings: Settings, ranks: Ranks, log: Callable[[str], None]) -> Plan:
     entries, held_out = find_entries(settings.train, settings.validation)
     tensors, source_config = read_start(settings.model)
-    torch.manual_seed(settings.seed)  # Every process starts from the same weights.
+    torch.manual_seed(settings.seed)  # Every rank starts from the same weights.
     vae = build_vae(settings.model, tensors, source_config)
-    _describe_start(settings, vae, entries, held_out, bool(source_config), say)
-    briefing.fit_clips(settings.train, entries, vae, settings, say)
+    _describe_start(settings, vae, entries, held_out, bool(source_config), log)
+    summary.fit_clips(settings.train, entries, vae, settings, log)
     if settings.validation is not None:
-        briefing.fit_clips(settings.validation, held_out, vae, settings, say)
-    lpips = load_lpips(settings.vgg_weights, tensors, say) if settings.loss.perceptual_weight else None
-    trainer, batch_size = settings.trainer, settings.loader.batch_size * ranks.count
+        summary.fit_clips(settings.validation, held_out, vae, settings, log)
+    lpips = load_lpips(settings.vgg_weights, tensors, log) if settings.loss.perceptual_weight else None
+    trainer, batch_size = settings.trainer, settings.loader.batch_size * ranks.world_size
     schedule = Schedule(entries, batch_size, settings.seed, trainer.limit_train_batches)
     validation_clips = batch_size * count_batches(
         trainer.limit_val_batches, math.ceil(len(held_out) / batch_size)
     )
     validation = fixed_batches(held_out[:validation_clips])
     plan = Plan(
-        settings, vae, lpips, source_config, schedule, validation, briefing.choose_rate(settings, ranks, say)
+        settings,
+        vae,
+        lpips,
+        source_config,
+        schedule,
+        validation,
+        summary.choose_learning_rate(settings, ranks, log),
     )
-    briefing.describe_length(settings, plan.last_update(), schedule.batches_an_epoch, say)
-    briefing.describe_memory(vae, settings, entries, briefing.free_memory(ranks.device), say)
+    summary.describe_length(settings, plan.last_update(), schedule.batches_per_epoch, log)
+    summary.describe_memory(vae, settings, entries, summary.free_memory(ranks.device), log)
     return plan
 
 
@@ -73,17 +79,17 @@ def _describe_start(
     entries: list[Entry],
     held_out: list[Entry],
     has_config: bool,
-    say: Callable[[str], None],
+    log: Callable[[str], None],
 ) -> None:
     model, videos = settings.model, sum(entry.is_video for entry in entries)
-    say(
+    log(
         f"{model.class_name}, {vae.num_parameters():,} weights, from {model.weights or 'random values'}. "
         f"Videos: {videos:,}; images: {len(entries) - videos:,}; files for validation: {len(held_out):,}."
     )
     if model.weights and not has_config:
-        say("With no config.json of this class beside the weights, the export has diffusers' scaling_factor.")
+        log("With no config.json of this class beside the weights, the export has diffusers' scaling_factor.")
     if model.weights and model.trains_encoder:
-        say(
+        log(
             "Training the encoder moves the latent space under any diffusion model that uses it. "
             "model.params.train_decoder_only=true avoids that."
         )

@@ -21,32 +21,32 @@ _BUCKET_ELEMENTS = 2**24
 class Ranks:
     device: torch.device
     rank: int = 0
-    count: int = 1
-    on_this_node: int = 1
+    world_size: int = 1
+    local_world_size: int = 1
 
     def sum(self, values: Tensor) -> Tensor:
-        if self.count > 1:
+        if self.world_size > 1:
             dist.all_reduce(values)
         return values
 
     def any(self, *conditions: bool) -> list[bool]:
-        """For each condition, whether it holds in some process."""
-        if self.count == 1:
+        """For each condition, whether it holds on any rank."""
+        if self.world_size == 1:
             return list(conditions)
         return self.sum(torch.tensor(conditions, dtype=torch.int32, device=self.device)).bool().tolist()
 
     def average(self, tensors: Sequence[Tensor]) -> None:
         """In place, a bucket at a time, so that no second copy of them all is held."""
-        if self.count == 1:
+        if self.world_size == 1:
             return
         for bucket in _buckets(tensors):
-            flat = self.sum(torch.cat([tensor.flatten() for tensor in bucket])) / self.count
+            flat = self.sum(torch.cat([tensor.flatten() for tensor in bucket])) / self.world_size
             for tensor, piece in zip(bucket, flat.split([tensor.numel() for tensor in bucket]), strict=True):
                 tensor.copy_(piece.view(tensor.shape))
 
-    def first_does(self, work: Callable[[], Result]) -> Result:
+    def run_on_rank_zero(self, work: Callable[[], Result]) -> Result:
         """Run `work` on rank 0, and broadcast its result or its error."""
-        if self.count == 1:
+        if self.world_size == 1:
             return work()
         outcome: list[Any] = [None]
         if self.rank == 0:
@@ -61,20 +61,20 @@ class Ranks:
 
 
 @contextmanager
-def joined(trainer: TrainerSettings, say: Callable[[str], None]) -> Iterator[Ranks]:
+def process_group(trainer: TrainerSettings, log: Callable[[str], None]) -> Iterator[Ranks]:
     launch = read_launch()
-    count, on_this_node = launch.world_size, launch.local_world_size or launch.world_size
+    world_size, local_world_size = launch.world_size, launch.local_world_size or launch.world_size
     listed = _listed_gpus(trainer.devices if trainer.gpus is None else trainer.gpus)
-    device = select_device(on_this_node, listed)
-    if listed and (len(listed) != on_this_node or max(listed) >= torch.cuda.device_count()):
-        say(
+    device = select_device(local_world_size, listed)
+    if listed and (len(listed) != local_world_size or max(listed) >= torch.cuda.device_count()):
+        log(
             f"gpus lists {len(listed)} GPUs and this machine has {torch.cuda.device_count()}. The launcher "
-            f"decides how many processes train, and it started {on_this_node} here."
+            f"decides how many processes train, and it started {local_world_size} here."
         )
-    if trainer.num_nodes != count // on_this_node:
-        say(f"num_nodes is {trainer.num_nodes}, but the launcher started {count // on_this_node}.")
+    if trainer.num_nodes != world_size // local_world_size:
+        log(f"num_nodes is {trainer.num_nodes}, but the launcher started {world_size // local_world_size}.")
     with default_group("nccl" if device.type == "cuda" else "gloo"):
-        yield Ranks(device, launch.rank, count, on_this_node)
+        yield Ranks(device, launch.rank, world_size, local_world_size)
 
 
 def _listed_gpus(gpus: Any) -> list[int]:

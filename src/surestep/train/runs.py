@@ -13,7 +13,7 @@ from surestep.errors import SurestepError
 from surestep.utils.files import replacing
 
 RUN_FORMAT = 1
-_MARK = "run.json"
+_RUN_FILE = "run.json"
 
 
 class Experiment(NamedTuple):
@@ -31,39 +31,39 @@ class Experiment(NamedTuple):
         return {"sources": [source.as_posix() for source in sources], "postfix": self.postfix}
 
 
-def choose_run(experiment: Experiment, resume: bool | str, say: Callable[[str], None]) -> Path:
+def choose_run(experiment: Experiment, resume: bool | str, log: Callable[[str], None]) -> Path:
     """`resume` may name a run's folder. A checkpoint's path starts a new run, so that its own stays whole."""
     if isinstance(resume, str) and resume:
-        if Path(resume, _MARK).is_file():
+        if Path(resume, _RUN_FILE).is_file():
             with suppress(OSError, ValueError, KeyError, TypeError):  # Nothing else in it is needed.
-                _read_mark(Path(resume, _MARK))
+                _read_run_file(Path(resume, _RUN_FILE))
             return Path(resume)
         if not Path(resume).is_file():
             raise SurestepError(f"--resume {resume} is neither true, false, a run's folder nor a checkpoint")
     elif resume:
         if (latest := _latest_run(experiment)) is not None:
             return latest
-        say(f"{experiment.logdir} has no run of this config to resume, so a new one starts.")
+        log(f"{experiment.logdir} has no run of this config to resume, so a new one starts.")
     return _new_run(experiment)
 
 
 def _latest_run(experiment: Experiment) -> Path | None:
     runs = []
-    for mark in experiment.logdir.glob(f"*/{_MARK}"):
+    for run_file in experiment.logdir.glob(f"*/{_RUN_FILE}"):
         try:
-            record = _read_mark(mark)
+            record = _read_run_file(run_file)
             if all(record[key] == value for key, value in experiment.identity.items()):
-                runs.append((record["started"], mark.parent))
+                runs.append((record["started"], run_file.parent))
         except (OSError, ValueError, KeyError, TypeError) as error:
             # It may be ours, and passing over it would quietly start again from nothing.
-            raise SurestepError(f"cannot read {mark}; repair it, or move that run elsewhere") from error
+            raise SurestepError(f"cannot read {run_file}; repair it, or move that run elsewhere") from error
     return max(runs)[1] if runs else None
 
 
-def _read_mark(mark: Path) -> dict[str, Any]:
-    record = json.loads(mark.read_bytes())
+def _read_run_file(run_file: Path) -> dict[str, Any]:
+    record = json.loads(run_file.read_bytes())
     if record["format"] > RUN_FORMAT:
-        raise SurestepError(f"{mark} has format {record['format']}, which needs a newer surestep")
+        raise SurestepError(f"{run_file} has format {record['format']}, which needs a newer surestep")
     return record
 
 
@@ -77,6 +77,6 @@ def _new_run(experiment: Experiment) -> Path:
         except OSError as error:
             if not folder.exists():
                 raise SurestepError(f"cannot make {folder}: {error.strerror}") from error
-    with replacing(folder / _MARK) as partial:
+    with replacing(folder / _RUN_FILE) as partial:
         partial.write_text(json.dumps({"format": RUN_FORMAT, "started": time.time(), **experiment.identity}))
     return folder

@@ -67,10 +67,10 @@ def read_start(settings: ModelSettings) -> tuple[dict[str, Tensor], dict[str, An
 
 
 def build_vae(settings: ModelSettings, tensors: Mapping[str, Tensor], source_config: dict[str, Any]) -> Any:
-    kinds = {kind.__name__: kind for kind in FAMILIES}
-    if settings.class_name not in kinds:
-        raise SurestepError(f"surestep cannot train {settings.class_name}; it trains {', '.join(kinds)}")
-    kind = kinds[settings.class_name]
+    classes = {cls.__name__: cls for cls in FAMILIES}
+    if settings.class_name not in classes:
+        raise SurestepError(f"surestep cannot train {settings.class_name}; it trains {', '.join(classes)}")
+    cls = classes[settings.class_name]
     config = settings.defaults | source_config | settings.architecture
     activation, is_spatial = config.get("act_fn", "silu"), config.get("spatial_group_norm", True)
     if activation not in ("silu", "swish") or not is_spatial:
@@ -80,7 +80,7 @@ def build_vae(settings: ModelSettings, tensors: Mapping[str, Tensor], source_con
         )
     try:
         with torch.device("meta" if settings.weights else "cpu"):
-            vae = kind(**{key: value for key, value in config.items() if key in signature(kind).parameters})
+            vae = cls(**{key: value for key, value in config.items() if key in signature(cls).parameters})
     except Exception as error:
         raise SurestepError(
             f"cannot build {settings.class_name} from model.params: {one_line(error)}"

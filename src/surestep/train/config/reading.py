@@ -16,9 +16,9 @@ from surestep.errors import SurestepError
 from surestep.train.config.flags import IGNORED, REFUSED
 from surestep.train.config.sections import Section
 from surestep.train.config.settings import (
-    AverageSettings,
     CheckpointSettings,
     ClipSettings,
+    EmaSettings,
     ImageSettings,
     LoaderSettings,
     LossSettings,
@@ -27,12 +27,12 @@ from surestep.train.config.settings import (
 )
 from surestep.train.config.targets import read_model
 
-Say = Callable[[str], None]
+Log = Callable[[str], None]
 _DATASET = "easyanimate.vae.ldm.data.dataset_image_video.CustomSR"
 _LOSS = "easyanimate.vae.ldm.modules.losses.LPIPSWithDiscriminator"
 
 
-def read_settings(flags: Namespace, say: Say) -> Settings:
+def read_settings(flags: Namespace, log: Log) -> Settings:
     top = Section(_merge(flags))
     model, data = top.section("model"), top.section("data").params("train_vae.DataModuleFromConfig")
     lightning = top.section("lightning")
@@ -40,20 +40,20 @@ def read_settings(flags: Namespace, say: Say) -> Settings:
     loss = params.section("lossconfig").params(_LOSS)
     checkpoints = lightning.section("modelcheckpoint").params()
     images = callbacks.section("image_logger").params("train_vae.ImageLogger")
-    rate = model.need("base_learning_rate")
-    if not isinstance(rate, int | float) or not rate >= 0:
-        raise SurestepError(f"model.base_learning_rate must be a number from 0 up, not {rate!r}")
+    learning_rate = model.need("base_learning_rate")
+    if not isinstance(learning_rate, int | float) or not learning_rate >= 0:
+        raise SurestepError(f"model.base_learning_rate must be a number from 0 up, not {learning_rate!r}")
     settings = Settings(
         model=read_model(model, params, flags.model),
         loss=loss.build(LossSettings),
         train=_read_clips(data, "train", flags),
         validation=_read_clips(data, "validation", flags) if data.get("validation") else None,
         loader=data.build(LoaderSettings),
-        trainer=_read_trainer(lightning.section("trainer"), flags, say),
+        trainer=_read_trainer(lightning.section("trainer"), flags, log),
         checkpoints=checkpoints.build(CheckpointSettings),
         images=images.build(ImageSettings),
-        average=callbacks.section("ema").params().build(AverageSettings),
-        base_learning_rate=rate,
+        average=callbacks.section("ema").params().build(EmaSettings),
+        base_learning_rate=learning_rate,
         scale_lr=bool(flags.base) if flags.scale_lr is None else flags.scale_lr,
         seed=flags.seed,
         vgg_weights=flags.vgg_weights,
@@ -68,7 +68,7 @@ def read_settings(flags: Namespace, say: Say) -> Settings:
         (callbacks, ("metrics_over_trainsteps_checkpoint",)),
     ):
         for key in section.allow(*keys):
-            say(f"{section.name(key)} has no effect here.")
+            log(f"{section.name(key)} has no effect here.")
     top.refuse_unknown()
     if settings.average.decay > 1:
         raise SurestepError(f"the EMA's decay must be at most 1, not {settings.average.decay}")
@@ -125,11 +125,11 @@ def _read_clips(data: Section, key: str, flags: Namespace) -> ClipSettings:
     return clips
 
 
-def _read_trainer(section: Section, flags: Namespace, say: Say) -> TrainerSettings:
+def _read_trainer(section: Section, flags: Namespace, log: Log) -> TrainerSettings:
     for name, value in flags.trainer.items():
         is_default = str(value) == str(getattr(TrainerSettings, name, None))
         if is_default and flags.base and str(section.values.get(name, value)) != str(value):
-            say(
+            log(
                 f"--{name}={value} is Lightning's default, so the config's {section.values[name]} stands, "
                 f"as in EasyAnimate. lightning.trainer.{name}={value} overrides it."
             )
@@ -138,7 +138,7 @@ def _read_trainer(section: Section, flags: Namespace, say: Say) -> TrainerSettin
     if refused := [name for name in section.allow(*REFUSED) if section.values[name]]:
         raise SurestepError(f"surestep does not support {', '.join(refused)}; remove them from the settings")
     if ignored := section.allow(*IGNORED):
-        say(f"These have no effect here: {', '.join(ignored)}.")
+        log(f"These have no effect here: {', '.join(ignored)}.")
     trainer = section.build(TrainerSettings)
     if trainer.fast_dev_run:
         batches = int(trainer.fast_dev_run)

@@ -9,7 +9,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from surestep.errors import SurestepError
 
-Kind = TypeVar("Kind")
+Schema = TypeVar("Schema")
 
 
 class Section:
@@ -51,12 +51,12 @@ class Section:
             )
         return self.section("params")
 
-    def build(self, kind: type[Kind]) -> Kind:
+    def build(self, cls: type[Schema]) -> Schema:
         """A dataclass of settings from the keys that are its fields, each checked against its metadata."""
-        declared = fields(kind)  # type: ignore[arg-type]
+        declared = fields(cls)  # type: ignore[arg-type]
         given = {key: self.values[key] for key in self.allow(*(field.name for field in declared))}
         try:
-            built: Any = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(kind), given))
+            built: Any = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(cls), given))
         except MissingMandatoryValue as error:
             raise self._missing(str(error.key)) from error
         except OmegaConfBaseException as error:

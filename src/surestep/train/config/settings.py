@@ -1,4 +1,4 @@
-"""Everything that a run is told. Fields have the names and defaults of EasyAnimate and of Lightning 1.9."""
+"""A run's settings. Fields have the names and defaults of EasyAnimate and of Lightning 1.9."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -77,7 +77,7 @@ class TrainerSettings:
     num_nodes: int = _at_least(1, 1)
     benchmark: bool | None = None
     resume_from_checkpoint: str | None = None
-    # A whole number counts batches, and a fraction is a share of them.
+    # A whole number counts batches, and a float is a fraction of them.
     limit_train_batches: int | float | None = _at_least(0, None)
     limit_val_batches: int | float | None = _at_least(0, None)
     val_check_interval: int | float | None = _at_least(0, None)
@@ -107,7 +107,7 @@ class ImageSettings:
 
 
 @dataclass
-class AverageSettings:
+class EmaSettings:
     decay: float = _at_least(0, 0.9999)
 
 
@@ -121,7 +121,7 @@ class Settings:
     trainer: TrainerSettings
     checkpoints: CheckpointSettings
     images: ImageSettings
-    average: AverageSettings
+    average: EmaSettings
     base_learning_rate: float
     scale_lr: bool
     seed: int

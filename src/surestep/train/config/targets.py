@@ -72,14 +72,14 @@ def _cogvideox(params: Section) -> Architecture:
 
 def _omnigen(params: Section) -> Architecture:
     """diffusers has one of its many forms. Weights of another would load, and compute something else."""
-    departures = {
+    unsupported = {
         "mid_block_use_attention: false": _switch(params, "mid_block_use_attention", default=True),
         "spatial_group_norm: true": not _switch(params, "spatial_group_norm"),
         "cache_mag_vae: true": not _switch(params, "cache_mag_vae"),
         "no use_gc_blocks": any(_literal(params, "use_gc_blocks") or ()),
         "mid_block_type: MidBlock3D": params.get("mid_block_type", "MidBlock3D") != "MidBlock3D",
     }
-    if needed := [setting for setting, departs in departures.items() if departs]:
+    if needed := [setting for setting, is_unsupported in unsupported.items() if is_unsupported]:
         raise SurestepError(
             "surestep trains AutoencoderKLMagvit_fromOmnigen only as mag_v2 without attention, "
             f"which needs {', '.join(needed)}"

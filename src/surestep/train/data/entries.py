@@ -28,7 +28,7 @@ _VIDEOS = {
 }
 _SPOT_CHECKS = 200
 _VALIDATION_ENDS = 100
-_HELD_OUT_SHARE, _MOST_HELD_OUT = 20, 16
+_HOLD_OUT_ONE_IN, _MAX_HELD_OUT = 20, 16
 
 
 class Entry(NamedTuple):
@@ -59,7 +59,7 @@ def _in_folder(folder: Path) -> list[Entry]:
 
 def _hold_out(entries: list[Entry]) -> tuple[list[Entry], list[Entry]]:
     """By a hash of the name, so that the choice is spread over the folder and outlasts most changes to it."""
-    count = min(_MOST_HELD_OUT, max(1, len(entries) // _HELD_OUT_SHARE), len(entries) - 1)
+    count = min(_MAX_HELD_OUT, max(1, len(entries) // _HOLD_OUT_ONE_IN), len(entries) - 1)
     held = sorted(entries, key=lambda entry: zlib.crc32(os.fsencode(Path(entry.path).name)))[:count]
     return [entry for entry in entries if entry not in held], held
 
@@ -88,10 +88,10 @@ def _listed(settings: ClipSettings) -> list[Entry]:
 def _entry(record: Any, where: str, settings: ClipSettings) -> Entry:
     if not isinstance(record, dict) or not isinstance(record.get("file_path"), str):
         raise SurestepError(f"{where} has no file_path")
-    path, kind = (
+    path, media = (
         os.path.join(settings.data_root or "", record["file_path"]),
         str(record.get("type") or "").lower(),
     )
-    if kind not in ("video", "image", ""):
-        raise SurestepError(f"{where} has the type {kind}, which is neither video nor image")
-    return Entry(path, kind == "video" if kind else Path(path).suffix.lower() not in _IMAGES)
+    if media not in ("video", "image", ""):
+        raise SurestepError(f"{where} has the type {media}, which is neither video nor image")
+    return Entry(path, media == "video" if media else Path(path).suffix.lower() not in _IMAGES)

@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from surestep.train.config.settings import ClipSettings
-from surestep.train.data.cutting import cut_clip
-from surestep.train.data.schedule import Ticket
+from surestep.train.data.decoding import decode_clip
+from surestep.train.data.schedule import Sample
 
-_FORGIVEN_FILES, _FORGIVEN_SHARE = 10, 0.05
+_ALLOWED_FAILURES, _ALLOWED_FAILURE_RATE = 10, 0.05
 _STRETCHED = "has fewer frames than video_len, so some are repeated"
 _ENLARGED = "is smaller than the clips, so it is upscaled"
 
@@ -24,13 +24,13 @@ class Batch(NamedTuple):
     seeds: list[int]
 
 
-class Reading(NamedTuple):
+class LoadedBatch(NamedTuple):
     """`pixels` is uint8 and channels-last, or `None` if some sample had no file that could be read."""
 
     pixels: Tensor | None
     seeds: list[int]
     failures: dict[str, str]
-    remarks: dict[str, str]
+    notes: dict[str, str]
 
     def on(self, device: torch.device) -> Batch:
         assert self.pixels is not None
@@ -38,9 +38,9 @@ class Reading(NamedTuple):
 
 
 def read_batches(
-    batches: Iterable[list[Ticket]], settings: ClipSettings, workers: int
-) -> Generator[Reading, None, None]:
-    """Close it when done: the workers heed no signal to end."""
+    batches: Iterable[list[Sample]], settings: ClipSettings, workers: int
+) -> Generator[LoadedBatch, None, None]:
+    """Close it when done: the workers ignore SIGINT and SIGTERM."""
     loader = DataLoader(
         _Reader(settings),
         batch_size=None,
@@ -49,64 +49,64 @@ def read_batches(
         collate_fn=_unchanged,
         worker_init_fn=_ignore_signals,
     )
-    readings = iter(loader)
+    loaded_batches = iter(loader)
     try:
-        yield from readings
+        yield from loaded_batches
     finally:
         if workers:
-            readings._shutdown_workers()  # type: ignore[attr-defined]
+            loaded_batches._shutdown_workers()  # type: ignore[attr-defined]
 
 
-class Tally:
-    """Names each unreadable file once, and the first file of each kind of oddity."""
+class FileProblems:
+    """Names each unreadable file once, and the first file of each warning."""
 
-    def __init__(self, say: Callable[[str], None]) -> None:
-        self._say, self._clips = say, 0
-        self._remarks: set[str] = set()
+    def __init__(self, log: Callable[[str], None]) -> None:
+        self._log, self._clips = log, 0
+        self._notes: set[str] = set()
         self.unreadable: set[str] = set()
 
-    def note(self, reading: Reading) -> None:
-        self._clips += len(reading.seeds)
-        for path in sorted(reading.failures.keys() - self.unreadable):
-            self._say(f"Skipping {path}: {reading.failures[path]}")
-        for remark in sorted(reading.remarks.keys() - self._remarks):
-            self._say(f"{reading.remarks[remark]} {remark}. Further such files are not reported.")
-        self.unreadable.update(reading.failures)
-        self._remarks.update(reading.remarks)
+    def note(self, loaded: LoadedBatch) -> None:
+        self._clips += len(loaded.seeds)
+        for path in sorted(loaded.failures.keys() - self.unreadable):
+            self._log(f"Skipping {path}: {loaded.failures[path]}")
+        for text in sorted(loaded.notes.keys() - self._notes):
+            self._log(f"{loaded.notes[text]} {text}. Further such files are not reported.")
+        self.unreadable.update(loaded.failures)
+        self._notes.update(loaded.notes)
 
     @property
     def has_too_many_failures(self) -> bool:
-        return len(self.unreadable) > _FORGIVEN_FILES + _FORGIVEN_SHARE * self._clips
+        return len(self.unreadable) > _ALLOWED_FAILURES + _ALLOWED_FAILURE_RATE * self._clips
 
 
-class _Reader(Dataset[Reading]):
+class _Reader(Dataset[LoadedBatch]):
     def __init__(self, settings: ClipSettings) -> None:
         self._settings = settings
 
-    def __getitem__(self, tickets: list[Ticket]) -> Reading:
+    def __getitem__(self, samples: list[Sample]) -> LoadedBatch:
         clips, failures = [], {}
-        remarks: dict[str, str] = {}
-        for ticket in tickets:
-            for entry in ticket.candidates:
+        notes: dict[str, str] = {}
+        for sample in samples:
+            for entry in sample.candidates:
                 try:
-                    cut = cut_clip(entry, self._settings, ticket.seed)
+                    decoded = decode_clip(entry, self._settings, sample.seed)
                 except Exception as error:  # Decoders raise all sorts at a damaged file.
                     cause = error.__cause__ or error
                     failures[entry.path] = getattr(cause, "strerror", None) or str(cause)
                     continue
-                clips.append(cut.frames)
-                oddities = {_STRETCHED: cut.is_stretched, _ENLARGED: cut.is_enlarged}
-                remarks |= {remark: entry.path for remark, holds in oddities.items() if holds}
+                clips.append(decoded.frames)
+                applies = {_STRETCHED: decoded.is_stretched, _ENLARGED: decoded.is_enlarged}
+                notes |= {text: entry.path for text, holds in applies.items() if holds}
                 break
         gc.collect(1)  # PyAV's filter graphs are cycles, and hold frames of the source's size.
         pixels = (
-            torch.from_numpy(np.ascontiguousarray(np.stack(clips))) if len(clips) == len(tickets) else None
+            torch.from_numpy(np.ascontiguousarray(np.stack(clips))) if len(clips) == len(samples) else None
         )
-        return Reading(pixels, [ticket.seed for ticket in tickets], failures, remarks)
+        return LoadedBatch(pixels, [sample.seed for sample in samples], failures, notes)
 
 
-def _unchanged(reading: Any) -> Any:
-    return reading
+def _unchanged(loaded: Any) -> Any:
+    return loaded
 
 
 def _ignore_signals(worker: int) -> None:

@@ -10,10 +10,10 @@ import numpy as np
 from surestep.train.config.settings import count_batches
 from surestep.train.data.entries import Entry
 
-_MOST_CANDIDATES = 16
+_MAX_CANDIDATES = 16
 
 
-class Ticket(NamedTuple):
+class Sample(NamedTuple):
     """One sample: the first of `candidates` that can be read. `seed` fixes its crop and its noise."""
 
     candidates: tuple[Entry, ...]
@@ -21,34 +21,36 @@ class Ticket(NamedTuple):
 
 
 class Schedule:
-    """A batch is all videos or all images. It spans the processes, each of which takes its share."""
+    """A batch is all videos or all images. It spans all ranks, each of which takes a shard."""
 
     def __init__(self, entries: list[Entry], batch_size: int, seed: int, limit: int | float | None) -> None:
-        self._kinds = [[entry for entry in entries if entry.is_video == kind] for kind in (True, False)]
+        self._groups = [
+            [entry for entry in entries if entry.is_video == is_video] for is_video in (True, False)
+        ]
         self.batch_size, self._seed = batch_size, seed
-        self._batches = [math.ceil(len(kind) / batch_size) for kind in self._kinds]
-        self.batches_an_epoch = count_batches(limit, sum(self._batches))
+        self._batches = [math.ceil(len(group) / batch_size) for group in self._groups]
+        self.batches_per_epoch = count_batches(limit, sum(self._batches))
 
-    def batches_from(self, position: int) -> Iterator[list[Ticket]]:
-        first_epoch, start = divmod(position, self.batches_an_epoch)
+    def batches_from(self, position: int) -> Iterator[list[Sample]]:
+        first_epoch, start = divmod(position, self.batches_per_epoch)
         for epoch in count(first_epoch):
             random = np.random.default_rng([self._seed, epoch])
-            orders = [random.permutation(len(kind)) for kind in self._kinds]
-            kinds = random.permutation(np.repeat([0, 1], self._batches))
-            taken = np.bincount(kinds[:start], minlength=2)
-            for kind in kinds[start : self.batches_an_epoch]:
-                places = range(taken[kind] * self.batch_size, (taken[kind] + 1) * self.batch_size)
-                yield [self._ticket(epoch, kind, orders[kind], place) for place in places]
-                taken[kind] += 1
+            orders = [random.permutation(len(group)) for group in self._groups]
+            groups = random.permutation(np.repeat([0, 1], self._batches))
+            taken = np.bincount(groups[:start], minlength=2)
+            for group in groups[start : self.batches_per_epoch]:
+                places = range(taken[group] * self.batch_size, (taken[group] + 1) * self.batch_size)
+                yield [self._sample(epoch, group, orders[group], place) for place in places]
+                taken[group] += 1
             start = 0
 
-    def _ticket(self, epoch: int, kind: int, order: np.ndarray, place: int) -> Ticket:
+    def _sample(self, epoch: int, group: int, order: np.ndarray, place: int) -> Sample:
         """The last batch of an epoch is filled from its start."""
-        chosen = order.take(range(place, place + min(len(order), _MOST_CANDIDATES)), mode="wrap")
-        seed = np.random.SeedSequence([self._seed, epoch, kind, place]).generate_state(1, np.uint64)[0]
-        return Ticket(tuple(self._kinds[kind][at] for at in chosen), int(seed))
+        chosen = order.take(range(place, place + min(len(order), _MAX_CANDIDATES)), mode="wrap")
+        seed = np.random.SeedSequence([self._seed, epoch, group, place]).generate_state(1, np.uint64)[0]
+        return Sample(tuple(self._groups[group][at] for at in chosen), int(seed))
 
 
-def fixed_batches(entries: list[Entry]) -> list[list[Ticket]]:
+def fixed_batches(entries: list[Entry]) -> list[list[Sample]]:
     """For validation: every file once, with the same crop in every run."""
-    return [[Ticket((entry,), at)] for at, entry in enumerate(entries)]
+    return [[Sample((entry,), at)] for at, entry in enumerate(entries)]

@@ -1,4 +1,4 @@
-"""Two judges of whether a clip is real: one of single frames, and one of whole clips."""
+"""Two discriminators: one for single frames, and one for whole clips."""
 
 import math
 from itertools import pairwise
@@ -11,17 +11,17 @@ _SLOPE = 0.2
 
 
 def build_discriminators(layers: int) -> nn.ModuleDict:
-    judges = nn.ModuleDict({"frames": FrameDiscriminator(layers), "clips": ClipDiscriminator(layers)})
-    for module in judges.modules():
+    discriminators = nn.ModuleDict({"frames": FrameDiscriminator(layers), "clips": ClipDiscriminator(layers)})
+    for module in discriminators.modules():
         if isinstance(module, nn.Conv2d | nn.Conv3d):
             nn.init.normal_(module.weight, 0.0, 0.02)
         elif isinstance(module, nn.BatchNorm2d):
             nn.init.normal_(module.weight, 1.0, 0.02)
-    return judges
+    return discriminators
 
 
 def smallest_side(layers: int) -> int:
-    """Below it, the judge of frames has no patch left to judge."""
+    """Below it, the frame discriminator has no patch left."""
     return 3 * 2**layers
 
 
@@ -31,9 +31,9 @@ class FrameDiscriminator(nn.Sequential):
     def __init__(self, layers: int) -> None:
         widths = [64 * min(2**level, 8) for level in range(layers + 1)]
         super().__init__(nn.Conv2d(3, widths[0], 4, 2, 1), nn.LeakyReLU(_SLOPE, inplace=True))
-        for level, (narrow, wide) in enumerate(pairwise(widths), 1):
-            self.append(nn.Conv2d(narrow, wide, 4, 2 if level < layers else 1, 1, bias=False))
-            self.append(nn.BatchNorm2d(wide, track_running_stats=False))
+        for level, (in_channels, out_channels) in enumerate(pairwise(widths), 1):
+            self.append(nn.Conv2d(in_channels, out_channels, 4, 2 if level < layers else 1, 1, bias=False))
+            self.append(nn.BatchNorm2d(out_channels, track_running_stats=False))
             self.append(nn.LeakyReLU(_SLOPE, inplace=True))
         self.append(nn.Conv2d(widths[-1], 1, 4, 1, 1))
 
@@ -49,11 +49,14 @@ class ClipDiscriminator(nn.Sequential):
 
 
 class _Block(nn.Module):
-    def __init__(self, narrow: int, wide: int, shrinks: bool) -> None:
+    def __init__(self, in_channels: int, out_channels: int, shrinks: bool) -> None:
         super().__init__()
-        self.norm1, self.conv1 = nn.GroupNorm(32, narrow), nn.Conv3d(narrow, wide, 3, 1, 1)
-        self.norm2, self.conv2 = nn.GroupNorm(32, wide), nn.Conv3d(wide, wide, 3, 1, 1)
-        self.shortcut = nn.Conv3d(narrow, wide, 1)
+        self.norm1, self.conv1 = nn.GroupNorm(32, in_channels), nn.Conv3d(in_channels, out_channels, 3, 1, 1)
+        self.norm2, self.conv2 = (
+            nn.GroupNorm(32, out_channels),
+            nn.Conv3d(out_channels, out_channels, 3, 1, 1),
+        )
+        self.shortcut = nn.Conv3d(in_channels, out_channels, 1)
         self.shrinks = shrinks
 
     def forward(self, x: Tensor) -> Tensor:

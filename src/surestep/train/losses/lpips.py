@@ -31,13 +31,15 @@ class Lpips(nn.Module):
         super().__init__()
         self.features = nn.Sequential()
         self._taps: list[int] = []
-        narrow = 3
+        in_channels = 3
         for level in _LEVELS:
             if self._taps:
                 self.features.append(nn.MaxPool2d(2))
-            for wide in level:
-                self.features.extend([nn.Conv2d(narrow, wide, 3, padding=1), nn.ReLU(inplace=True)])
-                narrow = wide
+            for out_channels in level:
+                self.features.extend(
+                    [nn.Conv2d(in_channels, out_channels, 3, padding=1), nn.ReLU(inplace=True)]
+                )
+                in_channels = out_channels
             self._taps.append(len(self.features) - 1)
         self.features.load_state_dict(trunk or self._random_trunk())
         heads = safetensors.torch.load(
@@ -68,7 +70,7 @@ class Lpips(nn.Module):
         return trunk
 
 
-def frames_in_pieces(clips: Tensor) -> tuple[Tensor, ...]:
+def frame_chunks(clips: Tensor) -> tuple[Tensor, ...]:
     """As images, few enough at a time for LPIPS."""
     return clips.transpose(1, 2).flatten(0, 1).split(max(1, PIXELS_AT_ONCE // clips[0, 0, 0].numel()))
 
@@ -79,10 +81,10 @@ def _unit(features: Tensor) -> Tensor:
     return features / (torch.linalg.vector_norm(features, dim=1, keepdim=True) + 1e-10)
 
 
-def load_lpips(choice: str | None, start: Mapping[str, Tensor], say: Callable[[str], None]) -> Lpips:
+def load_lpips(choice: str | None, start: Mapping[str, Tensor], log: Callable[[str], None]) -> Lpips:
     """With the trunk that is named, or that `start`, the starting weights, hold, or else torchvision's."""
     if choice == "random":
-        say("LPIPS has a random VGG16, so its values are not a perceptual distance.")
+        log("LPIPS has a random VGG16, so its values are not a perceptual distance.")
         return Lpips(None)
     source = choice or ("the starting weights" if _trunk_in(start) else _downloaded_trunk())
     trunk = _trunk_in(start if not choice and _trunk_in(start) else read_tensors(Path(source)))

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from surestep.recompute.prologues import upcast
 from surestep.train.config.settings import LossSettings
-from surestep.train.losses.lpips import Lpips, frames_in_pieces
+from surestep.train.losses.lpips import Lpips, frame_chunks
 
 Autocast = Callable[[], AbstractContextManager[Any]]
 # A mean of logits gives each pixel a gradient too small for fp16. A power of two changes no digit.
-ADVERSARIAL_GAIN = 1024.0
+GAN_LOSS_SCALE = 1024.0
 
 
 def split_moments(moments: Tensor) -> tuple[Tensor, Tensor]:
@@ -40,7 +40,7 @@ def reconstruction_error(
     """The sum of the error over every element, and its gradient."""
     errors: list[Tensor] = []
     gradients: list[Tensor] = []
-    for target, piece in zip(frames_in_pieces(real), frames_in_pieces(fake.detach()), strict=True):
+    for target, piece in zip(frame_chunks(real), frame_chunks(fake.detach()), strict=True):
         piece = upcast(piece).detach().requires_grad_()
         difference = piece - target
         error = (
@@ -55,20 +55,22 @@ def reconstruction_error(
     return torch.stack(errors).sum(), torch.cat(gradients).unflatten(0, (len(real), -1)).transpose(1, 2)
 
 
-def adversarial_error(fake: Tensor, judges: Iterable[nn.Module], autocast: Autocast) -> tuple[Tensor, Tensor]:
-    """How little the judges are fooled, and `ADVERSARIAL_GAIN` times its gradient."""
+def generator_loss(
+    fake: Tensor, discriminators: Iterable[nn.Module], autocast: Autocast
+) -> tuple[Tensor, Tensor]:
+    """The generator's GAN loss, and `GAN_LOSS_SCALE` times its gradient."""
     fake = upcast(fake).detach().requires_grad_()
     total = fake.new_zeros(())
-    for judge in judges:
+    for discriminator in discriminators:
         with autocast():
-            error = -upcast(judge(fake)).mean()
-        (ADVERSARIAL_GAIN * error).backward(inputs=[fake])
+            error = -upcast(discriminator(fake)).mean()
+        (GAN_LOSS_SCALE * error).backward(inputs=[fake])
         total += error.detach()
     assert fake.grad is not None
     return total, fake.grad
 
 
-def judging_error(logits: Tensor, is_real: bool, kind: str) -> Tensor:
+def discriminator_loss(logits: Tensor, is_real: bool, disc_loss: str) -> Tensor:
     """One half of a discriminator's loss."""
-    doubt = -upcast(logits) if is_real else upcast(logits)
-    return (F.relu(1 + doubt) if kind == "hinge" else F.softplus(doubt)).mean() / 2
+    signed = -upcast(logits) if is_real else upcast(logits)
+    return (F.relu(1 + signed) if disc_loss == "hinge" else F.softplus(signed)).mean() / 2

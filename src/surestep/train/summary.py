@@ -1,4 +1,4 @@
-"""What a person should know before a run starts, and the settings that must be mended for it to start."""
+"""The summary printed before a run, and the settings that are adjusted to the VAE and the batch."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,18 +9,18 @@ from surestep.errors import SurestepError
 from surestep.recompute.families import family_of
 from surestep.train.config.settings import ClipSettings, Settings
 from surestep.train.data.entries import Entry
-from surestep.train.learner import STEPS_AN_UPDATE
 from surestep.train.losses import discriminators, lpips
 from surestep.train.memory import MemoryModel
 from surestep.train.ranks import Ranks
+from surestep.train.trainer import STEPS_PER_UPDATE
 
-Say = Callable[[str], None]
+Log = Callable[[str], None]
 GIB = 2**30
 # Beyond what is allocated: the allocator's gaps and cuDNN's workspace.
 _HEADROOM = 1.15
 
 
-def fit_clips(clips: ClipSettings, entries: list[Entry], vae: Any, settings: Settings, say: Say) -> None:
+def fit_clips(clips: ClipSettings, entries: list[Entry], vae: Any, settings: Settings, log: Log) -> None:
     """Lengthen `clips` to a length that the VAE gives back, and refuse a size that it does not."""
     family, loss = family_of(type(vae)), settings.loss
     frame_step, size_step = family.frame_step(vae), family.size_step(vae)
@@ -34,51 +34,53 @@ def fit_clips(clips: ClipSettings, entries: list[Entry], vae: Any, settings: Set
                 f"{key} is {side}; it must be a multiple of {size_step}, and at least {smallest}"
             )
     if extra := -(clips.video_len - 1) % frame_step:
-        say(
+        log(
             f"video_len {clips.video_len} of {clips.data_json_path} becomes {clips.video_len + extra}: "
             f"this VAE preserves the frame count only for 1 + a multiple of {frame_step}."
         )
         clips.video_len += extra
 
 
-def choose_rate(settings: Settings, ranks: Ranks, say: Say) -> float:
+def choose_learning_rate(settings: Settings, ranks: Ranks, log: Log) -> float:
     base = settings.base_learning_rate
     if not settings.scale_lr:
-        say(f"Learning rate: {base:g}.")
+        log(f"Learning rate: {base:g}.")
         return base
     accumulation, batch_size = settings.trainer.accumulate_grad_batches, settings.loader.batch_size
-    rate = base * accumulation * ranks.on_this_node * batch_size
-    say(
-        f"Learning rate: {rate:g}, which is {base:g} × accumulation {accumulation} × processes per node "
-        f"{ranks.on_this_node} × batch size {batch_size}. --scale_lr=False keeps {base:g}."
+    learning_rate = base * accumulation * ranks.local_world_size * batch_size
+    log(
+        f"Learning rate: {learning_rate:g}, which is {base:g} × accumulation {accumulation} × processes per "
+        f"node {ranks.local_world_size} × batch size {batch_size}. --scale_lr=False keeps {base:g}."
     )
-    return rate
+    return learning_rate
 
 
-def describe_length(settings: Settings, updates: int | None, batches_an_epoch: int, say: Say) -> None:
+def describe_length(settings: Settings, updates: int | None, batches_per_epoch: int, log: Log) -> None:
     trainer, loss = settings.trainer, settings.loss
     accumulation = trainer.accumulate_grad_batches
     if trainer.max_steps >= 0:
-        batches = -(-trainer.max_steps // STEPS_AN_UPDATE) * accumulation
-        say(f"max_steps {trainer.max_steps} means {batches:,} batches: both optimisers' steps count.")
+        batches = -(-trainer.max_steps // STEPS_PER_UPDATE) * accumulation
+        log(f"max_steps {trainer.max_steps} means {batches:,} batches: both optimizers' steps count.")
     length = "has no step limit" if updates is None else f"ends at batch {updates * accumulation:,}"
-    say(f"An epoch has {batches_an_epoch:,} batches, and the run {length}.")
+    log(f"An epoch has {batches_per_epoch:,} batches, and the run {length}.")
     if loss.disc_factor:
-        start = max(0, loss.disc_start) // STEPS_AN_UPDATE
+        start = max(0, loss.disc_start) // STEPS_PER_UPDATE
         reach = ", which this run never reaches" if updates is not None and updates <= start else ""
-        say(f"The GAN phase begins after batch {start * accumulation:,}{reach}.")
+        log(f"The GAN phase begins after batch {start * accumulation:,}{reach}.")
 
 
-def describe_memory(vae: Any, settings: Settings, entries: list[Entry], room: int | None, say: Say) -> None:
-    """`room` is the GPU's free memory."""
+def describe_memory(
+    vae: Any, settings: Settings, entries: list[Entry], free_vram: int | None, log: Log
+) -> None:
+    """`free_vram` is in bytes."""
     model, clips, batch_size = MemoryModel(vae, settings), settings.train, settings.loader.batch_size
     shapes = {(clips.video_len, clips.video_size) if entry.is_video else (1, clips.size) for entry in entries}
     peak, frames, side = max((model.peak(batch_size, *shape), *shape) for shape in shapes)
-    say(
+    log(
         f"Expected peak memory: about {peak / GIB:.1f} GiB per process for {batch_size} × {frames} frames of "
         f"{side}×{side}, GAN phase included. The resolution of the source files plays no part in it."
     )
-    if room is None or peak * _HEADROOM <= room:
+    if free_vram is None or peak * _HEADROOM <= free_vram:
         return
     family = family_of(type(vae))
     frame_step, size_step = family.frame_step(vae), family.size_step(vae)
@@ -94,7 +96,8 @@ def describe_memory(vae: Any, settings: Settings, entries: list[Entry], room: in
         ),
     )
     fitting = [
-        next((text for text, shape in ways if model.peak(*shape) * _HEADROOM <= room), "") for ways in smaller
+        next((text for text, shape in ways if model.peak(*shape) * _HEADROOM <= free_vram), "")
+        for ways in smaller
     ]
     advice = (
         f"Any one of these should fit: {', '.join(filter(None, fitting))}."
@@ -102,7 +105,7 @@ def describe_memory(vae: Any, settings: Settings, entries: list[Entry], room: in
         else "Lowering just one of batch_size, video_len and the size would not be enough."
     )
     hint = " --precision=bf16 nearly halves it." if settings.trainer.precision == "32" else ""
-    say(f"That may not fit the {room / GIB:.1f} GiB of free VRAM. {advice}{hint}")
+    log(f"That may not fit the {free_vram / GIB:.1f} GiB of free VRAM. {advice}{hint}")
 
 
 def free_memory(device: torch.device) -> int | None:

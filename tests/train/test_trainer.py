@@ -11,11 +11,11 @@ from tiny_vaes import build_vae
 
 from surestep.train.config.settings import LossSettings, TrainerSettings
 from surestep.train.data.loading import Batch
-from surestep.train.learner import Learner
 from surestep.train.losses import lpips as lpips_module
 from surestep.train.losses.discriminators import build_discriminators
 from surestep.train.losses.lpips import Lpips
 from surestep.train.ranks import Ranks
+from surestep.train.trainer import Trainer
 from surestep.utils.metrics import distance
 
 WHOLE_LOSS = {
@@ -30,7 +30,7 @@ WHOLE_LOSS = {
     "outlier_penalty_loss_r": 1.0,
     "outlier_penalty_loss_weight": 100.0,
 }
-RATE = 1e-3
+LEARNING_RATE = 1e-3
 
 
 @pytest.fixture(autouse=True)
@@ -39,11 +39,13 @@ def gradients(inference):
         yield
 
 
-def make_learner(vae, trainer=None, device="cpu", **changes):
+def make_trainer(vae, settings=None, device="cpu", **changes):
     loss = LossSettings(**WHOLE_LOSS | changes)
     torch.manual_seed(0)
     lpips = Lpips(None) if loss.perceptual_weight else None
-    return Learner(vae, lpips, loss, TrainerSettings(**trainer or {}), Ranks(torch.device(device)), RATE, 0.9)
+    return Trainer(
+        vae, lpips, loss, TrainerSettings(**settings or {}), Ranks(torch.device(device)), LEARNING_RATE, 0.9
+    )
 
 
 def make_batch(frames=9, samples=2, seed=0, dtype=torch.float64):
@@ -52,14 +54,16 @@ def make_batch(frames=9, samples=2, seed=0, dtype=torch.float64):
 
 
 class Plain:
-    """One graph for the whole loss, and torch's own optimisers."""
+    """One graph for the whole loss, and torch's own optimizers."""
 
-    def __init__(self, learner, **changes):
-        self.vae, self.judges, self.lpips = copy.deepcopy((learner.vae, learner.judges, learner.lpips))
+    def __init__(self, trainer, **changes):
+        self.vae, self.discriminators, self.lpips = copy.deepcopy(
+            (trainer.vae, trainer.discriminators, trainer.lpips)
+        )
         self.loss = LossSettings(**WHOLE_LOSS | changes)
         self.adams = [
-            torch.optim.AdamW(model.parameters(), RATE, (0.9, 0.999), weight_decay=0.05)
-            for model in (self.vae, self.judges)
+            torch.optim.AdamW(model.parameters(), LEARNING_RATE, (0.9, 0.999), weight_decay=0.05)
+            for model in (self.vae, self.discriminators)
         ]
 
     def forward(self, batch, draw):
@@ -82,25 +86,25 @@ class Plain:
         reach = loss.outlier_penalty_loss_r * mean.std((3, 4), keepdim=True)
         outliers = ((mean - mean.mean((3, 4), keepdim=True)).abs() - reach).clamp_min(0).mean()
         assert outliers > 0
-        fooling = -sum(judge(y).mean() for judge in self.judges.values())
+        g_loss = -sum(discriminator(y).mean() for discriminator in self.discriminators.values())
         last = self.vae.decoder.conv_out.conv.weight
-        pulls = [torch.autograd.grad(term, last, retain_graph=True)[0].norm() for term in (nll, fooling)]
-        weight = loss.disc_weight * (pulls[0] / (pulls[1] + 1e-4)).clamp(0, 1e4)
-        adversarial = weight * loss.disc_factor * (step >= loss.disc_start) * fooling
+        norms = [torch.autograd.grad(term, last, retain_graph=True)[0].norm() for term in (nll, g_loss)]
+        weight = loss.disc_weight * (norms[0] / (norms[1] + 1e-4)).clamp(0, 1e4)
+        adversarial = weight * loss.disc_factor * (step >= loss.disc_start) * g_loss
         return nll + loss.kl_weight * kl + adversarial + loss.outlier_penalty_loss_weight * outliers
 
-    def judges_loss(self, batch, step):
+    def discriminator_loss(self, batch, step):
         fake = self.forward(batch, 1)[0].detach()
         penalty = (lambda x: F.relu(1 + x)) if self.loss.disc_loss == "hinge" else F.softplus
         halves = (
-            penalty(-judge(batch.clips)).mean() + penalty(judge(fake)).mean()
-            for judge in self.judges.values()
+            penalty(-discriminator(batch.clips)).mean() + penalty(discriminator(fake)).mean()
+            for discriminator in self.discriminators.values()
         )
         return self.loss.disc_factor * (step >= self.loss.disc_start) * sum(halves) / 2
 
     def update(self, batch, step):
         for offset, (adam, loss_of) in enumerate(
-            zip(self.adams, (self.vae_loss, self.judges_loss), strict=True)
+            zip(self.adams, (self.vae_loss, self.discriminator_loss), strict=True)
         ):
             adam.zero_grad()
             loss_of(batch, step + offset).backward()
@@ -115,82 +119,85 @@ def weights_of(model):
     return torch.cat([weight.detach().flatten() for weight in model.parameters()])
 
 
-@pytest.mark.parametrize(("frames", "kind"), [(17, "hinge"), (1, "vanilla")])
-def test_the_whole_loss_has_the_plain_gradients(frames, kind, monkeypatch):
+@pytest.mark.parametrize(("frames", "disc_loss"), [(17, "hinge"), (1, "vanilla")])
+def test_the_whole_loss_has_the_plain_gradients(frames, disc_loss, monkeypatch):
     monkeypatch.setattr(lpips_module, "PIXELS_AT_ONCE", 5 * 16 * 16)
-    learner = make_learner(build_vae("cogvideox", torch.float64), disc_loss=kind)
-    plain, batch = Plain(learner, disc_loss=kind), make_batch(frames)
-    scalars, _ = learner.backward_vae(batch, 1.0, is_adversarial=True)
+    trainer = make_trainer(build_vae("cogvideox", torch.float64), disc_loss=disc_loss)
+    plain, batch = Plain(trainer, disc_loss=disc_loss), make_batch(frames)
+    scalars, _ = trainer.backward_vae(batch, 1.0, is_adversarial=True)
     (total := plain.vae_loss(batch, 0)).backward(inputs=list(plain.vae.parameters()))
     assert 0 < scalars["d_weight"] < 0.5e4 and distance(scalars["total_loss"], total) < 1e-10
-    assert distance(gradients_of(learner.vae), gradients_of(plain.vae)) < 1e-10
-    scalars = learner.backward_judges(batch, 1.0)
-    (total := plain.judges_loss(batch, 1)).backward()
+    assert distance(gradients_of(trainer.vae), gradients_of(plain.vae)) < 1e-10
+    scalars = trainer.backward_discriminators(batch, 1.0)
+    (total := plain.discriminator_loss(batch, 1)).backward()
     assert distance(scalars["disc_loss"], total) < 1e-10
-    assert distance(gradients_of(learner.judges), gradients_of(plain.judges)) < 1e-10
+    assert distance(gradients_of(trainer.discriminators), gradients_of(plain.discriminators)) < 1e-10
 
 
 def test_updates_follow_the_plain_ones_into_the_gan_phase():
     changes = {"disc_start": 3, "perceptual_weight": 0}
-    learner = make_learner(build_vae("cogvideox", torch.float64), **changes)
-    plain, start = Plain(learner, **changes), weights_of(learner.vae)
+    trainer = make_trainer(build_vae("cogvideox", torch.float64), **changes)
+    plain, start = Plain(trainer, **changes), weights_of(trainer.vae)
     average, logged = start, []
     for update in range(3):
         batch = make_batch(seed=update, samples=1)
-        logged.append(learner.update([batch], 2 * update).scalars.keys() & {"g_loss", "disc_loss"})
+        logged.append(trainer.update([batch], 2 * update).scalars.keys() & {"g_loss", "disc_loss"})
         plain.update(batch, 2 * update)
         average = 0.9 * average + 0.1 * weights_of(plain.vae)
     assert logged == [set(), {"disc_loss"}, {"g_loss", "disc_loss"}]
     # Adam magnifies the rounding in gradients that are zero but for it.
-    assert distance(weights_of(learner.vae) - start, weights_of(plain.vae) - start) < 1e-5
-    assert distance(weights_of(learner.judges), weights_of(plain.judges)) < 1e-7
-    assert distance(torch.cat([weight.flatten() for weight in learner.average.values()]), average) < 1e-7
+    assert distance(weights_of(trainer.vae) - start, weights_of(plain.vae) - start) < 1e-5
+    assert distance(weights_of(trainer.discriminators), weights_of(plain.discriminators)) < 1e-7
+    assert distance(torch.cat([weight.flatten() for weight in trainer.ema.values()]), average) < 1e-7
 
 
 def test_accumulating_equals_a_larger_batch():
     whole = make_batch()
     halves = [Batch(whole.clips[at : at + 1], whole.seeds[at : at + 1]) for at in range(2)]
-    learners = [
-        make_learner(build_vae("wan", torch.float64), disc_factor=0, perceptual_weight=0) for _ in range(2)
+    trainers = [
+        make_trainer(build_vae("wan", torch.float64), disc_factor=0, perceptual_weight=0) for _ in range(2)
     ]
     updates = [
-        learner.update(batches, 0) for learner, batches in zip(learners, ([whole], halves), strict=True)
+        trainer.update(batches, 0) for trainer, batches in zip(trainers, ([whole], halves), strict=True)
     ]
     assert updates[0].scalars == pytest.approx(updates[1].scalars, rel=1e-5)
-    first, second = (learner.state_dict()["optimisers"]["vae"]["moments"] for learner in learners)
+    first, second = (trainer.state_dict()["optimisers"]["vae"]["moments"] for trainer in trainers)
     assert distance(*(moments["encoder.conv_in.weight"]["exp_avg"] for moments in (first, second))) < 1e-10
 
 
 @pytest.mark.parametrize(("algorithm", "order"), [("norm", 2), ("value", math.inf)])
 def test_gradients_are_clipped(algorithm, order):
-    trainer = {"gradient_clip_val": 0.5, "gradient_clip_algorithm": algorithm}
-    learner = make_learner(build_vae("magvit", torch.float64), trainer, disc_factor=0, perceptual_weight=0)
-    learner.update([make_batch()], 0)
-    moments = learner.state_dict()["optimisers"]["vae"]["moments"].values()
+    settings = {"gradient_clip_val": 0.5, "gradient_clip_algorithm": algorithm}
+    trainer = make_trainer(build_vae("magvit", torch.float64), settings, disc_factor=0, perceptual_weight=0)
+    trainer.update([make_batch()], 0)
+    moments = trainer.state_dict()["optimisers"]["vae"]["moments"].values()
     gradient = torch.cat([moment["exp_avg"].flatten() for moment in moments]) / (1 - 0.9)
     assert gradient.norm(order).item() == pytest.approx(0.5, rel=1e-4)
 
 
 def test_a_step_that_is_not_finite_is_skipped_and_counted():
-    learner = make_learner(build_vae("cogvideox"), perceptual_weight=0)
-    before, bad = (weights_of(learner.vae), weights_of(learner.judges)), make_batch(dtype=torch.float32)
+    trainer = make_trainer(build_vae("cogvideox"), perceptual_weight=0)
+    before, bad = (
+        (weights_of(trainer.vae), weights_of(trainer.discriminators)),
+        make_batch(dtype=torch.float32),
+    )
     bad.clips[0, 0, 0, 0, 0] = math.nan
-    assert not learner.update([bad], 0).was_taken
-    assert all(map(torch.equal, before, (weights_of(learner.vae), weights_of(learner.judges))))
-    assert learner.update([make_batch(dtype=torch.float32)], 2).was_taken
-    assert [optimiser.skipped for optimiser in learner.optimisers.values()] == [1, 1]
-    assert weights_of(learner.vae).isfinite().all()
+    assert not trainer.update([bad], 0).was_taken
+    assert all(map(torch.equal, before, (weights_of(trainer.vae), weights_of(trainer.discriminators))))
+    assert trainer.update([make_batch(dtype=torch.float32)], 2).was_taken
+    assert [optimizer.skipped for optimizer in trainer.optimizers.values()] == [1, 1]
+    assert weights_of(trainer.vae).isfinite().all()
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 0.2), ("16", 0.05)])
 def test_half_precision_is_near_full(precision, tolerance, device):
     def run(precision):
-        learner = make_learner(build_vae("cogvideox"), {"precision": precision}, device, disc_num_layers=1)
+        trainer = make_trainer(build_vae("cogvideox"), {"precision": precision}, device, disc_num_layers=1)
         batch = make_batch(samples=1, dtype=torch.float32)
-        scalars, _ = learner.backward_vae(
+        scalars, _ = trainer.backward_vae(
             Batch(batch.clips.to(device), batch.seeds), 1.0, is_adversarial=True
         )
-        return gradients_of(learner.vae) / learner.optimisers["vae"].scaler.get_scale(), scalars["d_weight"]
+        return gradients_of(trainer.vae) / trainer.optimizers["vae"].scaler.get_scale(), scalars["d_weight"]
 
     for found, expected in zip(run(precision), run("32"), strict=True):
         assert 0 < distance(found, expected) < tolerance
@@ -198,7 +205,8 @@ def test_half_precision_is_near_full(precision, tolerance, device):
 
 def test_the_discriminators_have_the_published_sizes():
     counts = [
-        sum(weight.numel() for weight in judge.parameters()) for judge in build_discriminators(3).values()
+        sum(weight.numel() for weight in discriminator.parameters())
+        for discriminator in build_discriminators(3).values()
     ]
     assert counts == [2_765_633, 3_599_425 - 512]  # less a norm that EasyAnimate never applies
 

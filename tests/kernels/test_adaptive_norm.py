@@ -32,7 +32,7 @@ def test_adaptive_norm(shape, terms, backend, draw, assert_close, launches, monk
     norm = ops.Norm(gamma, beta, 1e-6)
     total, _ = ops.adaptive_norm(x, norm, scale, shift, update, gate, out=joint[:, 1:])
     assert_close(total, expected)
-    if backend == "torch":  # It normalises the rounded sum, as diffusers does.
+    if backend == "torch":  # It normalizes the rounded sum, as diffusers does.
         normed = F.layer_norm(total.double(), (channels,), gamma.double(), beta.double(), 1e-6)
     assert_close(joint[:, 1:], normed * (1 + scale) + shift)
     assert (joint[:, 0] == 7).all()
@@ -43,33 +43,33 @@ def test_adaptive_norm(shape, terms, backend, draw, assert_close, launches, monk
 
 
 @BACKENDS
-@pytest.mark.parametrize("rotates", [False, True])
-@pytest.mark.parametrize("kind", ["none", "rms", "layer", "across heads"])
-@pytest.mark.parametrize(("heads", "width"), [(1, 2), (3, 12), (24, 128)])
-def test_head_norm(heads, width, kind, rotates, backend, draw, assert_close, launches, monkeypatch):
+@pytest.mark.parametrize("has_rope", [False, True])
+@pytest.mark.parametrize("norm_name", ["none", "rms", "layer", "across heads"])
+@pytest.mark.parametrize(("heads", "head_dim"), [(1, 2), (3, 12), (24, 128)])
+def test_head_norm(heads, head_dim, norm_name, has_rope, backend, draw, assert_close, launches, monkeypatch):
     monkeypatch.setenv("SURESTEP_KERNELS", backend)
-    channels = heads * width
+    channels = heads * head_dim
     joint = draw(2, 4, 3 * channels, scale=300)  # Squares past fp16's range.
     before, keys = joint.clone(), joint[:, 1:, channels : 2 * channels]
-    gamma, beta = draw(2, channels if kind == "across heads" else width)
-    cosines, sines = draw(2, 3, width).float()
+    gamma, beta = draw(2, channels if norm_name == "across heads" else head_dim)
+    cosines, sines = draw(2, 3, head_dim).float()
 
     expected = keys.double().unflatten(2, (-1, len(gamma)))
-    if kind == "layer":
+    if norm_name == "layer":
         expected = F.layer_norm(expected, gamma.shape, gamma.double(), beta.double(), 1e-6)
-    elif kind != "none":
+    elif norm_name != "none":
         expected = F.rms_norm(expected, gamma.shape, gamma.double(), 1e-6)
-    expected = expected.reshape(2, 3, heads, width).clone()
-    if rotates:
-        turned = torch.view_as_real(1j * torch.view_as_complex(expected.unflatten(3, (-1, 2)))).flatten(3)
-        expected = expected * cosines[:, None] + turned * sines[:, None]
+    expected = expected.reshape(2, 3, heads, head_dim).clone()
+    if has_rope:
+        rotated = torch.view_as_real(1j * torch.view_as_complex(expected.unflatten(3, (-1, 2)))).flatten(3)
+        expected = expected * cosines[:, None] + rotated * sines[:, None]
 
-    norm = None if kind == "none" else ops.Norm(gamma, beta if kind == "layer" else None, 1e-6)
-    ops.head_norm(keys, width, norm, (cosines, sines) if rotates else None)
+    norm = None if norm_name == "none" else ops.Norm(gamma, beta if norm_name == "layer" else None, 1e-6)
+    ops.head_norm(keys, head_dim, norm, (cosines, sines) if has_rope else None)
     assert_close(keys, expected.flatten(2))
     before[:, 1:, channels : 2 * channels] = keys
     assert torch.equal(joint, before)
-    assert launches == ["head_norm"] * (backend == "triton" and (rotates or kind != "none"))
+    assert launches == ["head_norm"] * (backend == "triton" and (has_rope or norm_name != "none"))
 
 
 def test_terms_that_do_not_fit_are_refused(draw):

@@ -1,4 +1,4 @@
-"""AdamW as EasyAnimate sets it, with gradients averaged over the processes, clipped, and checked."""
+"""AdamW as EasyAnimate sets it, with gradients averaged over the ranks, clipped, and checked."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,20 +10,22 @@ from surestep.train.config.settings import TrainerSettings
 from surestep.train.ranks import Ranks
 
 
-class Optimiser:
+class Optimizer:
     def __init__(
-        self, model: nn.Module, rate: float, trainer: TrainerSettings, ranks: Ranks, scale: float
+        self, model: nn.Module, learning_rate: float, settings: TrainerSettings, ranks: Ranks, scale: float
     ) -> None:
         """`scale` is where fp16's loss scale starts."""
         self.weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-        self._trainer, self._ranks = trainer, ranks
+        self._settings, self._ranks = settings, ranks
         on_gpu = ranks.device.type == "cuda"
-        self._adam = torch.optim.AdamW(self.weights.values(), rate, weight_decay=0.05, fused=on_gpu or None)
-        self.scaler = torch.amp.GradScaler(ranks.device.type, scale, enabled=trainer.precision == "16")
+        self._adam = torch.optim.AdamW(
+            self.weights.values(), learning_rate, weight_decay=0.05, fused=on_gpu or None
+        )
+        self.scaler = torch.amp.GradScaler(ranks.device.type, scale, enabled=settings.precision == "16")
         self.skipped = 0
 
     def step(self) -> bool:
-        """False if a gradient was not finite. After averaging, that holds in all processes or in none."""
+        """False if a gradient was not finite. After averaging, that holds on all ranks or on none."""
         weights = [weight for weight in self.weights.values() if weight.grad is not None]
         gradients: list[Any] = [weight.grad for weight in weights]
         self._ranks.average(gradients)
@@ -64,8 +66,8 @@ class Optimiser:
         self.skipped = saved["skipped"]
 
     def _clip(self, weights: list[Any], norm: Tensor) -> None:
-        limit = self._trainer.gradient_clip_val
-        if limit and self._trainer.gradient_clip_algorithm == "value":
+        limit = self._settings.gradient_clip_val
+        if limit and self._settings.gradient_clip_algorithm == "value":
             nn.utils.clip_grad_value_(weights, limit)
         elif limit:
             nn.utils.clip_grads_with_norm_(weights, limit, norm)

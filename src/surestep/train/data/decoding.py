@@ -1,4 +1,4 @@
-"""Cut one square clip from a file. Headers are not believed, and only the crop is ever converted to RGB."""
+"""Decode one square clip from a file. Headers are not trusted, and only the crop is ever converted to RGB."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -18,19 +18,19 @@ _LONGEST_RANDOM_STRIDE = 8
 _LENIENT: dict[str, Any] = {"metadata_errors": "ignore"} if release_of(av.__version__) < (19, 0) else {}
 
 
-class Cut(NamedTuple):
+class DecodedClip(NamedTuple):
     frames: np.ndarray  # uint8, [frames, side, side, 3]
     is_stretched: bool
     is_enlarged: bool
 
 
-class _Choice:
+class _RandomCrop:
     """All that is random about a clip, drawn before anything is known of the file."""
 
     def __init__(self, settings: ClipSettings, seed: int) -> None:
         random = np.random.default_rng(seed)
-        self._start, share, *corner = random.random(4)
-        self._share = settings.min_crop_f + share * (settings.max_crop_f - settings.min_crop_f)
+        self._start, fraction, *corner = random.random(4)
+        self._fraction = settings.min_crop_f + fraction * (settings.max_crop_f - settings.min_crop_f)
         self._corner = corner if settings.random_crop else (0.5, 0.5)
         interval, self._length = settings.slice_interval, settings.video_len
         self._stride = random.integers(_LONGEST_RANDOM_STRIDE) + 1 if interval == "rand" else int(interval)
@@ -42,7 +42,7 @@ class _Choice:
 
     def box(self, width: int, height: int, pixel_aspect: float = 1.0) -> tuple[int, int, int, int]:
         """Left, top, width and height of what is shown as a square."""
-        side = min(width * pixel_aspect, height) * self._share
+        side = min(width * pixel_aspect, height) * self._fraction
         across, down = max(1, min(width, int(side / pixel_aspect))), max(1, int(side))
         return (
             int(self._corner[0] * (width - across + 1)),
@@ -52,33 +52,33 @@ class _Choice:
         )
 
 
-def cut_clip(entry: Entry, settings: ClipSettings, seed: int) -> Cut:
-    choice = _Choice(settings, seed)
+def decode_clip(entry: Entry, settings: ClipSettings, seed: int) -> DecodedClip:
+    crop = _RandomCrop(settings, seed)
     if entry.is_video:
-        return _cut_video(entry.path, choice, settings.video_size)
+        return _decode_video(entry.path, crop, settings.video_size)
     image = open_image(entry.path)
-    left, top, across, down = choice.box(*image.size)
+    left, top, across, down = crop.box(*image.size)
     filtering = Image.Resampling.BOX if down >= settings.size else Image.Resampling.BILINEAR
     square = image.resize((settings.size,) * 2, filtering, (left, top, left + across, top + down))
-    return Cut(np.asarray(square)[None], False, min(image.size) < settings.size)
+    return DecodedClip(np.asarray(square)[None], False, min(image.size) < settings.size)
 
 
-def _cut_video(path: str, choice: _Choice, side: int) -> Cut:
+def _decode_video(path: str, crop: _RandomCrop, side: int) -> DecodedClip:
     """Packets say where frames lie without being decoded. If they lie, the frames are counted instead."""
     with _opened(path) as (container, stream):
         times = [packet.pts for packet in container.demux(stream) if packet.size and not packet.is_discard]
         if times and None not in times and len(set(times)) == len(times):
             times.sort()
-            wanted = [times[at] for at in choice.frames(len(times))]
-            if cut := _gather(_from_time(container, stream, wanted[0]), wanted, stream, choice, side):
-                return cut
+            wanted = [times[at] for at in crop.frames(len(times))]
+            if decoded := _gather(_from_time(container, stream, wanted[0]), wanted, stream, crop, side):
+                return decoded
     with _opened(path) as (container, stream):
         total = sum(1 for _ in container.decode(stream))
     with _opened(path) as (container, stream):
         if total and (
-            cut := _gather(enumerate(container.decode(stream)), choice.frames(total), stream, choice, side)
+            decoded := _gather(enumerate(container.decode(stream)), crop.frames(total), stream, crop, side)
         ):
-            return cut
+            return decoded
     raise ValueError("it has no frame")
 
 
@@ -103,8 +103,8 @@ def _from_time(container: Any, stream: Any, time: int) -> Iterator[tuple[int, An
 
 
 def _gather(
-    frames: Iterable[tuple[int, Any]], wanted: list[int], stream: Any, choice: _Choice, side: int
-) -> Cut | None:
+    frames: Iterable[tuple[int, Any]], wanted: list[int], stream: Any, crop: _RandomCrop, side: int
+) -> DecodedClip | None:
     """The frames whose keys are `wanted`, in ascending order, or `None` if they do not come so."""
     found: dict[int, np.ndarray] = {}
     cropper, previous = None, None
@@ -113,7 +113,7 @@ def _gather(
             return None
         previous = key
         if key in wanted:
-            cropper = cropper or _Cropper(frame, float(stream.sample_aspect_ratio or 1), choice, side)
+            cropper = cropper or _Cropper(frame, float(stream.sample_aspect_ratio or 1), crop, side)
             found[key] = cropper.crop(frame)
         if key >= wanted[-1]:
             break
@@ -121,11 +121,11 @@ def _gather(
         return None
     # A square at a random place is one after any quarter turn too, so it is turned last, when it is small.
     clip = np.rot90(np.stack([found[key] for key in wanted]), cropper.quarter_turns, (1, 2))
-    return Cut(clip, len(found) < len(wanted), cropper.is_enlarging)
+    return DecodedClip(clip, len(found) < len(wanted), cropper.is_enlarging)
 
 
 class _Cropper:
-    def __init__(self, first: Any, pixel_aspect: float, choice: _Choice, side: int) -> None:
+    def __init__(self, first: Any, pixel_aspect: float, crop: _RandomCrop, side: int) -> None:
         self.quarter_turns = round(first.rotation / 90)
         self.is_enlarging = min(first.width * pixel_aspect, first.height) < side
         self._form: dict[str, Any] = {
@@ -133,7 +133,7 @@ class _Cropper:
             "height": first.height,
             "format": first.format.name,
         }
-        left, top, across, down = choice.box(first.width, first.height, pixel_aspect)
+        left, top, across, down = crop.box(first.width, first.height, pixel_aspect)
         self._graph = graph = av.filter.Graph()
         if hasattr(graph, "threads"):  # Older releases of PyAV leave it to FFmpeg.
             graph.threads = 1

@@ -23,7 +23,7 @@ LAYERS = {
     "up_blocks.1.resnets.0.conv_shortcut": "output_blocks_2_0_skip_connection",
 }
 KOHYA = {"lora_A": "lora_down", "lora_B": "lora_up", "lora_magnitude_vector": "dora_scale"}
-KINDS = {
+VARIANTS = {
     "LoRA": (peft.LoraConfig, {"r": 2, "lora_alpha": 3}),
     "DoRA": (peft.LoraConfig, {"r": 2, "lora_alpha": 3, "use_dora": True}),
     "LoKr": (peft.LoKrConfig, {"r": 2, "alpha": 3}),
@@ -49,17 +49,17 @@ def step(unet):
     return unet(noise(1, 4, 4, 4), 500, noise(1, 3, 32))[0]
 
 
-def trained(**kinds):
+def trained(**variants):
     """A UNet with PEFT's layers, and random values in each of these adapters."""
     model = None
-    for name, kind in kinds.items():
-        config = KINDS[kind][0](target_modules=list(LAYERS), **KINDS[kind][1])
+    for name, variant in variants.items():
+        config = VARIANTS[variant][0](target_modules=list(LAYERS), **VARIANTS[variant][1])
         if model is None:
             model = peft.get_peft_model(copy.deepcopy(base_unet()), config, name)
         else:
             model.add_adapter(name, config)
     for seed, (key, tensor) in enumerate(model.named_parameters()):
-        if kinds.keys() & key.split("."):
+        if variants.keys() & key.split("."):
             values = 0.3 * noise(*tensor.shape, seed=seed)
             tensor.copy_(tensor * (1 + values) if "magnitude" in key else values)
     return model.eval()
@@ -81,9 +81,9 @@ def in_kohyas_layout(model, name):
     return tensors
 
 
-@pytest.mark.parametrize("kind", list(KINDS)[1:])
-def test_each_kind_gives_pefts_output_from_each_layout(kind, tmp_path):
-    model, ours = trained(default=kind), fresh()
+@pytest.mark.parametrize("variant", list(VARIANTS)[1:])
+def test_each_variant_gives_pefts_output_from_each_layout(variant, tmp_path):
+    model, ours = trained(default=variant), fresh()
     base, bare = weights_of(ours), step(ours.unet)
     model.save_pretrained(tmp_path / "peft")
     saved = peft.get_peft_model_state_dict(model)
@@ -104,9 +104,9 @@ def test_each_kind_gives_pefts_output_from_each_layout(kind, tmp_path):
     assert has_weights(ours, base)
 
 
-@pytest.mark.parametrize("kinds", [("DoRA", "LoRA", "DoRA"), ("LoKr", "LoKr, Tucker", "LoKr")])
-def test_adapters_stack_as_in_peft(kinds, device):
-    model, ours = trained(**dict(zip("abc", kinds, strict=True))), fresh().to(device)
+@pytest.mark.parametrize("variants", [("DoRA", "LoRA", "DoRA"), ("LoKr", "LoKr, Tucker", "LoKr")])
+def test_adapters_stack_as_in_peft(variants, device):
+    model, ours = trained(**dict(zip("abc", variants, strict=True))), fresh().to(device)
     ours.unet.to(memory_format=torch.channels_last)
     base, places = weights_of(ours), [weight.data_ptr() for weight in ours.unet.parameters()]
     for name in "abc":

@@ -22,19 +22,19 @@ _STRIDE = 2**24
 _SPELLINGS = (("lora_A", "lora_B"), ("lora_down", "lora_up"))
 
 
-def place(
+def map_entries(
     pipe: Any, layers: Layers, entries: list[Entry], unet_config: Any, has_settings: bool
 ) -> list[list[Target]]:
     """Each entry's targets. It has none if diffusers drops it, or if the pipeline lacks its layer."""
     direct = [layers.find(entry.name, torch.arange(entry.rows)) if entry.rows else [] for entry in entries]
-    opaque = [
+    unresolved = [
         entry
         for entry, targets in zip(entries, direct, strict=True)
         if not (targets or layers.absent_part(entry.name))
     ]
-    # For a few families, diffusers takes such a file without its settings, at a gain of 1.
+    # For a few families, diffusers takes such a file without its settings, at a scaling of 1.
     lacks_settings = not has_settings and any(entry.name.startswith(PEFT_PREFIX) for entry in entries)
-    if not opaque and not lacks_settings:
+    if not unresolved and not lacks_settings:
         return direct
     needs_spelling = any(entry.has_factors and "up" not in entry.keys for entry in entries)
     results, failure = [], None
@@ -52,7 +52,7 @@ def place(
             raise unknown_key(unknown.name) from failure
         raise SurestepError(
             f"diffusers cannot convert its layout for a {type(pipe).__name__} ({one_line(failure)}). "
-            f"It has layers such as {opaque[0].name}: is it for another model?"
+            f"It has layers such as {unresolved[0].name}: is it for another model?"
         ) from failure
     return max((_targets(layers, entries, result) for result in results), key=lambda it: sum(map(bool, it)))
 
@@ -77,11 +77,13 @@ def _converted(
     pipe: Any, entries: list[Entry], spelling: tuple[str, str], unet_config: Any
 ) -> Iterator[tuple[str, int, Tensor]]:
     """diffusers' name of each layer, with the index of its entry and the rows that it takes of that."""
-    stand_in: dict[str, Tensor] = {}
+    marker_file: dict[str, Tensor] = {}
     for index, entry in enumerate(entries):
         numbers = (index + 1) * _STRIDE + torch.arange(entry.rows or 1, dtype=torch.float64)
-        stand_in |= _stand_in(entry, numbers, spelling)
-    result = pipe.lora_state_dict(stand_in, **({} if unet_config is None else {"unet_config": unet_config}))
+        marker_file |= _markers(entry, numbers, spelling)
+    result = pipe.lora_state_dict(
+        marker_file, **({} if unet_config is None else {"unet_config": unet_config})
+    )
     tensors = result[0] if isinstance(result, tuple) else result
     for path, keys in keys_by_layer(tensors).items():
         if "up" in keys and "down" in keys:
@@ -98,7 +100,7 @@ def _converted(
         yield path, index, rows.long()
 
 
-def _stand_in(entry: Entry, numbers: Tensor, spelling: tuple[str, str]) -> dict[str, Tensor]:
+def _markers(entry: Entry, numbers: Tensor, spelling: tuple[str, str]) -> dict[str, Tensor]:
     """With a rank and an alpha of 2, since some converters cut a factor in half."""
     alpha = torch.tensor(2.0, dtype=torch.float64)
     if not entry.has_factors:

@@ -1,4 +1,4 @@
-"""What a run shows as it goes: a progress bar, TensorBoard, and images."""
+"""A run's logs: a progress bar, TensorBoard, and images."""
 
 import time
 from datetime import timedelta
@@ -14,14 +14,14 @@ from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
 from surestep.train.config.settings import Settings
-from surestep.train.learner import STEPS_AN_UPDATE
+from surestep.train.trainer import STEPS_PER_UPDATE
 from surestep.utils.files import replacing
 
-_FRAMES_A_ROW = 4
+_FRAMES_PER_ROW = 4
 
 
-class Journal:
-    """Only the first process keeps one. Where the output is no terminal, lines take the bar's place."""
+class RunLogger:
+    """Only rank 0 has one. Without a terminal, it prints lines instead of a progress bar."""
 
     def __init__(
         self, run: Path, settings: Settings, start: int, total: int | None, seconds_left: float | None
@@ -31,8 +31,8 @@ class Journal:
         self._first_ended: float | None = None
         self._deadline = None if seconds_left is None else self._began + seconds_left
         # What a killed run logged past its last checkpoint is hidden.
-        self._board: Any = SummaryWriter(
-            str(run / "tensorboard"), purge_step=start * STEPS_AN_UPDATE + bool(start)
+        self._writer: Any = SummaryWriter(
+            str(run / "tensorboard"), purge_step=start * STEPS_PER_UPDATE + bool(start)
         )
         console = Console()
         self._has_bar = console.is_terminal and settings.trainer.enable_progress_bar
@@ -44,9 +44,9 @@ class Journal:
     def close(self) -> None:
         if self._has_bar:
             self._bar.stop()
-        self._board.close()
+        self._writer.close()
 
-    def note_update(self, updates: int, scalars: dict[str, float], real: Tensor, fake: Tensor) -> None:
+    def log_update(self, updates: int, scalars: dict[str, float], real: Tensor, fake: Tensor) -> None:
         trainer, images = self._settings.trainer, self._settings.images
         status = (
             f"loss {scalars['total_loss']:,.1f}  error {scalars['rec_loss']:.4f}{self._memory(real.device)}"
@@ -58,39 +58,37 @@ class Journal:
         if updates % trainer.log_every_n_steps == 0 or updates in (self._start + 1, self._total):
             self._write("train", updates, scalars)
             if trainer.enable_progress_bar and not self._has_bar:
-                print(f"step {updates * STEPS_AN_UPDATE}  {status}", flush=True)
+                print(f"step {updates * STEPS_PER_UPDATE}  {status}", flush=True)
         is_early = images.increase_log_steps and updates.bit_count() == 1 and updates < images.batch_frequency
         if is_early or updates % images.batch_frequency == 0:
-            self._draw("train", updates, real, fake)
+            self._log_images("train", updates, real, fake)
 
-    def note_validation(
-        self, updates: int, figures: dict[str, float], example: tuple[Tensor, Tensor] | None, part: str
+    def log_validation(
+        self, updates: int, metrics: dict[str, float], example: tuple[Tensor, Tensor] | None, part: str
     ) -> None:
-        self._write(part, updates, figures)
-        listed = "  ".join(f"{name.upper()} {value:.4g}" for name, value in figures.items())
-        print(
-            f"step {updates * STEPS_AN_UPDATE}  {'validation' if part == 'val' else 'sanity check'}: {listed}",
-            flush=True,
-        )
+        self._write(part, updates, metrics)
+        listed = "  ".join(f"{name.upper()} {value:.4g}" for name, value in metrics.items())
+        label = "validation" if part == "val" else "sanity check"
+        print(f"step {updates * STEPS_PER_UPDATE}  {label}: {listed}", flush=True)
         if example is not None:
-            self._draw("val", updates, *example)
+            self._log_images("val", updates, *example)
 
     def _write(self, part: str, updates: int, scalars: dict[str, float]) -> None:
         for name, value in scalars.items():
-            self._board.add_scalar(f"{part}/{name}", value, updates * STEPS_AN_UPDATE)
+            self._writer.add_scalar(f"{part}/{name}", value, updates * STEPS_PER_UPDATE)
 
-    def _draw(self, part: str, updates: int, real: Tensor, fake: Tensor) -> None:
+    def _log_images(self, part: str, updates: int, real: Tensor, fake: Tensor) -> None:
         """A row for each clip, in which each input frame has its reconstruction to its right."""
-        most, step = self._settings.images.max_images, updates * STEPS_AN_UPDATE
+        most, step = self._settings.images.max_images, updates * STEPS_PER_UPDATE
         if self._settings.images.disabled or not most:
             return
-        frames = torch.linspace(0, real.shape[2] - 1, min(_FRAMES_A_ROW, real.shape[2])).long().tolist()
+        frames = torch.linspace(0, real.shape[2] - 1, min(_FRAMES_PER_ROW, real.shape[2])).long().tolist()
         pairs = torch.cat([clips[:most, :, frames].float().cpu() for clips in (real, fake)], -1)
-        sheet = pairs.permute(0, 3, 2, 4, 1).flatten(0, 1).flatten(1, 2)
-        pixels = ((sheet.nan_to_num().clamp(-1, 1) + 1) * 127.5).round().to(torch.uint8).numpy()
+        grid = pairs.permute(0, 3, 2, 4, 1).flatten(0, 1).flatten(1, 2)
+        pixels = ((grid.nan_to_num().clamp(-1, 1) + 1) * 127.5).round().to(torch.uint8).numpy()
         with replacing(self._run / "images" / part / f"step={step:08}.png") as partial:
             Image.fromarray(pixels).save(partial, "PNG")
-        self._board.add_image(f"{part}/input and reconstruction", pixels, step, dataformats="HWC")
+        self._writer.add_image(f"{part}/input and reconstruction", pixels, step, dataformats="HWC")
 
     def _memory(self, device: torch.device) -> str:
         if device.type == "cuda":
@@ -98,14 +96,14 @@ class Journal:
         return f"  {psutil.Process().memory_info().rss / 2**30:.1f} GiB"
 
     def _time_left(self, updates: int) -> str:
-        now, guesses = time.monotonic(), []
+        now, estimates = time.monotonic(), []
         # The first update starts the workers and tunes cuDNN, which can take as long as thirty others.
         if self._first_ended is None:
-            self._first_ended, pace = now, now - self._began
+            self._first_ended, seconds_per_update = now, now - self._began
         else:
-            pace = (now - self._first_ended) / (updates - self._start - 1)
+            seconds_per_update = (now - self._first_ended) / (updates - self._start - 1)
         if self._total is not None:
-            guesses.append(pace * (self._total - updates))
+            estimates.append(seconds_per_update * (self._total - updates))
         if self._deadline is not None:
-            guesses.append(self._deadline - now)
-        return f"  {timedelta(seconds=max(0, round(min(guesses))))} left" if guesses else ""
+            estimates.append(self._deadline - now)
+        return f"  {timedelta(seconds=max(0, round(min(estimates))))} left" if estimates else ""

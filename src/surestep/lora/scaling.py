@@ -1,11 +1,11 @@
-"""How strong an adapter is at a scale of 1, by its alphas or by the settings that PEFT saved with it."""
+"""An adapter's scaling (alpha / rank), from its alphas or from the settings that PEFT saved with it."""
 
 import math
 import re
 from typing import Any
 
 from surestep.errors import SurestepError
-from surestep.lora.changes import LowRank
+from surestep.lora.deltas import LowRank
 from surestep.lora.entries import Entry
 from surestep.lora.layers import Target
 
@@ -28,7 +28,7 @@ def require_mergeable_settings(settings: dict[str, Any]) -> None:
             )
 
 
-def gain_of(entry: Entry, target: Target, settings: dict[str, Any]) -> float:
+def scaling_of(entry: Entry, target: Target, settings: dict[str, Any]) -> float:
     if not entry.has_factors:
         return 1.0
     if entry.alpha is not None:
