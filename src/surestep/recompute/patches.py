@@ -33,7 +33,7 @@ def slice_methods(model: Any) -> None:
 
 
 class SlicedMethod(patching.MethodPatch):
-    __slots__ = ("_kind",)
+    __slots__ = ("_cls",)
 
     def __init__(self, module: nn.Module, pickle_format: int, cls: type, path: str) -> None:
         super().__init__(module, pickle_format, path)
