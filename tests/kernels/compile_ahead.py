@@ -1,6 +1,7 @@
-"""Compile the kernels of the real models for a GPU that is not here: `python compile_ahead.py 86`.
+"""Compile the kernels of the real models for absent GPUs: `echo 86 | python compile_ahead.py`.
 
-Prints each variant's name and shared memory as JSON. A process of its own, since the tests interpret kernels.
+For each compute capability on stdin, prints each variant's name and shared memory as a line of JSON.
+It is a process of its own, since the tests interpret kernels.
 """
 
 import json
@@ -25,7 +26,7 @@ class AbsentGpu:
         return GPUTarget("cuda", self.capability, 32)
 
     def get_current_device(self):
-        return 0
+        return self.capability  # Triton keeps its variants by device.
 
     def get_current_stream(self, device):
         return 0
@@ -70,8 +71,9 @@ def main(capability):
         x = ops.FeatureMap(blank(1, 2, 2, 640))
         hidden = ops.group_norm(x, norm, norm, 32, 1e-5, out_format=ops.FP8)
         ops.fp8_conv(hidden, ops.quantize(blank(320, 9 * 640)), None)
-    print(json.dumps(list(variants.values())))
+    print(json.dumps(list(variants.values())), flush=True)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    for line in sys.stdin:
+        main(int(line))

@@ -2,9 +2,9 @@
 
 import json
 import os
-import subprocess
 import sys
 from pathlib import Path
+from subprocess import PIPE, Popen
 
 import pytest
 
@@ -15,14 +15,25 @@ EVERYWHERE |= {"adaptive_norm", "head_norm", "pixel_norm"}
 ONLY_ON = {89: {"quantize"}, 90: {"quantize", "fp8_conv", "conv", "geglu"}}
 
 
-@pytest.mark.parametrize("capability", SHARED_KIB)
-def test_kernels_compile_and_fit(capability, tmp_path):
+@pytest.fixture(scope="module")
+def compiler(tmp_path_factory):
     pytest.importorskip("triton")
-    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, Path(__file__).with_name("compile_ahead.py"), str(capability)]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    variants = json.loads(done.stdout)
+    environment = os.environ | {
+        "TRITON_INTERPRET": "0",
+        "TRITON_CACHE_DIR": str(tmp_path_factory.mktemp("triton")),
+        "TRITON_DISABLE_LINE_INFO": "1",  # Only debuggers read it, and it takes a sixth of the time.
+    }
+    argv = [sys.executable, Path(__file__).with_name("compile_ahead.py")]
+    with Popen(argv, env=environment, stdin=PIPE, stdout=PIPE, text=True) as process:
+        yield process
+
+
+@pytest.mark.parametrize("capability", SHARED_KIB)
+def test_kernels_compile_and_fit(capability, compiler):
+    print(capability, file=compiler.stdin, flush=True)
+    line = compiler.stdout.readline()
+    assert line, "the compiler failed; see the captured stderr"
+    variants = json.loads(line)
     assert {name.removesuffix("_kernel") for name, _ in variants} == EVERYWHERE | ONLY_ON.get(
         capability, set()
     )

@@ -78,12 +78,14 @@ def test_a_gpu_trains_on_the_kernels_and_resumes(project, command, launches):
 
 
 def test_held_out_clips_come_back_better_and_better(train):
-    wider = {"ckpt_path": "null", "block_out_channels": [16] * 4, "layers_per_block": 1, "norm_num_groups": 1}
+    wider = {"ckpt_path": "null", "block_out_channels": [16] * 2, "layers_per_block": 1, "norm_num_groups": 1}
+    wider |= {f"{side.lower()}_block_types": [f"CogVideoX{side}Block3D"] * 2 for side in ("Down", "Up")}
+    wider |= {"temporal_compression_ratio": 2}
     train(
         *("--max_steps=160", "--val_check_interval=20", "--seed=1", "model.base_learning_rate=2e-3"),
         *(f"model.params.{key}={value}" for key, value in wider.items()),
         *(f"data.params.{part}.params.min_crop_f=0.6" for part in ("train", "validation")),
-        *("data.params.batch_size=4", f"{LOSS}.disc_factor=0"),
+        *("--size=8", "data.params.batch_size=4", f"{LOSS}.disc_factor=0"),
     )
     psnr, ssim = ([value for _, value in scalars(runs()[0], f"val/{name}")] for name in ("psnr", "ssim"))
     assert len(psnr) == 4 and psnr[-1] > psnr[0] + 1 and ssim[-1] > ssim[0]

@@ -43,7 +43,9 @@ class ShapesOnly(TorchDispatchMode):
             with self._fake_mode:
                 args, kwargs = tree_map_only(torch.Tensor, empty_like, (args, kwargs))
                 self._results[key] = op(*args, **kwargs)
-        return tree_map_only(torch.Tensor, self._allocate, self._results[key])
+        if isinstance(result := self._results[key], torch.Tensor):
+            return self._allocate(result)
+        return tree_map_only(torch.Tensor, self._allocate, result)
 
     def _allocate(self, fake):
         if not (size := fake.untyped_storage().nbytes()):

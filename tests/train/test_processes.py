@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 from child_processes import torchrun
-from tiny_runs import LOSS, WORDS, final_state, runs
+from tiny_runs import LOSS, SMALL, WORDS, final_state, runs
 
 from surestep.utils.metrics import distance
 
@@ -43,8 +43,8 @@ def moments(state, owner):
 
 
 def test_two_processes_equal_one_with_the_doubled_batch(train):
-    output = launch_two(AS_MODULE, *WORDS, "--max_steps=6", "--resume=True")
-    alone = train("--max_steps=6", "data.params.batch_size=2", "-l", "alone")
+    output = launch_two(AS_MODULE, *WORDS, *SMALL, "--max_steps=6", "--resume=True")
+    alone = train(*SMALL, "--max_steps=6", "data.params.batch_size=2", "-l", "alone")
     assert output.count("Expected peak memory") == 1 and len(runs()) == 1
     assert distance(moments(final_state(), "/vae/"), moments(final_state("alone"), "/vae/")) < 1e-3
     metrics = [text.rpartition("PSNR")[2].split()[0] for text in (output, alone)]
@@ -59,7 +59,7 @@ def test_one_bad_rank_makes_both_skip_and_the_gan_phase_equals_accumulating(trai
             batches[1].clips.fill_(torch.nan)
         return update(trainer, batches, step)
 
-    words = ("--max_steps=6", f"{LOSS}.disc_start=0")
+    words = (*SMALL, "--max_steps=6", f"{LOSS}.disc_start=0")
     assert "2 skipped" in launch_two(WITH_NAN, *WORDS, *words)
     monkeypatch.setattr(Trainer, "update", poisoned)
     train(*words, "--accumulate_grad_batches=2", "-l", "alone")

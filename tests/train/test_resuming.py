@@ -16,11 +16,12 @@ from surestep.train import checkpoints
 
 EVERY_UPDATE = "lightning.modelcheckpoint.params.every_n_train_steps=2"
 # Into the GAN phase and a second epoch.
-RECIPE = (f"{LOSS}.disc_start=5", EVERY_UPDATE)
+GAN = f"{LOSS}.disc_start=5"
+RECIPE = (GAN, EVERY_UPDATE)
 
 
 def test_a_resumed_run_ends_as_an_unbroken_one(train):
-    train(*RECIPE, "--max_steps=12", "-l", "unbroken")
+    train(GAN, "--max_steps=12", "-l", "unbroken")
     for steps in (2, 6, 12):
         output = train(*RECIPE, f"--max_steps={steps}", "--resume")
     assert "Resuming at step 6" in output and "trainer.max_steps was 6, and is now 12" in output
@@ -66,7 +67,7 @@ def test_signals_lose_nothing(train):
             process.kill()
         assert before < latest_step() < 40 and "Traceback" not in Path("output").read_text()
     train(*words)
-    train(*RECIPE, *SMALL, "--max_steps=40", "-l", "unbroken")
+    train(GAN, *SMALL, "--max_steps=40", "-l", "unbroken")
     assert_same_state(final_state(), final_state("unbroken"))
     assert not any(Path("logs").rglob(".partial"))
 

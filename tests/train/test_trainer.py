@@ -122,6 +122,8 @@ def weights_of(model):
 @pytest.mark.parametrize(("frames", "disc_loss"), [(17, "hinge"), (1, "vanilla")])
 def test_the_whole_loss_has_the_plain_gradients(frames, disc_loss, monkeypatch):
     monkeypatch.setattr(lpips_module, "PIXELS_AT_ONCE", 5 * 16 * 16)
+    # One convolution for each head: both sides share the network, and fp64 makes the whole of it slow.
+    monkeypatch.setattr(lpips_module, "_LEVELS", [level[:1] for level in lpips_module._LEVELS])
     trainer = make_trainer(build_vae("cogvideox", torch.float64), disc_loss=disc_loss)
     plain, batch = Plain(trainer, disc_loss=disc_loss), make_batch(frames)
     scalars, _ = trainer.backward_vae(batch, 1.0, is_adversarial=True)
