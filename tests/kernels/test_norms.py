@@ -80,7 +80,7 @@ def test_group_norm_keeps_the_variance_under_a_large_mean(backend, kernel_device
     assert distance(out, group_norm_in_float64(x, gamma, beta, 2)) < 2e-4
 
 
-def test_flat_input_normalises_to_beta(draw, assert_close):
+def test_flat_input_normalizes_to_beta(draw, assert_close):
     beta = draw(16)
     out = ops.group_norm(ops.FeatureMap(draw(1, 9, 9, 16, scale=0)), draw(16), beta, 2, 1e-5)
     assert_close(out, beta.double().expand(1, 9, 9, 16))
@@ -112,10 +112,10 @@ def test_layer_norm_with_additions(channels, given, draw, assert_close, launches
 
 def test_mismatched_shapes_raise_before_any_launch(draw, launches):
     x, short = draw(2, 3, 3, 16), draw(8)
-    with pytest.raises(ValueError, match="other channels"):
+    with pytest.raises(ValueError, match=r"group_norm needs gamma and beta of shape \[16\], got \[8\]"):
         ops.group_norm(ops.FeatureMap(x), short, short, 2, 1e-5)
-    with pytest.raises(ValueError, match="other channels"):
+    with pytest.raises(ValueError, match=r"layer_norm needs gamma and beta of shape \[16\], got \[8\]"):
         ops.layer_norm(x, short, short, 1e-5)
-    with pytest.raises(ValueError, match="another shape"):
+    with pytest.raises(ValueError, match=r"residual of shape \[2, 3, 3, 16\], got \[1, 3, 3, 16\]"):
         ops.finish(x, None, x[:1])
     assert launches == []

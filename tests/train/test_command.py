@@ -12,7 +12,7 @@ import torch
 from omegaconf import OmegaConf
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from tiny_runs import LOSS, START, TRAIN, WORDS, final_state, runs, steps_saved, write_list
+from tiny_runs import LOSS, SMALL, START, TRAIN, WORDS, final_state, runs, steps_saved, write_list
 from tiny_vaes import GROUPED, build_vae
 from tiny_videos import drifting
 
@@ -78,12 +78,14 @@ def test_a_gpu_trains_on_the_kernels_and_resumes(project, command, launches):
 
 
 def test_held_out_clips_come_back_better_and_better(train):
-    wider = {"ckpt_path": "null", "block_out_channels": [16] * 4, "layers_per_block": 1, "norm_num_groups": 1}
+    wider = {"ckpt_path": "null", "block_out_channels": [16] * 2, "layers_per_block": 1, "norm_num_groups": 1}
+    wider |= {f"{side.lower()}_block_types": [f"CogVideoX{side}Block3D"] * 2 for side in ("Down", "Up")}
+    wider |= {"temporal_compression_ratio": 2}
     train(
         *("--max_steps=160", "--val_check_interval=20", "--seed=1", "model.base_learning_rate=2e-3"),
         *(f"model.params.{key}={value}" for key, value in wider.items()),
         *(f"data.params.{part}.params.min_crop_f=0.6" for part in ("train", "validation")),
-        *("data.params.batch_size=4", f"{LOSS}.disc_factor=0"),
+        *("--size=8", "data.params.batch_size=4", f"{LOSS}.disc_factor=0"),
     )
     psnr, ssim = ([value for _, value in scalars(runs()[0], f"val/{name}")] for name in ("psnr", "ssim"))
     assert len(psnr) == 4 and psnr[-1] > psnr[0] + 1 and ssim[-1] > ssim[0]
@@ -171,7 +173,7 @@ def test_other_forms_of_omnigen_are_refused_by_name(change, project, assert_refu
         ),
         (f"{TRAIN}.data_json_path=no.json", "cannot read no.json"),
         ("data.params.batch_size=0", "at least 1"),
-        ("model.params.latent_channels=8", "of another shape"),
+        ("model.params.latent_channels=8", "with the wrong shape"),
         ("model.params.layers_per_block=2", "missing, such as encoder.down_blocks.0.resnets.1"),
         ("model.params.ckpt_path=no.ckpt", "there is no file no.ckpt"),
         ("model.params.ckpt_path=train.json", "cannot read weights from train.json"),
@@ -180,7 +182,7 @@ def test_other_forms_of_omnigen_are_refused_by_name(change, project, assert_refu
         ("model.params.lossconfig.target=other.Loss", "other.Loss"),
         (f"{LOSS}.disc_conditional=true", "disc_conditional must be False"),
         (f"{LOSS}.perceptual_weight=1 --vgg-weights=no.pth", "there is no file no.pth"),
-        ("--tpu_cores=8 --sync_batchnorm", "has no tpu_cores, sync_batchnorm"),
+        ("--tpu_cores=8 --sync_batchnorm", "does not support tpu_cores, sync_batchnorm"),
         ("--strategy=deepspeed", "must be ddp"),
         ("--precision=64", "32 or bf16 or 16"),
         ("--max_time=90", "DD:HH:MM:SS"),
@@ -224,7 +226,7 @@ def test_flags_that_do_nothing_say_so(train):
     ],
 )
 def test_limits_end_the_run(words, steps, train):
-    train(*words.split(), f"{LOSS}.disc_factor=0")
+    train(*SMALL, *words.split(), f"{LOSS}.disc_factor=0")
     assert steps_saved(runs()[0]) == steps
 
 
@@ -232,7 +234,7 @@ def test_a_corrupt_file_is_skipped_and_named_once(train):
     Path("片段/clip 1.mp4").write_bytes(b"no video")
     Path("only.png").write_bytes(b"no image")
     write_list("train.json", ["片段/clip 0.mp4", "片段/clip 1.mp4", "only.png"])
-    output = train("--max_steps=10", f"{LOSS}.disc_factor=0")
+    output = train(*SMALL, "--max_steps=10", f"{LOSS}.disc_factor=0")
     assert output.count("Skipping 片段/clip 1.mp4") == output.count("Skipping only.png") == 1
     assert steps_saved(runs()[0]) == [10]
 
@@ -242,7 +244,9 @@ def test_many_corrupt_files_stop_the_run(good, bad, project, assert_refused):
     for number in range(good + bad):
         shutil.copy("片段/clip 0.mp4" if number < good else "val.json", f"{number}.mp4")
     write_list("train.json", [f"{number}.mp4" for number in range(good + bad)])
-    assert_refused(*WORDS, "--max_steps=100", f"{LOSS}.disc_factor=0", saying="too many files cannot be read")
+    assert_refused(
+        *WORDS, *SMALL, "--max_steps=100", f"{LOSS}.disc_factor=0", saying="too many files cannot be read"
+    )
 
 
 class Call:
@@ -296,4 +300,4 @@ def test_vgg_comes_from_the_hub_cache_or_the_run_stops_with_instructions(train, 
     torch.save(
         Lpips(None).state_dict(), "hub/checkpoints/vgg16-397923af.pth", _use_new_zipfile_serialization=False
     )
-    assert "The config is sound" in train("-t=no", f"{LOSS}.perceptual_weight=1")
+    assert "The config is valid" in train("-t=no", f"{LOSS}.perceptual_weight=1")

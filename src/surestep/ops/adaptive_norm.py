@@ -6,14 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from surestep.ops.backend import has_kernels, kernels, require
+from surestep.ops.backend import has_kernels, kernels, shape_error
 from surestep.ops.forms import TOKENS
 from surestep.ops.fp8 import quantize_into
 from surestep.ops.op import op
 from surestep.ops.values import Format, Quantized, buffers_of, dense, empty_tokens
 
-_WIDEST_ROW = 8192
-# Cosines and sines, each [positions, a head's width].
+_MAX_CHANNELS = 8192
+# Cosines and sines, each [positions, head_dim].
 Rope = tuple[Tensor, Tensor]
 
 
@@ -55,16 +55,22 @@ def adaptive_norm(
     gamma, beta, eps = norm
     out = empty_tokens(x.shape, x, out_format) if out is None else out
     _check_terms(x, update, gate, scale, shift)
-    require((scale is None) == (shift is None), "a scale needs a shift")
+    if (scale is None) != (shift is None):
+        raise ValueError(
+            f"adaptive_norm needs both scale and shift, got only {'shift' if scale is None else 'scale'}"
+        )
     values = buffers_of(out)[0]
-    require(
-        (out.shape, out.dtype) == (x.shape, x.dtype) and _in_rows(values) is values, "the output is amiss"
-    )
-    require(
-        all(weight is None or weight.shape == x.shape[2:] for weight in (gamma, beta))
-        and (beta is None or gamma is not None),
-        "the norm has other channels",
-    )
+    if (out.shape, out.dtype) != (x.shape, x.dtype) or _in_rows(values) is not values:
+        raise ValueError(
+            f"adaptive_norm needs out of shape {list(x.shape)} and {x.dtype} with contiguous rows, "
+            f"got {list(out.shape)} and {out.dtype} with strides {values.stride()}"
+        )
+    if gamma is not None and gamma.shape != x.shape[2:]:
+        raise shape_error("adaptive_norm", "gamma", gamma, x.shape[2:])
+    if beta is not None and beta.shape != x.shape[2:]:
+        raise shape_error("adaptive_norm", "beta", beta, x.shape[2:])
+    if beta is not None and gamma is None:
+        raise ValueError("adaptive_norm got beta without gamma; pass both, or gamma alone")
     return _adaptive_norm(x, update, gate, scale, shift, gamma, beta, eps, out), out
 
 
@@ -99,8 +105,8 @@ def _triton_adaptive_norm(*args: Any) -> Tensor:
     return kernels().adaptive_norm.adaptive_norm(*summed, *affine, *terms, *buffers_of(out))
 
 
-def head_norm(x: Tensor, width: int, norm: Norm | None, rope: Rope | None) -> None:
-    """Normalise queries or keys in place, then rotate each pair of neighbouring channels.
+def head_norm(x: Tensor, head_dim: int, norm: Norm | None, rope: Rope | None) -> None:
+    """Normalize queries or keys in place, then apply RoPE to each pair of adjacent channels.
 
     A norm with a `beta` is a LayerNorm of each head. Any other is an RMS norm, as wide as its `gamma`.
     """
@@ -108,22 +114,27 @@ def head_norm(x: Tensor, width: int, norm: Norm | None, rope: Rope | None) -> No
     if gamma is None and rope is None:
         return
     _, rows, channels = x.shape
-    require(channels % width == 0 and _in_rows(x) is x, "the heads are amiss")
-    spans = ((width,),) if beta is not None else ((width,), (channels,))
-    require(
-        all(weight is None or weight.shape in spans for weight in (gamma, beta)),
-        "the norm has other channels",
-    )
-    require(
-        rope is None or (width % 2 == 0 and all(table.shape == (rows, width) for table in rope)),
-        "the rotary embedding does not fit",
-    )
-    _head_norm(x, gamma, beta, rope, width, eps)
+    if channels % head_dim or _in_rows(x) is not x:
+        raise ValueError(
+            f"head_norm needs contiguous rows divisible by head_dim={head_dim}, "
+            f"got {channels} channels with strides {x.stride()}"
+        )
+    spans = ((head_dim,),) if beta is not None else ((head_dim,), (channels,))
+    if gamma is not None and gamma.shape not in spans:
+        raise shape_error("head_norm", "gamma", gamma, *spans)
+    if beta is not None and beta.shape not in spans:
+        raise shape_error("head_norm", "beta", beta, *spans)
+    if rope is not None and (head_dim % 2 or any(table.shape != (rows, head_dim) for table in rope)):
+        raise ValueError(
+            f"head_norm needs an even head_dim and RoPE tables of shape {[rows, head_dim]}, "
+            f"got head_dim={head_dim} and tables of {[list(table.shape) for table in rope]}"
+        )
+    _head_norm(x, gamma, beta, rope, head_dim, eps)
 
 
 @op(x=TOKENS, rope=TOKENS[1:], writes="x")
 def _head_norm(
-    x: Tensor, gamma: Tensor | None, beta: Tensor | None, rope: Rope | None, width: int, eps: float
+    x: Tensor, gamma: Tensor | None, beta: Tensor | None, rope: Rope | None, head_dim: int, eps: float
 ) -> None:
     value = _upcast(x)
     if gamma is not None:
@@ -133,9 +144,9 @@ def _head_norm(
         else:
             value = F.layer_norm(value, gamma.shape, _upcast(gamma), _upcast(beta), eps)
     if rope is not None:
-        real, imaginary = value.reshape(*x.shape[:2], -1, width // 2, 2).unbind(4)
-        turned = torch.stack([-imaginary, real], 4).flatten(3)
-        value = (turned * rope[1][:, None]).addcmul_(value.reshape(turned.shape), rope[0][:, None])
+        real, imaginary = value.reshape(*x.shape[:2], -1, head_dim // 2, 2).unbind(4)
+        rotated = torch.stack([-imaginary, real], 4).flatten(3)
+        value = (rotated * rope[1][:, None]).addcmul_(value.reshape(rotated.shape), rope[0][:, None])
     x.copy_(value.reshape(x.shape))
 
 
@@ -144,32 +155,37 @@ def _head_norm(
     lambda x, gamma, beta, rope, *_: _suits_kernels(x, None, gamma, beta, *rope or ()),
 )
 def _triton_head_norm(
-    x: Tensor, gamma: Tensor | None, beta: Tensor | None, rope: Rope | None, width: int, eps: float
+    x: Tensor, gamma: Tensor | None, beta: Tensor | None, rope: Rope | None, head_dim: int, eps: float
 ) -> None:
     tables = rope and tuple(table.float().contiguous() for table in rope)
-    kernels().head_norm.head_norm(x, width, dense(gamma), dense(beta), eps, tables)
+    kernels().head_norm.head_norm(x, head_dim, dense(gamma), dense(beta), eps, tables)
 
 
 def _suits_kernels(x: Tensor, update: Tensor | None, *terms: Tensor | None) -> bool:
-    """The terms may have types of their own, as Wan's have fp32."""
-    require(all(term is None or term.device == x.device for term in terms), "a term is on another device")
-    return x.shape[2] <= _WIDEST_ROW and has_kernels(x, update)
+    """The terms may have dtypes of their own, as Wan's have fp32."""
+    for term in terms:
+        if term is not None and term.device != x.device:
+            raise ValueError(f"a norm needs all its tensors on {x.device}, got one on {term.device}")
+    return x.shape[2] <= _MAX_CHANNELS and has_kernels(x, update)
 
 
 def _check_terms(x: Tensor, update: Tensor | None, *terms: Tensor | None) -> None:
     samples, rows, channels = x.shape
-    require(update is None or update.shape == x.shape, "the update has another shape")
+    if update is not None and update.shape != x.shape:
+        raise shape_error("a gated sum", "update", update, x.shape)
     shapes = (samples, 1, channels), (1, 1, channels), (samples, rows, channels), (1, rows, channels)
-    require(all(term is None or term.shape in shapes for term in terms), "a modulation has another shape")
+    for term in terms:
+        if term is not None and term.shape not in shapes:
+            raise shape_error("a modulation", "gate, scale and shift", term, *shapes)
 
 
 def _in_rows(tokens: Any) -> Any:
-    """With every step a whole number of rows, as the kernels count them."""
+    """With every stride a whole number of rows, as the kernels count them."""
     if tokens is None:
         return None
-    (samples, rows, channels), (step, row_step, last_step) = tokens.shape, tokens.stride()
-    is_even = (samples == 1 or step % channels == 0) and (rows == 1 or row_step % channels == 0)
-    return tokens if is_even and last_step == 1 else tokens.new_empty(tokens.shape).copy_(tokens)
+    (samples, rows, channels), (sample_stride, row_stride, channel_stride) = tokens.shape, tokens.stride()
+    is_even = (samples == 1 or sample_stride % channels == 0) and (rows == 1 or row_stride % channels == 0)
+    return tokens if is_even and channel_stride == 1 else tokens.new_empty(tokens.shape).copy_(tokens)
 
 
 def _upcast(x: Any) -> Any:

@@ -48,7 +48,7 @@ def small_images(are_small: bool) -> Iterator[None]:
 
 
 def why_no_kernels(device: torch.device) -> str | None:
-    """The reason that `device` takes the PyTorch forms, if it does."""
+    """The reason that `device` takes the PyTorch references, if it does."""
     return _why_no_kernels(device, forced_backend())
 
 
@@ -87,10 +87,10 @@ def is_hopper(device: torch.device) -> bool:
     )
 
 
-def require(holds: bool, message: str) -> None:
-    """Kernels do not check their bounds, and a stray access kills the process's CUDA context."""
-    if not holds:
-        raise ValueError(message)
+def shape_error(op: str, name: str, tensor: Tensor, *expected: tuple[int, ...]) -> ValueError:
+    """Ops check shapes because kernels do not, and a stray access kills the process's CUDA context."""
+    allowed = " or ".join(str(list(shape)) for shape in dict.fromkeys(expected))
+    return ValueError(f"{op} needs {name} of shape {allowed}, got {list(tensor.shape)}")
 
 
 @cache

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from surestep.ops.backend import are_images_small, has_kernels, kernels, require
+from surestep.ops.backend import are_images_small, has_kernels, kernels, shape_error
 from surestep.ops.forms import FRAMES, IMAGE, SAMPLES
 from surestep.ops.fp8 import quantize_images
 from surestep.ops.moments import group_statistics, take_moments
@@ -30,7 +30,7 @@ def group_norm(
     joined: FeatureMap | None = None,
     out_format: Format | None = None,
 ) -> Any:
-    """Normalise `x + bias + time` over each group and each run of `frames` samples, then SiLU if asked.
+    """Normalize `x + bias + time` over each group and each run of `frames` samples, then SiLU if asked.
 
     `joined`'s channels follow those of `x`. `bias` is [channels], and `time` [1 or samples, channels].
     With `out_format`, the result is quantized for `fp8_conv`.
@@ -38,14 +38,12 @@ def group_norm(
     values, others = x.values, None if joined is None else joined.values
     samples, height, width, channels = values.shape
     if others is not None:
-        require(others.shape[:3] == (samples, height, width), "the joined images differ in size")
+        if others.shape[:3] != (samples, height, width):
+            raise shape_error("group_norm", "joined", others, (samples, height, width, others.shape[3]))
         channels += others.shape[3]
-    require(
-        gamma.shape == beta.shape == (channels,) and channels % groups == 0, "the norm has other channels"
-    )
-    require(samples % frames == 0, "the batch is not a whole number of clips")
-    require(bias is None or bias.shape == (channels,), "the bias does not fit the channels")
-    require(time is None or time.shape in ((1, channels), (samples, channels)), "the time embedding is amiss")
+    _check_group_norm(samples, channels, gamma, beta, groups, bias, frames)
+    if time is not None and time.shape not in ((1, channels), (samples, channels)):
+        raise shape_error("group_norm", "time", time, (1, channels), (samples, channels))
     return _group_norm(x, joined, gamma, beta, groups, eps, bias, time, frames, silu, overwrite, out_format)
 
 
@@ -70,13 +68,13 @@ def _group_norm(
     samples, height, width, channels = values.shape
     if x.moments is not None and joined is None:
         mean, variance = group_statistics(x.moments, channels, groups, bias, frames)
-        centre, scale = (
+        center, scale = (
             term.repeat_interleave(frames, 0).repeat_interleave(channels // groups, 1)[:, None, None]
             for term in (mean, (variance + eps).rsqrt())
         )
         if bias is not None:
-            centre = centre - bias.view(-1, 1, 1, channels)
-        out = torch.addcmul(beta, values - centre, scale * gamma, out=values.new_empty(values.shape))
+            center = center - bias.view(-1, 1, 1, channels)
+        out = torch.addcmul(beta, values - center, scale * gamma, out=values.new_empty(values.shape))
     elif values.dtype == torch.float32:
         out = _two_pass_group_norm(values, gamma, beta, groups, eps, bias, frames)
     else:
@@ -100,7 +98,7 @@ def _is_small(x: FeatureMap, joined: FeatureMap | None, gamma: Tensor, beta: Ten
     if not (are_images_small() and _suits_kernels(x, joined, gamma, beta, *rest)):
         return False
     groups, *_, frames, _, _, out_format = rest
-    return frames == 1 and not out_format and len(gamma) // groups <= kernels().small_norm.WIDEST_GROUP
+    return frames == 1 and not out_format and len(gamma) // groups <= kernels().small_norm.MAX_GROUP_CHANNELS
 
 
 @_group_norm.implementation("the kernel for a small image's GroupNorm", _is_small)
@@ -147,12 +145,9 @@ def _buffers(
 def group_affine(
     x: FeatureMap, gamma: Tensor, beta: Tensor, groups: int, eps: float, bias: Tensor | None, frames: int
 ) -> tuple[Tensor, Tensor]:
-    """`group_norm` as a scale and a shift of `x`, each [runs, channels] in fp32 or wider."""
+    """`group_norm` as a scale and a shift of `x`, each [runs, channels] in fp32 or fp64."""
     samples, _, _, channels = x.values.shape
-    require(
-        gamma.shape == beta.shape == (channels,) and channels % groups == 0, "the norm has other channels"
-    )
-    require(samples % frames == 0 and (bias is None or bias.shape == (channels,)), "the clip is amiss")
+    _check_group_norm(samples, channels, gamma, beta, groups, bias, frames)
     measured = x if x.moments is not None else FeatureMap(x.values, take_moments(x.values))
     return _group_affine(measured, gamma, beta, bias, groups, eps, frames)
 
@@ -180,6 +175,22 @@ def _triton_group_affine(
     return kernels().group_norm.merge_moments(x.moments, x.moments, *settings)[::frames].unbind(1)
 
 
+def _check_group_norm(
+    samples: int, channels: int, gamma: Tensor, beta: Tensor, groups: int, bias: Tensor | None, frames: int
+) -> None:
+    if not gamma.shape == beta.shape == (channels,):
+        raise ValueError(
+            f"group_norm needs gamma and beta of shape [{channels}], "
+            f"got {list(gamma.shape)} and {list(beta.shape)}"
+        )
+    if channels % groups:
+        raise ValueError(f"group_norm needs channels divisible by groups={groups}, got {channels}")
+    if samples % frames:
+        raise ValueError(f"group_norm needs a batch divisible by frames={frames}, got {samples}")
+    if bias is not None and bias.shape != (channels,):
+        raise shape_error("group_norm", "bias", bias, (channels,))
+
+
 def _moments_of(values: Tensor, moments: Tensor | None) -> Tensor:
     return kernels().moments.take_moments(values) if moments is None else moments
 
@@ -195,7 +206,7 @@ def _two_pass_group_norm(
         return grouped.mean((1, 3), keepdim=True).expand_as(grouped).reshape(samples, 1, 1, channels)
 
     means = x.mean((1, 2))
-    centre = over_group(means) if bias is None else over_group(means + bias) - bias.view(-1, 1, 1, channels)
-    out = torch.sub(x, centre, out=x.new_empty(x.shape))
+    center = over_group(means) if bias is None else over_group(means + bias) - bias.view(-1, 1, 1, channels)
+    out = torch.sub(x, center, out=x.new_empty(x.shape))
     scale = (over_group(out.square_().mean((1, 2))) + eps).rsqrt_().mul_(gamma)
-    return torch.addcmul(beta - centre * scale, x, scale, out=out)
+    return torch.addcmul(beta - center * scale, x, scale, out=out)

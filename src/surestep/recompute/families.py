@@ -3,6 +3,7 @@
 from functools import cache
 from typing import Any
 
+import diffusers
 import torch
 from diffusers import AutoencoderKLCogVideoX, AutoencoderKLMagvit, AutoencoderKLWan
 
@@ -20,26 +21,30 @@ FAMILIES: dict[Any, Family] = {
 }
 
 
-def family_of(kind: type) -> Family:
-    if kind not in FAMILIES:
+def family_of(cls: type) -> Family:
+    if cls not in FAMILIES:
         names = ", ".join(known.__name__ for known in FAMILIES)
-        raise SurestepError(f"only these VAEs can be trained in little memory: {names}; not {kind.__name__}")
-    if reason := _why_changed(kind):
-        raise SurestepError(f"{kind.__name__} in this release of diffusers {reason}")
-    return FAMILIES[kind]
+        raise SurestepError(f"low-memory training supports {names}, not {cls.__name__}")
+    if reason := _why_changed(cls):
+        raise SurestepError(
+            f"{cls.__name__} in diffusers {diffusers.__version__} {reason}; "
+            "upgrade surestep, or install an earlier diffusers"
+        )
+    return FAMILIES[cls]
 
 
 @cache
-def _why_changed(kind: Any) -> str | None:
-    family = FAMILIES[kind]
+def _why_changed(cls: Any) -> str | None:
+    family = FAMILIES[cls]
     with torch.random.fork_rng(devices=[]), torch.no_grad(), torch.device("cpu"):
         torch.default_generator.manual_seed(0)
         try:
-            differences = [_compare(kind(**settings).double(), family) for settings in family.examples]
+            differences = [_compare(cls(**settings).double(), family) for settings in family.examples]
         except Exception as error:
             return f"failed its probe with {one_line(error)}"
     allowed = tolerance("block", torch.float64)
-    return None if all(difference < allowed for difference in differences) else "differs from our form of it"
+    wrong = [difference for difference in differences if not difference < allowed]
+    return f"differs from surestep's implementation by {wrong[0]:.1e}" if wrong else None
 
 
 def _compare(vae: Any, family: Family) -> float:

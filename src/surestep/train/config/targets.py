@@ -41,7 +41,7 @@ def read_config(path: Path) -> dict[str, Any]:
     except OSError as error:
         raise SurestepError(f"cannot read {path}: {error.strerror}") from error
     except (ValueError, TypeError) as error:
-        raise SurestepError(f"{path} is no model's config: {error}") from error
+        raise SurestepError(f"{path} is not a valid model config: {error}") from error
 
 
 def _switch(params: Section, key: str, default: bool = False) -> bool:
@@ -72,17 +72,17 @@ def _cogvideox(params: Section) -> Architecture:
 
 def _omnigen(params: Section) -> Architecture:
     """diffusers has one of its many forms. Weights of another would load, and compute something else."""
-    departures = {
+    unsupported = {
         "mid_block_use_attention: false": _switch(params, "mid_block_use_attention", default=True),
         "spatial_group_norm: true": not _switch(params, "spatial_group_norm"),
         "cache_mag_vae: true": not _switch(params, "cache_mag_vae"),
         "no use_gc_blocks": any(_literal(params, "use_gc_blocks") or ()),
         "mid_block_type: MidBlock3D": params.get("mid_block_type", "MidBlock3D") != "MidBlock3D",
     }
-    if needed := [setting for setting, departs in departures.items() if departs]:
+    if needed := [setting for setting, is_unsupported in unsupported.items() if is_unsupported]:
         raise SurestepError(
-            "of AutoencoderKLMagvit_fromOmnigen surestep trains only mag_v2 without attention, "
-            f"which has {', '.join(needed)}"
+            "surestep trains AutoencoderKLMagvit_fromOmnigen only as mag_v2 without attention, "
+            f"which needs {', '.join(needed)}"
         )
     params.allow("cache_compression_vae", "slice_compression_vae", "slice_mag_vae", "ch", "ch_mult")
     params.allow("num_attention_heads", "mid_block_attention_type", "mid_block_num_attention_heads")
