@@ -1,17 +1,20 @@
 """Tiny models of each supported class, with seeded random weights, and inputs of any size for them."""
 
 import copy
-from collections.abc import Callable
-from typing import NamedTuple
+import pkgutil
+from importlib import import_module
 
 import diffusers
 import peft
+import tiny_families
 import torch
-from seeding import noise, seeded, vary_gammas
+from seeding import noise, seeded
+from tiny_case import Case
 
 import surestep
-from surestep.utils.arguments import map_tensors, tensors_in
 from surestep.utils.metrics import distance
+
+__all__ = ["Case", "noise", "seeded"]
 
 WIDTHS = (32, 64)
 TEXT_BLOCKS = {
@@ -58,30 +61,6 @@ def svd_inputs(batch, height, width, frames=3):
         "encoder_hidden_states": noise(batch, 1, 24),
         "added_time_ids": noise(batch, 3),
     }
-
-
-class Case(NamedTuple):
-    cls: type
-    settings: dict
-    inputs: Callable
-    method: str = "__call__"
-
-    def build(self, device="cpu", dtype=torch.float32):
-        return torch.nn.Module.to(vary_gammas(seeded(self.cls, **self.settings)), device, dtype)
-
-    def run(self, model, size=(2, 8, 12), **changes):
-        """All outputs in one vector."""
-        weight = next(model.parameters())
-
-        def place(tensor):
-            return tensor.to(
-                weight.device, weight.dtype if tensor.dim() and tensor.is_floating_point() else None
-            )
-
-        output = getattr(model, self.method)(**map_tensors(place, self.inputs(*size) | changes))
-        if hasattr(output, "latent_dist"):
-            output = output.latent_dist.parameters
-        return torch.cat([tensor.flatten() for tensor in tensors_in(output)])
 
 
 VAE = ENCODER | {"up_block_types": ("UpDecoderBlock2D",) * 2, "norm_num_groups": 8}
@@ -171,15 +150,6 @@ def flux_inputs(batch, height, width):
     }
 
 
-def chroma_inputs(batch, height, width):
-    """Each prompt has its own padding, and the mask is of floats, as the pipeline's is."""
-    inputs = flux_inputs(batch, height, width)
-    del inputs["pooled_projections"], inputs["guidance"]
-    mask = torch.ones(batch, 7 + height * width)
-    mask[:, :7] = torch.ones(batch, 7).tril(2)
-    return inputs | {"attention_mask": mask}
-
-
 def dit_inputs(*leading, words=7):
     def inputs(batch, height, width):
         return {
@@ -220,13 +190,6 @@ TRANSFORMERS = {
         | {"in_channels": 8, "num_single_layers": 2, "joint_attention_dim": 24, "pooled_projection_dim": 12}
         | {"axes_dims_rope": (4, 6, 6), "guidance_embeds": True},
         flux_inputs,
-    ),
-    "chroma": Case(
-        diffusers.ChromaTransformer2DModel,
-        HEADS
-        | {"in_channels": 8, "num_single_layers": 2, "joint_attention_dim": 24, "axes_dims_rope": (4, 6, 6)}
-        | {"approximator_num_channels": 16, "approximator_hidden_dim": 32, "approximator_layers": 1},
-        chroma_inputs,
     ),
     "sd3": Case(diffusers.SD3Transformer2DModel, SD3, sd3_inputs),
     "sd3.5": Case(
@@ -295,9 +258,9 @@ CAUSAL_VAES = {
         4,
     ),
 }
-CASES |= TRANSFORMERS
-WITH_GRAPHS = list(CASES)
-CASES |= CAUSAL_VAES
+CASES |= TRANSFORMERS | CAUSAL_VAES
+for _family in pkgutil.iter_modules(tiny_families.__path__):
+    CASES |= import_module(f"tiny_families.{_family.name}").CASES
 
 
 def first_cases():

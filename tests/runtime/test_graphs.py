@@ -4,17 +4,23 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from tiny_models import CASES, WITH_GRAPHS, Twins, add_lora, noise
+from tiny_models import CASES, Twins, add_lora, noise
 
 import surestep
 from surestep import ops
 from surestep.blocks.call import Call
+from surestep.models.registry import spec_of_class
 from surestep.runtime.attachment import engine_of
 from surestep.runtime.executors.graphs import MOST_GRAPHS
 from surestep.runtime.guards.snapshot import Snapshot
+from surestep.utils.arguments import map_tensors
 from surestep.utils.metrics import distance
 
 pytestmark = pytest.mark.usefixtures("cpu_graphs")
+# A VAE whose halves have the specs has none itself.
+WITH_GRAPHS = [
+    name for name, case in CASES.items() if getattr(spec_of_class(case.cls), "graph_limit", 0) is not None
+]
 
 
 @pytest.mark.gpu
@@ -24,8 +30,8 @@ def test_a_replay_follows_its_inputs_and_launches_nothing_from_python(name, laun
     twins.agree(calls=2)
     assert twins.report.graphs_captured == 1 and launches
     launches.clear()
-    key, tensor = next(iter(twins.case.inputs(2, 8, 12).items()))
-    twins.agree(**{key: -tensor})
+    key, latents = next(iter(twins.case.inputs(2, 8, 12).items()))
+    twins.agree(**{key: map_tensors(torch.neg, latents)})
     assert launches == []
 
 

@@ -3,7 +3,7 @@
 import triton.language as tl
 from torch import Tensor
 
-from surestep.kernels.launch import Kernel, await_inputs, given, next_power_of_two, row_steps
+from surestep.kernels.launch import Kernel, await_inputs, given, next_power_of_two, row_strides
 from surestep.kernels.quantize import scale_for
 
 
@@ -19,16 +19,16 @@ def rms_norm_kernel(
     gamma: tl.tensor,
     total: tl.tensor,
     out_scales: tl.tensor,
-    x_step: tl.int32,
-    x_row_step: tl.int32,
-    update_step: tl.int32,
-    update_row_step: tl.int32,
-    gate_step: tl.int32,
-    gate_row_step: tl.int32,
-    scale_step: tl.int32,
-    scale_row_step: tl.int32,
-    shift_step: tl.int32,
-    shift_row_step: tl.int32,
+    x_stride: tl.int32,
+    x_row_stride: tl.int32,
+    update_stride: tl.int32,
+    update_row_stride: tl.int32,
+    gate_stride: tl.int32,
+    gate_row_stride: tl.int32,
+    scale_stride: tl.int32,
+    scale_row_stride: tl.int32,
+    shift_stride: tl.int32,
+    shift_row_stride: tl.int32,
     rows: tl.int32,
     has_gate: tl.int32,
     has_scale: tl.int32,
@@ -49,21 +49,23 @@ def rms_norm_kernel(
     sample, row = place // rows, place % rows
     channel = tl.arange(0, BLOCK)
     exists = channel < channels
-    value = tl.load(x + (sample * x_step + row * x_row_step) * channels + channel, exists, 0.0).to(tl.float32)
+    value = tl.load(x + (sample * x_stride + row * x_row_stride) * channels + channel, exists, 0.0).to(
+        tl.float32
+    )
     if ADDS:
-        update += (sample * update_step + row * update_row_step) * channels
+        update += (sample * update_stride + row * update_row_stride) * channels
         term = tl.load(update + channel, exists, 0.0).to(tl.float32)
         if NORMS_UPDATE:
             term *= tl.rsqrt(tl.sum(term * term) / channels + update_eps)
             term *= tl.load(update_gamma + channel, exists, 0.0)
-        gate += (sample * gate_step + row * gate_row_step) * channels
+        gate += (sample * gate_stride + row * gate_row_stride) * channels
         value += term * tl.load(gate + channel, exists & (has_gate > 0), 1.0)
         tl.store(total + place * channels + channel, value, exists)
     if NORMS:
         value *= tl.rsqrt(tl.sum(value * value) / channels + eps)
         value *= tl.load(gamma + channel, exists & (has_gamma > 0), 1.0)
-        scale += (sample * scale_step + row * scale_row_step) * channels
-        shift += (sample * shift_step + row * shift_row_step) * channels
+        scale += (sample * scale_stride + row * scale_row_stride) * channels
+        shift += (sample * shift_stride + row * shift_row_stride) * channels
         value += value * tl.load(scale + channel, exists & (has_scale > 0), 0.0)
         value += tl.load(shift + channel, exists & (has_shift > 0), 0.0)
         if QUANTIZES:
@@ -99,7 +101,11 @@ def rms_norm(
             *tokens,
             *(x if other is None else other for other in (out, update_gamma, gamma, total, out_scales)),
         ),
-        (*(step for tensor in tokens for step in row_steps(tensor)), rows, *given(gate, scale, shift, gamma)),
+        (
+            *(stride for tensor in tokens for stride in row_strides(tensor)),
+            rows,
+            *given(gate, scale, shift, gamma),
+        ),
         (channels, update_eps, eps, *switches, block),
         warps=4 if block <= 4096 else 8,
     )

@@ -6,13 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from surestep.ops.backend import has_kernels, kernels, shape_error
+from surestep.ops.backend import kernels, shape_error
 from surestep.ops.forms import TOKENS
 from surestep.ops.fp8 import quantize_into
 from surestep.ops.op import op
+from surestep.ops.tokens import check_terms, in_rows, suits_kernels, upcast
 from surestep.ops.values import Format, Quantized, buffers_of, dense, empty_tokens
 
-_MAX_CHANNELS = 8192
 # Cosines and sines, each [positions, head_dim].
 Rope = tuple[Tensor, Tensor]
 
@@ -25,7 +25,7 @@ class Norm(NamedTuple):
 
 def gated_sum(x: Tensor, update: Tensor, gate: Tensor | None = None) -> Tensor:
     """`x + update × gate`, in a new tensor. A gate may serve all samples or all positions."""
-    _check_terms(x, update, gate)
+    check_terms(x, update, gate)
     return _gated_sum(x, update, gate)
 
 
@@ -35,9 +35,9 @@ def _gated_sum(x: Tensor, update: Tensor, gate: Tensor | None) -> Tensor:
     return torch.add(x, update, out=total) if gate is None else torch.addcmul(x, update, gate, out=total)
 
 
-@_gated_sum.implementation("the kernel for a gated sum", lambda *args: _suits_kernels(*args))
+@_gated_sum.implementation("the kernel for a gated sum", lambda *args: suits_kernels(*args))
 def _triton_gated_sum(x: Tensor, update: Tensor, gate: Tensor | None) -> Tensor:
-    return kernels().adaptive_norm.adaptive_norm(*map(_in_rows, (x, update, gate)))
+    return kernels().adaptive_norm.adaptive_norm(*map(in_rows, (x, update, gate)))
 
 
 def adaptive_norm(
@@ -54,13 +54,13 @@ def adaptive_norm(
     """`total = x + update × gate`, and `layer_norm(total) × (1 + scale) + shift`, which goes to `out`."""
     gamma, beta, eps = norm
     out = empty_tokens(x.shape, x, out_format) if out is None else out
-    _check_terms(x, update, gate, scale, shift)
+    check_terms(x, update, gate, scale, shift)
     if (scale is None) != (shift is None):
         raise ValueError(
             f"adaptive_norm needs both scale and shift, got only {'shift' if scale is None else 'scale'}"
         )
     values = buffers_of(out)[0]
-    if (out.shape, out.dtype) != (x.shape, x.dtype) or _in_rows(values) is not values:
+    if (out.shape, out.dtype) != (x.shape, x.dtype) or in_rows(values) is not values:
         raise ValueError(
             f"adaptive_norm needs out of shape {list(x.shape)} and {x.dtype} with contiguous rows, "
             f"got {list(out.shape)} and {out.dtype} with strides {values.stride()}"
@@ -87,7 +87,7 @@ def _adaptive_norm(
     out: Tensor | Quantized,
 ) -> Tensor:
     total = x if update is None else gated_sum(x, update, gate)
-    normed = F.layer_norm(_upcast(total), x.shape[2:], _upcast(gamma), _upcast(beta), eps)
+    normed = F.layer_norm(upcast(total), x.shape[2:], upcast(gamma), upcast(beta), eps)
     if scale is not None and shift is not None:
         normed.addcmul_(normed, scale).add_(shift)
     if isinstance(out, Quantized):
@@ -97,10 +97,10 @@ def _adaptive_norm(
     return total
 
 
-@_adaptive_norm.implementation("the kernel for an adaptive norm", lambda *args: _suits_kernels(*args[:7]))
+@_adaptive_norm.implementation("the kernel for an adaptive norm", lambda *args: suits_kernels(*args[:7]))
 def _triton_adaptive_norm(*args: Any) -> Tensor:
     x, update, gate, scale, shift, gamma, beta, eps, out = args
-    summed, terms = map(_in_rows, (x, update, gate)), map(_in_rows, (scale, shift))
+    summed, terms = map(in_rows, (x, update, gate)), map(in_rows, (scale, shift))
     affine = dense(gamma), dense(beta), eps
     return kernels().adaptive_norm.adaptive_norm(*summed, *affine, *terms, *buffers_of(out))
 
@@ -114,7 +114,7 @@ def head_norm(x: Tensor, head_dim: int, norm: Norm | None, rope: Rope | None) ->
     if gamma is None and rope is None:
         return
     _, rows, channels = x.shape
-    if channels % head_dim or _in_rows(x) is not x:
+    if channels % head_dim or in_rows(x) is not x:
         raise ValueError(
             f"head_norm needs contiguous rows divisible by head_dim={head_dim}, "
             f"got {channels} channels with strides {x.stride()}"
@@ -136,13 +136,13 @@ def head_norm(x: Tensor, head_dim: int, norm: Norm | None, rope: Rope | None) ->
 def _head_norm(
     x: Tensor, gamma: Tensor | None, beta: Tensor | None, rope: Rope | None, head_dim: int, eps: float
 ) -> None:
-    value = _upcast(x)
+    value = upcast(x)
     if gamma is not None:
         value = value.unflatten(2, (-1, len(gamma)))
         if beta is None:
-            value = F.rms_norm(value, gamma.shape, _upcast(gamma), eps)
+            value = F.rms_norm(value, gamma.shape, upcast(gamma), eps)
         else:
-            value = F.layer_norm(value, gamma.shape, _upcast(gamma), _upcast(beta), eps)
+            value = F.layer_norm(value, gamma.shape, upcast(gamma), upcast(beta), eps)
     if rope is not None:
         real, imaginary = value.reshape(*x.shape[:2], -1, head_dim // 2, 2).unbind(4)
         rotated = torch.stack([-imaginary, real], 4).flatten(3)
@@ -152,41 +152,10 @@ def _head_norm(
 
 @_head_norm.implementation(
     "the kernel for the heads' norm and RoPE",
-    lambda x, gamma, beta, rope, *_: _suits_kernels(x, None, gamma, beta, *rope or ()),
+    lambda x, gamma, beta, rope, *_: suits_kernels(x, None, gamma, beta, *rope or ()),
 )
 def _triton_head_norm(
     x: Tensor, gamma: Tensor | None, beta: Tensor | None, rope: Rope | None, head_dim: int, eps: float
 ) -> None:
     tables = rope and tuple(table.float().contiguous() for table in rope)
     kernels().head_norm.head_norm(x, head_dim, dense(gamma), dense(beta), eps, tables)
-
-
-def _suits_kernels(x: Tensor, update: Tensor | None, *terms: Tensor | None) -> bool:
-    """The terms may have dtypes of their own, as Wan's have fp32."""
-    for term in terms:
-        if term is not None and term.device != x.device:
-            raise ValueError(f"a norm needs all its tensors on {x.device}, got one on {term.device}")
-    return x.shape[2] <= _MAX_CHANNELS and has_kernels(x, update)
-
-
-def _check_terms(x: Tensor, update: Tensor | None, *terms: Tensor | None) -> None:
-    samples, rows, channels = x.shape
-    if update is not None and update.shape != x.shape:
-        raise shape_error("a gated sum", "update", update, x.shape)
-    shapes = (samples, 1, channels), (1, 1, channels), (samples, rows, channels), (1, rows, channels)
-    for term in terms:
-        if term is not None and term.shape not in shapes:
-            raise shape_error("a modulation", "gate, scale and shift", term, *shapes)
-
-
-def _in_rows(tokens: Any) -> Any:
-    """With every stride a whole number of rows, as the kernels count them."""
-    if tokens is None:
-        return None
-    (samples, rows, channels), (sample_stride, row_stride, channel_stride) = tokens.shape, tokens.stride()
-    is_even = (samples == 1 or sample_stride % channels == 0) and (rows == 1 or row_stride % channels == 0)
-    return tokens if is_even and channel_stride == 1 else tokens.new_empty(tokens.shape).copy_(tokens)
-
-
-def _upcast(x: Any) -> Any:
-    return None if x is None else x.to(torch.promote_types(x.dtype, torch.float32))

@@ -5,11 +5,12 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from surestep.ops.adaptive_norm import Norm, _check_terms, _in_rows, _suits_kernels, _upcast
-from surestep.ops.backend import kernels, require
+from surestep.ops.adaptive_norm import Norm
+from surestep.ops.backend import kernels, shape_error
 from surestep.ops.forms import TOKENS
 from surestep.ops.fp8 import quantize_into
 from surestep.ops.op import op
+from surestep.ops.tokens import check_terms, in_rows, suits_kernels, upcast
 from surestep.ops.values import Format, Quantized, buffers_of, dense, empty_tokens
 
 _NO_NORM = Norm(None, None, 0.0)
@@ -30,17 +31,15 @@ def adaptive_rms_norm(
 
     Any term may be left out. Without `norm`, the second result is None. Terms are as in `adaptive_norm`.
     """
-    _check_terms(x, update, gate, scale, shift)
+    check_terms(x, update, gate, scale, shift)
     (gamma, beta, eps), (update_gamma, update_beta, update_eps) = norm or _NO_NORM, update_norm or _NO_NORM
-    require(beta is None and update_beta is None, "adaptive_rms_norm takes no norm with a bias")
-    require(
-        all(weight is None or weight.shape == x.shape[2:] for weight in (gamma, update_gamma)),
-        "adaptive_rms_norm needs norms as wide as the tokens",
-    )
-    require(
-        update_norm is None or (update is not None and update_gamma is not None),
-        "adaptive_rms_norm needs an update and a weight for update_norm",
-    )
+    if beta is not None or update_beta is not None:
+        raise ValueError("adaptive_rms_norm got a norm with a beta; an RMSNorm has none")
+    for weight in (gamma, update_gamma):
+        if weight is not None and weight.shape != x.shape[2:]:
+            raise shape_error("adaptive_rms_norm", "gamma", weight, x.shape[2:])
+    if update_norm is not None and (update is None or update_gamma is None):
+        raise ValueError("adaptive_rms_norm got update_norm without an update or without a gamma")
     out = None if norm is None else empty_tokens(x.shape, x, out_format)
     return _rms_norm(x, update, gate, scale, shift, update_gamma, gamma, update_eps, eps, out), out
 
@@ -58,9 +57,9 @@ def _rms_norm(
     eps: float,
     out: Tensor | Quantized | None,
 ) -> Tensor:
-    total, value = x, _upcast(x)
+    total, value = x, upcast(x)
     if update is not None:
-        term = _upcast(update)
+        term = upcast(update)
         if update_gamma is not None:
             term = F.rms_norm(term, x.shape[2:], update_gamma.to(term.dtype), update_eps)
         value = value + (term if gate is None else term * gate)
@@ -76,9 +75,9 @@ def _rms_norm(
     return total
 
 
-@_rms_norm.implementation("the kernel for an adaptive RMSNorm", lambda *args: _suits_kernels(*args[:7]))
+@_rms_norm.implementation("the kernel for an adaptive RMSNorm", lambda *args: suits_kernels(*args[:7]))
 def _triton_rms_norm(*args: Any) -> Tensor:
     *tokens, update_gamma, gamma, update_eps, eps, out = args
     buffers = () if out is None else buffers_of(out)
     norms = dense(update_gamma), dense(gamma), update_eps, eps
-    return kernels().rms_norm.rms_norm(*map(_in_rows, tokens), *norms, *buffers)
+    return kernels().rms_norm.rms_norm(*map(in_rows, tokens), *norms, *buffers)

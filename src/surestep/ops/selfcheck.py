@@ -46,6 +46,11 @@ def _adaptive_normed(x: Tensor, update: Tensor, term: Tensor, gamma: Tensor) -> 
     return torch.cat([*ops.adaptive_norm(x, norm, term, term, update, term), ops.gated_sum(x, update, term)])
 
 
+def _rms_normed(x: Tensor, update: Tensor, term: Tensor, gamma: Tensor) -> Tensor:
+    norm = ops.Norm(gamma, None, 1e-6)
+    return torch.cat(ops.adaptive_rms_norm(x, norm, term, term, update, term, update_norm=norm))
+
+
 def _head_normed(x: Tensor, gamma: Tensor, table: Tensor) -> Tensor:
     ops.head_norm(x, 32, ops.Norm(gamma, None, 1e-6), (table, table))
     return x
@@ -120,6 +125,8 @@ _CASES: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
     "norm of each pixel": (_normed_by_pixel, [_CLIP, (64,)]),
     "adaptive norm": (_adaptive_normed, [_TOKENS, _TOKENS, (2, 1, 64), (64,)]),
     "head norm and RoPE": (_head_normed, [_TOKENS, (32,), (35, 32)]),
+    "adaptive RMSNorm": (_rms_normed, [_TOKENS, _TOKENS, (2, 1, 64), (64,)]),
+    "SwiGLU": (ops.swiglu, [_TOKENS, _TOKENS]),
     "GEGLU": (ops.geglu, [(70, 64), (144, 64), (144,)]),
     "GEGLU in FP8": (partial(_in_fp8, ops.geglu), [(70, 64), (144, 64), (144,)]),
     "gate": (ops.gate, [_TOKENS]),

@@ -4,14 +4,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from surestep.ops.backend import has_kernels, kernels, require
+from surestep.ops.backend import has_kernels, kernels, shape_error
 from surestep.ops.op import op
 
 
 def swiglu(gate: Tensor, value: Tensor, out: Tensor | None = None) -> Tensor:
     """`silu(gate) × value`. Each may be some of the channels of a wider tensor, and `out` may be either."""
     out = gate.new_empty(gate.shape) if out is None else out
-    require(gate.shape == value.shape == out.shape, "swiglu needs a gate, a value and an output of one shape")
+    for name, tensor in (("value", value), ("out", out)):
+        if tensor.shape != gate.shape:
+            raise shape_error("swiglu", name, tensor, gate.shape)
     channels = gate.shape[-1]
     _swiglu(gate.reshape(-1, channels), value.reshape(-1, channels), out.view(-1, channels))
     return out

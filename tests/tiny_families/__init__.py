@@ -1,0 +1,1 @@
+"""Each file here has the `CASES` of one family, which `tiny_models` collects."""
