@@ -68,6 +68,7 @@ def kernel_device(device, monkeypatch):
     if device.type == "cpu":
         keep_masks_boolean(monkeypatch)
         skip_unread_checks(monkeypatch)
+        patch_language_once_per_launch(monkeypatch)
     return device
 
 
@@ -95,6 +96,7 @@ def new_machine(device, unchecked, monkeypatch):
     if device.type == "cpu":
         keep_masks_boolean(monkeypatch)
         skip_unread_checks(monkeypatch)
+        patch_language_once_per_launch(monkeypatch)
     monkeypatch.setattr(backend, "_unfit_device", lambda device: None)
     backend._why_no_kernels.cache_clear()
     return device
@@ -105,6 +107,26 @@ def skip_unread_checks(monkeypatch):
     from triton.runtime.interpreter import interpreter_builder as builder
 
     monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=builder.options.debug))
+
+
+def patch_language_once_per_launch(monkeypatch):
+    """The interpreter patches all of `tl` again for each call of a helper, which takes 40% of its time."""
+    from triton.runtime import interpreter
+
+    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_once(function):
+        if function.__module__ in patched:
+            return None
+        patched.add(function.__module__)
+        return patch(function)
+
+    def launch_unpatched(*args, **kwargs):
+        patched.clear()
+        return launch(*args, **kwargs)
+
+    monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_unpatched)
 
 
 def keep_masks_boolean(monkeypatch):

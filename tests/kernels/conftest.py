@@ -1,6 +1,3 @@
-import os
-from importlib.util import find_spec
-
 import pytest
 import torch
 
@@ -8,29 +5,6 @@ from surestep.utils.metrics import distance
 
 # Two or three roundings of the result's dtype.
 TOLERANCES = {torch.float16: 1e-3, torch.bfloat16: 8e-3, torch.float32: 1e-5}
-
-
-@pytest.fixture(autouse=True)
-def patch_language_once_per_launch(monkeypatch):
-    """The interpreter patches all of `tl` again for each call of a helper, which takes 40% of its time."""
-    if os.environ.get("TRITON_INTERPRET") != "1" or not find_spec("triton"):
-        return
-    from triton.runtime import interpreter
-
-    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
-
-    def patch_once(function):
-        if function.__module__ in patched:
-            return None
-        patched.add(function.__module__)
-        return patch(function)
-
-    def launch_unpatched(*args, **kwargs):
-        patched.clear()
-        return launch(*args, **kwargs)
-
-    monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
-    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_unpatched)
 
 
 @pytest.fixture(params=list(TOLERANCES), ids=str)

@@ -12,9 +12,9 @@ from surestep.bench.models import build_model, noise
 from surestep.errors import SurestepError
 from surestep.train.config.settings import LossSettings, TrainerSettings
 from surestep.train.data.loading import Batch
-from surestep.train.learner import Learner
 from surestep.train.losses.lpips import Lpips
 from surestep.train.ranks import Ranks
+from surestep.train.trainer import Trainer
 
 _LEARNING_RATE, _KL_WEIGHT = 1e-5, 1e-6
 _FULL_LOSS = LossSettings(disc_start=0, kl_weight=_KL_WEIGHT, l2_loss_weight=0.1, disc_weight=0.5)
@@ -42,12 +42,12 @@ class TrainingBenchmark:
 
 
 def _surestep_update(vae: Any, clip: Tensor, loss: LossSettings) -> Callable[[], None]:
-    trainer = TrainerSettings(precision="bf16" if clip.is_cuda else "32")
+    settings = TrainerSettings(precision="bf16" if clip.is_cuda else "32")
     lpips = Lpips(None) if loss.perceptual_weight else None
-    learner = Learner(vae, lpips, loss, trainer, Ranks(clip.device), _LEARNING_RATE, decay=0.9999)
+    trainer = Trainer(vae, lpips, loss, settings, Ranks(clip.device), _LEARNING_RATE, decay=0.9999)
 
     def update() -> None:
-        if not learner.update([Batch(clip, [0])], step=0).was_taken:
+        if not trainer.update([Batch(clip, [0])], step=0).was_taken:
             raise SurestepError("the gradient was not finite")
 
     return update

@@ -112,8 +112,8 @@ class Call:
 
     def parameter(self, layer: nn.Module, name: str) -> Any:
         """In the form that ops take, or `None`. Rewrites read weights in no other way."""
-        value = self.source.get(layer, name)
-        if isinstance(value, Quantized):
+        value: Any = self.source.get(layer, name)
+        if type(value) is Quantized:
             if self.input_format(layer):
                 return value
             outputs, depth, *filter_size = layer._parameters[name].shape  # type: ignore[union-attr]
@@ -187,7 +187,8 @@ class Call:
 
     def hand_on(self, image: FeatureMap) -> Tensor:
         """An image or a clip, back in diffusers' order of axes. That takes no copy unless it is watched."""
-        x = image.values.movedim(-1, 1)
+        values = image.values
+        x = values.permute(0, 3, 1, 2) if values.dim() == 4 else values.permute(0, 4, 1, 2, 3)
         if self.is_watched:
             return x.contiguous()
         self.remember("moments", x, image.moments)

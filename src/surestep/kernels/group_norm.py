@@ -157,7 +157,7 @@ def merge_moments(
     A norm spans a group and a run of `frames` samples. Channels that `moments` lack come from the others.
     `peaks`, [samples, groups], receive a bound on the magnitudes of the norm's result.
     """
-    samples, channels = len(moments), len(gamma)
+    samples, channels = moments.shape[0], gamma.shape[0]
     affine = moments.new_empty((samples, 2, channels))
     # A negative stride stands for no time, which spares compiling a second variant.
     time_stride = -1 if time is None else channels if time.shape[0] > 1 else 0

@@ -119,7 +119,7 @@ def coarsen_kernel(
 
 def coarsen(fine: Tensor) -> Tensor:
     """The same moments in fewer tiles. A convolution leaves thousands, and their merge has few programs."""
-    samples, tiles, channels = len(fine), fine.shape[1], fine.shape[2] - MOMENT_PADDING
+    samples, tiles, channels = fine.shape[0], fine.shape[1], fine.shape[2] - MOMENT_PADDING
     coarse = empty_moments(samples, ceil_div(tiles, _COARSENING), channels, fine.device)
     programs = samples * coarse.shape[1] * ceil_div(channels, 32)
     coarsen_kernel(

@@ -66,7 +66,7 @@ def conv_over_frames(
     scale: Tensor | None = None,
 ) -> FeatureMap:
     """`conv3d(x) × scale + residual` for a (3, 1, 1) filter, over each run of `frames` samples."""
-    check_finish((*x.shape[:3], len(weight)), bias, residual, scale)
+    check_finish((*x.shape[:3], weight.shape[0]), bias, residual, scale)
     return _conv_over_frames(x, weight.squeeze(4), bias, frames, residual, scale)
 
 
@@ -81,13 +81,13 @@ def _conv_over_frames(
 @_conv_over_frames.implementation(
     "the kernel for a convolution over frames",
     lambda x, weight, bias, frames, residual, scale: (
-        len(weight) <= _MAX_CLIP_CHANNELS and has_conv_kernel(x, weight, bias, residual)
+        weight.shape[0] <= _MAX_CLIP_CHANNELS and has_conv_kernel(x, weight, bias, residual)
     ),
 )
 def _triton_conv_over_frames(
     x: Tensor, weight: Tensor, bias: Tensor | None, frames: int, residual: Tensor | None, scale: Tensor | None
 ) -> FeatureMap:
-    tiling = _THIN_CLIP_TILING if len(weight) <= 128 else _CLIP_TILING
+    tiling = _THIN_CLIP_TILING if weight.shape[0] <= 128 else _CLIP_TILING
     added = None if residual is None else _frames_as_rows(residual, frames)
     out, moments = _launch(_frames_as_rows(x, frames), weight, bias, (1, 0), tiling, added, dense(scale))
     moments = kernels().moments.coarsen(moments.view(len(x), -1, *moments.shape[2:]))
@@ -104,7 +104,7 @@ def has_conv_kernel(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Te
     """For a convolution that keeps the size. Shapes that would take the kernel out of bounds raise."""
     if x.shape[3] != weight.shape[1]:
         raise ValueError(f"the convolution needs {weight.shape[1]} input channels, got {x.shape[3]}")
-    check_finish((*x.shape[:3], len(weight)), bias, residual, None)
+    check_finish((*x.shape[:3], weight.shape[0]), bias, residual, None)
     images = (x,) if residual is None else (x, residual)
     if weight.shape[0] % 8 or x.shape[3] % 8 or not all(image.is_contiguous() for image in images):
         return False

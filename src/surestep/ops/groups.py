@@ -98,7 +98,9 @@ def _is_small(x: FeatureMap, joined: FeatureMap | None, gamma: Tensor, beta: Ten
     if not (are_images_small() and _suits_kernels(x, joined, gamma, beta, *rest)):
         return False
     groups, *_, frames, _, _, out_format = rest
-    return frames == 1 and not out_format and len(gamma) // groups <= kernels().small_norm.MAX_GROUP_CHANNELS
+    return (
+        frames == 1 and not out_format and gamma.shape[0] // groups <= kernels().small_norm.MAX_GROUP_CHANNELS
+    )
 
 
 @_group_norm.implementation("the kernel for a small image's GroupNorm", _is_small)
@@ -106,7 +108,7 @@ def _small_group_norm(
     x: FeatureMap, joined: FeatureMap | None, gamma: Tensor, beta: Tensor, *rest: Any
 ) -> Tensor:
     groups, eps, bias, time, _, silu, overwrite, _ = rest
-    values, others, out = _buffers(x, joined, len(gamma), overwrite)
+    values, others, out = _buffers(x, joined, gamma.shape[0], overwrite)
     settings = (gamma.contiguous(), beta.contiguous(), groups, eps, dense(bias), dense(time))
     return kernels().small_norm.group_norm(values, others, *settings, silu, out)
 
@@ -116,7 +118,7 @@ def _triton_group_norm(
     x: FeatureMap, joined: FeatureMap | None, gamma: Tensor, beta: Tensor, *rest: Any
 ) -> Any:
     groups, eps, bias, time, frames, silu, overwrite, out_format = rest
-    values, others, out = _buffers(x, joined, len(gamma), overwrite, out_format)
+    values, others, out = _buffers(x, joined, gamma.shape[0], overwrite, out_format)
     peaks = values.new_empty((len(values), groups), dtype=torch.float32) if out_format else None
     first = _moments_of(values, x.moments)
     second = first if joined is None else _moments_of(others, joined.moments)
@@ -156,7 +158,7 @@ def group_affine(
 def _group_affine(
     x: FeatureMap, gamma: Tensor, beta: Tensor, bias: Tensor | None, groups: int, eps: float, frames: int
 ) -> tuple[Tensor, Tensor]:
-    channels, moments = len(gamma), take_moments(x.values) if x.moments is None else x.moments
+    channels, moments = gamma.shape[0], take_moments(x.values) if x.moments is None else x.moments
     mean, variance = (
         term.repeat_interleave(channels // groups, 1)
         for term in group_statistics(moments, channels, groups, bias, frames)

@@ -37,6 +37,8 @@ class Resident:
         value: Any = layer._parameters.get(name)
         if value is None:
             return vars(layer).get(name, layer._buffers.get(name))
+        if type(value) is nn.Parameter:
+            return value
         return value.stored.quantized if type(value) is QuantizedWeight else as_stored(value)
 
     def graph_key(self) -> Hashable | None:
