@@ -44,14 +44,14 @@ def attention_layers(model):
     return [module for module in model.modules() if isinstance(module, Attention)]
 
 
-def twins_with(kind, name, device):
+def twins_with(cls, name, device):
     def install(model):
         for layer in attention_layers(model):
-            layer.set_processor(kind())
+            layer.set_processor(cls())
         model.to(device)
 
     # Strict, so that a fallback or a refused graph raises.
-    twins = Twins(name, device, graphs=True, capturable=kind)
+    twins = Twins(name, device, graphs=True, capturable=cls)
     twins.follow(install)
     return twins
 
@@ -64,7 +64,7 @@ def test_a_declared_processor_is_captured(name, device):
 
 
 @pytest.mark.parametrize(
-    ("kind", "change"),
+    ("cls", "change"),
     [
         (Amplifying, lambda processor: setattr(processor, "gain", 0.5)),
         (Amplifying, lambda processor: setattr(processor, "shared_gain", 0.5)),
@@ -73,8 +73,8 @@ def test_a_declared_processor_is_captured(name, device):
         (Learned, lambda processor: setattr(processor, "gain", nn.Parameter(processor.gain / 4))),
     ],
 )
-def test_its_attributes_are_followed(kind, change, device):
-    twins = twins_with(kind, "sd15", device)
+def test_its_attributes_are_followed(cls, change, device):
+    twins = twins_with(cls, "sd15", device)
     twins.follow(lambda model: [change(layer.processor) for layer in attention_layers(model)])
 
 

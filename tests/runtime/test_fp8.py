@@ -28,7 +28,7 @@ WIDER = {
 }
 
 
-def held(model):
+def quantized_names(model):
     return [name for name, weight in model.named_parameters() if isinstance(weight, QuantizedWeight)]
 
 
@@ -42,7 +42,7 @@ class Rounded:
 
     def oracle(self):
         """diffusers' own forward, on weights rounded here."""
-        model, names = copy.deepcopy(self.plain), held(self.fast)
+        model, names = copy.deepcopy(self.plain), quantized_names(self.fast)
         for name, weight in model.named_parameters():
             if name in names:
                 scale = weight.float().abs().amax(tuple(range(1, weight.dim())), keepdim=True) / 448
@@ -53,7 +53,7 @@ class Rounded:
         """In fp32 only the weights are rounded. A third call is a graph's first replay."""
         results, expected = [self.case.run(self.fast) for _ in range(3)], self.oracle()
         assert all(distance(result, expected) < 2e-5 for result in results)
-        assert held(self.fast) and distance(expected, self.case.run(self.plain)) > 1e-4
+        assert quantized_names(self.fast) and distance(expected, self.case.run(self.plain)) > 1e-4
         return expected
 
     def follow(self, change):
@@ -68,8 +68,8 @@ def test_without_fp8_matmuls_only_the_weights_are_rounded(name, device):
     pair = Rounded(name, device)
     pair.agree()
     assert "dequantized for each matmul" in str(surestep.report(pair.fast))
-    assert not any("norm" in key or "emb" in key or "conv_" in key for key in held(pair.fast))
-    levels = {key.partition(".resnets")[0] for key in held(pair.fast) if "conv" in key}
+    assert not any("norm" in key or "emb" in key or "conv_" in key for key in quantized_names(pair.fast))
+    levels = {key.partition(".resnets")[0] for key in quantized_names(pair.fast) if "conv" in key}
     assert levels == ({"down_blocks.1", "mid_block", "up_blocks.0"} if name == "svd" else set())
 
 
@@ -104,7 +104,7 @@ def test_a_video_unets_resnets_convolve_in_fp8_and_follow_changes(device, matmul
     pair, calls, convolve = Rounded("svd", device, matmul_dtype), [], ops.fp8_conv
     surestep.accelerate(pair.fast, fp8=True, graphs=False)
     monkeypatch.setattr(ops, "fp8_conv", lambda *args, **kw: calls.append(None) or convolve(*args, **kw))
-    filters = sum("conv" in key for key in held(pair.fast))
+    filters = sum("conv" in key for key in quantized_names(pair.fast))
     changes = [
         (lambda block: block.temporal_res_block.conv2.weight.mul_(-4), 0),
         (lambda block: block.spatial_res_block.conv1.weight[:, :, 0].mul_(-3), 0),
@@ -181,7 +181,10 @@ def test_a_change_of_weights_takes_effect_and_survives_restore(change, device, c
     pair.follow(CHANGES[change])
     assert surestep.report(pair.fast).plain_calls == 0
     surestep.restore(pair.fast)
-    assert not held(pair.fast) and distance(pair.case.run(pair.fast), pair.case.run(pair.plain)) < 1e-6
+    assert (
+        not quantized_names(pair.fast)
+        and distance(pair.case.run(pair.fast), pair.case.run(pair.plain)) < 1e-6
+    )
 
 
 def test_restoring_gives_back_the_same_parameters_with_the_same_bits(device):
@@ -189,7 +192,7 @@ def test_restoring_gives_back_the_same_parameters_with_the_same_bits(device):
     weights, values = list(model.parameters()), copy.deepcopy(model.state_dict())
     for undo in (surestep.restore, surestep.accelerate):
         CASES["flux"].run(surestep.accelerate(model, fp8=True, strict=True))
-        assert held(model) and not held(undo(model))
+        assert quantized_names(model) and not quantized_names(undo(model))
         assert all(
             old is new and new.device == device for old, new in zip(weights, model.parameters(), strict=True)
         )
@@ -210,7 +213,7 @@ def test_moving_and_casting_keep_the_form(device):
     pair = Rounded("sd15", "cpu", torch.float16)
     for target in (torch.float32, device, "cpu", device):
         pair.plain.to(target)
-        assert held(pair.fast.to(target))
+        assert quantized_names(pair.fast.to(target))
         pair.agree()
 
 
@@ -224,7 +227,11 @@ def test_switching_loras_leaves_the_same_bits(device):
     expected = tiny_pipelines.draw(surestep.accelerate(merged, fp8=True))
     assert distance(tiny_pipelines.draw(pipe), expected) < 1e-5 < 1e-2 < distance(bare, expected)
     lora.activate(pipe, [])
-    assert torch.equal(tiny_pipelines.draw(pipe), bare) and has_weights(pipe, base) and held(pipe.unet)
+    assert (
+        torch.equal(tiny_pipelines.draw(pipe), bare)
+        and has_weights(pipe, base)
+        and quantized_names(pipe.unet)
+    )
 
 
 def test_hooks_gradients_and_group_offloading(device):
@@ -246,7 +253,7 @@ def test_hooks_gradients_and_group_offloading(device):
 
 def test_ignored_layers_and_models_with_nothing_to_hold():
     model = surestep.accelerate(CASES["flux"].build(), fp8=True, ignore="transformer_blocks")
-    assert held(model) and all(name.startswith("single_") for name in held(model))
+    assert quantized_names(model) and all(name.startswith("single_") for name in quantized_names(model))
     for name in ("ddpm", "video-vae-decode"):
         with pytest.warns(UserWarning, match="fp8 has no effect"):
             surestep.accelerate(CASES[name].build(), fp8=True)
@@ -265,5 +272,5 @@ def test_the_originals_leave_the_gpu():
     model = case.build("cuda", torch.bfloat16)
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     surestep.accelerate(model, fp8=True, strict=True)
-    elements = sum(model.get_parameter(name).numel() for name in held(model))
+    elements = sum(model.get_parameter(name).numel() for name in quantized_names(model))
     assert before - torch.cuda.memory_stats()["requested_bytes.all.current"] > 0.95 * elements

@@ -19,22 +19,22 @@ OFFLOADS = {
 
 
 @pytest.mark.parametrize("offloaded_first", [True, False])
-@pytest.mark.parametrize("kind", OFFLOADS)
-def test_an_offloaded_model_keeps_its_output(kind, offloaded_first, device):
+@pytest.mark.parametrize("offload", OFFLOADS)
+def test_an_offloaded_model_keeps_its_output(offload, offloaded_first, device):
     model = CASES["sd15"].build(device)
     inputs = map_tensors(lambda tensor: tensor.to(device), text_inputs(2, 8, 8))
     expected = model(**inputs).sample
     if not offloaded_first:
         surestep.accelerate(model)(**inputs)
-    handle = OFFLOADS[kind](model.cpu(), device)
+    handle = OFFLOADS[offload](model.cpu(), device)
     if offloaded_first:
         surestep.accelerate(model)
     for _ in range(2):
         assert all(distance(model(**inputs).sample, expected) < 1e-5 for _ in range(3))
-        if kind == "model":
+        if offload == "model":
             handle.offload()
     report = surestep.report(model)
-    if kind in ("sequential", "leaves"):
+    if offload in ("sequential", "leaves"):
         assert (report.blocks_fast, report.plain_calls) == (0, 6) and "has no fast layer" in str(report)
     else:
         assert report.fast_calls >= 6 and report.plain_calls == 0
