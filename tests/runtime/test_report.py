@@ -143,11 +143,12 @@ def test_blocks_whose_layers_all_fall_back_are_not_fast(device):
 
 
 def test_a_call_with_no_compiled_block_is_not_fast():
-    settings = {"num_layers": 1, "attention_head_dim": 8, "num_attention_heads": 1, "joint_attention_dim": 8}
-    model = seeded(diffusers.QwenImageTransformer2DModel, **settings, axes_dims_rope=(2, 2, 4))
+    model = without_rewrites()
     with pytest.warns(UserWarning, match="gets no speed-up.* has quantized or wrapped weights"):
         surestep.accelerate(quantize_by_hand(model))
-    model(noise(1, 4, 64), noise(1, 3, 8), timestep=torch.ones(1), img_shapes=[(1, 2, 2)])
+    model(
+        noise(1, 4, 64), noise(1, 3, 8), torch.ones(1), img_ids=torch.zeros(4, 3), txt_ids=torch.zeros(3, 3)
+    )
     report = surestep.report(model)
     assert (report.blocks_fast, report.fast_calls, report.plain_calls) == (0, 0, 1)
 

@@ -1,0 +1,191 @@
+"""The block of Qwen-Image and its ControlNet. Edit may modulate its reference images as of timestep 0."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from diffusers.models.attention_processor import Attention
+from diffusers.models.transformers import transformer_qwenimage as source
+from torch import Tensor, nn
+
+from surestep import ops
+from surestep.blocks import projections
+from surestep.blocks.call import Call, Example, Noise, NotUnderstoodError, Rewrite
+from surestep.blocks.dit import attention, layers, rope
+from surestep.blocks.dit.attention import Stream
+from surestep.blocks.layers import linear
+from surestep.models.spec import diffusion_transformer
+
+_PROCESSORS = (source.QwenDoubleStreamAttnProcessor2_0,)
+_QUANTIZED_LAYERS = re.compile(r"attn\.(to|add)_\w+(\.0)?|(img|txt)_mlp\.net\.(0\.proj|2)")
+
+
+class _Run(NamedTuple):
+    """Adjacent tokens that share a modulation: a shift, a scale and a gate for each half of the block."""
+
+    tokens: slice
+    terms: Sequence[Tensor]
+
+
+def _block(
+    call: Call,
+    block: Any,
+    hidden_states: Tensor,
+    encoder_hidden_states: Tensor,
+    encoder_hidden_states_mask: Tensor | None,
+    temb: Tensor,
+    image_rotary_emb: Any = None,
+    joint_attention_kwargs: dict[str, Any] | None = None,
+    modulate_index: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    x, text, attn, extras = hidden_states, encoder_hidden_states, block.attn, joint_attention_kwargs or {}
+    norms = block.img_norm1, block.txt_norm1, block.img_norm2, block.txt_norm2
+    norm, text_norm, last_norm, last_text_norm = (layers.plain_norm(call, each) for each in norms)
+    if getattr(attn, "fused_projections", False):
+        raise NotUnderstoodError("has fused projections, which its processor does not read")
+    if block.zero_cond_t != (modulate_index is not None):
+        raise NotUnderstoodError("has only one of zero_cond_t and modulate_index")
+    if modulate_index is None:
+        runs = [_Run(slice(None), _modulation(call, block.img_mod, temb).chunk(6, 2))]
+    else:
+        start = _start_of_references(call, modulate_index, x)
+        halves = _modulation(call, block.img_mod, temb).chunk(2)
+        spans = zip((0, start), (start, x.shape[1]), halves, strict=True)
+        runs = [_Run(slice(first, end), half.chunk(6, 2)) for first, end, half in spans if first < end]
+        temb = temb.chunk(2)[0]
+    text_shift, text_scale, *text_terms = _modulation(call, block.txt_mod, temb).chunk(6, 2)
+
+    is_ours = attention.understands(call, attn, Attention, _PROCESSORS, extras)
+    out_format = attention.input_format(call, attn, with_added=True) if is_ours else None
+    hidden = ops.empty_tokens(x.shape, x, out_format)
+    for tokens, (shift, scale, *_) in runs:
+        ops.adaptive_norm(x[:, tokens], norm, scale, shift, out=hidden[:, tokens])
+    hidden_text = ops.adaptive_norm(text, text_norm, text_scale, text_shift, out_format=out_format)[1]
+    if is_ours:
+        update, text_update = _attend(
+            call, attn, hidden, hidden_text, encoder_hidden_states_mask, image_rotary_emb
+        )
+    else:
+        update, text_update = attn(
+            hidden_states=hidden,
+            encoder_hidden_states=hidden_text,
+            encoder_hidden_states_mask=encoder_hidden_states_mask,
+            image_rotary_emb=image_rotary_emb,
+            **extras,
+        )
+    del hidden
+    x = _add_feed_forward(call, last_norm, block.img_mlp, x, update, runs)
+    text = layers.add_feed_forward(call, last_text_norm, block.txt_mlp, text, text_update, text_terms)
+    return layers.clipped(text), layers.clipped(x)
+
+
+def _modulation(call: Call, mod: Any, time: Tensor) -> Tensor:
+    """[samples, 1, all terms' channels]."""
+    if not (call.owns(mod, nn.Sequential) and len(mod) == 2 and call.owns(mod[0], nn.SiLU)):
+        return mod(time)[:, None]
+    if (activated := call.recall("SiLU", time)) is None:
+        activated = mod[0](time)
+        call.remember("SiLU", time, activated)
+    return linear(call, mod[1], activated)[:, None]
+
+
+def _start_of_references(call: Call, index: Tensor, x: Tensor) -> int:
+    """The model marks the reference images' tokens, which follow those of the image that it generates."""
+    if index.shape not in (x.shape[:2], (1, x.shape[1])):
+        raise NotUnderstoodError(f"was given a modulate_index of shape {list(index.shape)}")
+    if (start := call.recall("start of references", index)) is None:
+        call.why_no_graph = "it reads modulate_index on the host"
+        is_marked = index.cpu() != 0
+        start = int((~is_marked[0]).sum())
+        if is_marked[:, :start].any() or not is_marked[:, start:].all():
+            raise NotUnderstoodError("has reference images that begin at different tokens")
+        call.remember("start of references", index, start)
+    return start
+
+
+def _attend(
+    call: Call, attn: Any, x: Tensor, text: Tensor, text_mask: Tensor | None, rotations: Any
+) -> tuple[Tensor, Tensor]:
+    tables, text_tables = (rope.from_complex(call, each) for each in rotations) if rotations else (None, None)
+    mask = None if text_mask is None else _key_mask(call, text_mask, x.shape[1])
+    mixed = attention.attend(
+        call, attn, Stream(text, text_tables, is_added=True), Stream(x, tables), mask=mask
+    )
+    words = text.shape[1]
+    return (
+        linear(call, attn.to_out[0], mixed[:, words:].contiguous()),
+        linear(call, attn.to_add_out, mixed[:, :words].contiguous()),
+    )
+
+
+def _key_mask(call: Call, text_mask: Tensor, image_tokens: int) -> Tensor:
+    name = f"mask with {image_tokens} more keys"
+    if (mask := call.recall(name, text_mask)) is None:
+        mask = F.pad(text_mask, (0, image_tokens), value=1)[:, None, None]
+        call.remember(name, text_mask, mask)
+    return mask
+
+
+def _add_feed_forward(
+    call: Call, norm: ops.Norm, ff: Any, x: Tensor, update: Tensor, runs: Sequence[_Run]
+) -> Tensor:
+    """`layers.add_feed_forward`, with a pass over each run and one matmul over them all."""
+    if len(runs) == 1:
+        return layers.add_feed_forward(call, norm, ff, x, update, runs[0].terms[2:])
+    hidden = ops.empty_tokens(x.shape, x, layers.feed_forward_format(call, ff))
+    totals = [
+        ops.adaptive_norm(x[:, tokens], norm, scale, shift, update[:, tokens], gate, out=hidden[:, tokens])[0]
+        for tokens, (_, _, gate, shift, scale, _) in runs
+    ]
+    update = layers.feed_forward(call, ff, hidden)
+    del hidden
+    out = x.new_empty(x.shape)
+    for total, (tokens, terms) in zip(totals, runs, strict=True):
+        torch.addcmul(total, update[:, tokens], terms[5], out=out[:, tokens])
+    return out
+
+
+def _example(block: Any) -> Example:
+    heads, width, has_references = block.num_attention_heads, block.attention_head_dim, block.zero_cond_t
+    settings = {
+        "dim": heads * width,
+        "num_attention_heads": heads,
+        "attention_head_dim": width,
+        "zero_cond_t": has_references,
+    }
+    inputs = {
+        "hidden_states": Noise((2, 30, heads * width)),
+        "encoder_hidden_states": Noise((2, 7, heads * width)),
+        "encoder_hidden_states_mask": [[1] * 7, [1] * 2 + [0] * 5],
+        "temb": Noise((4 if has_references else 2, heads * width)),
+        "image_rotary_emb": (Noise((30, width // 2, 2)), Noise((7, width // 2, 2))),
+        "modulate_index": [[0] * 18 + [1] * 12] * 2 if has_references else None,
+    }
+    return Example(settings, inputs, _drive)
+
+
+def _drive(forward: Any, inputs: dict[str, Any]) -> Any:
+    """An example's tensors all come in the block's dtype."""
+    retyped = {
+        "encoder_hidden_states_mask": inputs["encoder_hidden_states_mask"].bool(),
+        "image_rotary_emb": tuple(torch.view_as_complex(each.float()) for each in inputs["image_rotary_emb"]),
+    }
+    return forward(**inputs | retyped)
+
+
+_SHARED_FIELDS: dict[str, Any] = {
+    "rewrites": {
+        source.QwenImageTransformerBlock: Rewrite(
+            _block, _example, quantizes=_QUANTIZED_LAYERS, packs=projections.groups_in
+        )
+    },
+    "processors": _PROCESSORS,
+    # The forward copies to the GPU for a mask and for Edit, and its RoPE tables lie in a cache that evicts.
+    "graph_limit": None,
+}
+TRANSFORMER = diffusion_transformer(lora_scale_arg="attention_kwargs", parallel="sequence", **_SHARED_FIELDS)
+CONTROLNET = diffusion_transformer(
+    role="controlnet", lora_scale_arg="joint_attention_kwargs", parallel="batch", **_SHARED_FIELDS
+)
