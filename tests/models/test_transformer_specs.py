@@ -79,12 +79,17 @@ def test_a_lora_on_every_linear_layer_stays_fast(name, device):
 def test_the_shards_of_a_batch_make_up_the_whole(name, samples, monkeypatch):
     case, shards = CASES[name], []
     model, inputs = case.build(), case.inputs(samples, 4, 4)
-    expected = tensors_in(model(**inputs))
+
+    def outputs():
+        found = tensors_in(model(**inputs))
+        return [torch.stack(found)] if isinstance(inputs[SPECS[name].inputs.latents], list) else found
+
+    expected = outputs()
     batches.shard(model)
     monkeypatch.setattr(batches, "gather", lambda own, lengths: own)
     monkeypatch.setattr(batches.dist, "get_world_size", lambda: 2)
     for rank in range(2):
         monkeypatch.setattr(batches.dist, "get_rank", lambda rank=rank: rank)
-        shards.append(tensors_in(model(**inputs)))
+        shards.append(outputs())
     for whole, *parts in zip(expected, *shards, strict=True):
         assert len(parts[0]) < len(whole) and distance(torch.cat(parts), whole) < 1e-5

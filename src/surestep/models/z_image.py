@@ -150,4 +150,5 @@ TRANSFORMER = diffusion_transformer(
     processors=_PROCESSORS,
     # Omni's forward copies to the GPU, and prompts are not padded, so each would need a capture of its own.
     graph_limit=None,
+    parallel="batch",
 )
