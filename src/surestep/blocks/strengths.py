@@ -1,5 +1,7 @@
 """Where LoRAs and IP-Adapters keep their strengths."""
 
+import sys
+
 from diffusers.models.attention_processor import IPAdapterAttnProcessor2_0
 from torch import nn
 
@@ -9,4 +11,6 @@ from surestep.blocks import lora
 def strength_attribute(module: nn.Module) -> str | None:
     if lora.is_lora(module):
         return "scaling"
-    return "scale" if type(module) is IPAdapterAttnProcessor2_0 else None
+    flux = sys.modules.get("diffusers.models.transformers.transformer_flux")  # Only FLUX's users import it.
+    adapters = IPAdapterAttnProcessor2_0, getattr(flux, "FluxIPAdapterAttnProcessor", None)
+    return "scale" if type(module) in adapters else None

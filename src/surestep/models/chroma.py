@@ -4,15 +4,11 @@ from typing import Any
 
 import torch
 from diffusers.models.transformers import transformer_chroma as source
-from diffusers.models.transformers.transformer_flux import FluxAttnProcessor
-from torch import Tensor, nn
+from torch import Tensor
 
-from surestep import ops
 from surestep.blocks.call import Call, Example, Noise, Rewrite
-from surestep.blocks.dit import attention, layers
-from surestep.blocks.dit.attention import Stream
-from surestep.blocks.layers import linear
-from surestep.models.flux import understands
+from surestep.blocks.dit import layers
+from surestep.models import flux
 from surestep.models.spec import Inputs, diffusion_transformer
 
 
@@ -26,42 +22,11 @@ def _double(
     attention_mask: Tensor | None = None,
     joint_attention_kwargs: dict[str, Any] | None = None,
 ) -> tuple[Tensor, Tensor]:
-    x, text, attn, extras = hidden_states, encoder_hidden_states, block.attn, joint_attention_kwargs or {}
-    norm, text_norm = (
-        layers.norm_within(call, each, source.ChromaAdaLayerNormZeroPruned)
-        for each in (block.norm1, block.norm1_context)
-    )
-    last_norm, last_text_norm = (layers.plain_norm(call, each) for each in (block.norm2, block.norm2_context))
-    shift, scale, *terms = temb[:, :6].split(1, 1)
-    text_shift, text_scale, *text_terms = temb[:, 6:].split(1, 1)
-    is_ours, mask = understands(call, attn, extras), _pair_mask(call, attention_mask)
-    out_format = attention.input_format(call, attn, with_added=True) if is_ours else None
-    _, hidden = ops.adaptive_norm(x, norm, scale, shift, out_format=out_format)
-    _, hidden_text = ops.adaptive_norm(text, text_norm, text_scale, text_shift, out_format=out_format)
-    if is_ours:
-        words, tables = text.shape[1], image_rotary_emb
-        mixed = attention.attend(
-            call,
-            attn,
-            Stream(hidden_text, tables and (tables[0][:words], tables[1][:words]), is_added=True),
-            Stream(hidden, tables and (tables[0][words:], tables[1][words:])),
-            mask=mask,
-        )
-        text_update = linear(call, attn.to_add_out, mixed[:, :words])
-        update, adapted = linear(call, attn.to_out[0], mixed[:, words:]), []
-        del mixed
-    else:
-        update, text_update, *adapted = attn(
-            hidden_states=hidden,
-            encoder_hidden_states=hidden_text,
-            image_rotary_emb=image_rotary_emb,
-            attention_mask=mask,
-            **extras,
-        )
-    del hidden
-    x = layers.add_feed_forward(call, last_norm, block.ff, x, update, terms)
-    text = layers.add_feed_forward(call, last_text_norm, block.ff_context, text, text_update, text_terms)
-    return layers.clipped(text), x + adapted[0] if adapted else x
+    norms = flux.double_norms(call, block, source.ChromaAdaLayerNormZeroPruned)
+    terms = temb[:, :6].split(1, 1), temb[:, 6:].split(1, 1)
+    streams, extras = (hidden_states, encoder_hidden_states), joint_attention_kwargs or {}
+    given = {"image_rotary_emb": image_rotary_emb, "attention_mask": _pair_mask(call, attention_mask)}
+    return flux.run_double(call, block, streams, norms, terms, extras, **given)
 
 
 def _single(
@@ -73,22 +38,10 @@ def _single(
     attention_mask: Tensor | None = None,
     joint_attention_kwargs: dict[str, Any] | None = None,
 ) -> Tensor:
-    x, attn, extras = hidden_states, block.attn, joint_attention_kwargs or {}
     norm = layers.norm_within(call, block.norm, source.ChromaAdaLayerNormZeroSinglePruned)
-    shift, scale, gate = temb.split(1, 1)
-    is_ours, mask = understands(call, attn, extras), _pair_mask(call, attention_mask)
-    is_usual = call.owns(block.act_mlp, nn.GELU) and block.act_mlp.approximate == "tanh"
-    out_format = attention.input_format(call, attn, block.proj_mlp) if is_ours and is_usual else None
-    _, hidden = ops.adaptive_norm(x, norm, scale, shift, out_format=out_format)
-    if is_ours:
-        mixed = attention.attend(call, attn, Stream(hidden, image_rotary_emb), mask=mask)
-    else:
-        mixed = attn(hidden_states=hidden, image_rotary_emb=image_rotary_emb, attention_mask=mask, **extras)
-    if is_usual:
-        update = layers.through_gelu(call, block.proj_mlp, block.proj_out, hidden, beside=mixed)
-    else:
-        update = block.proj_out(torch.cat([mixed, block.act_mlp(block.proj_mlp(hidden))], 2))
-    return layers.clipped(ops.gated_sum(x, update, gate))
+    terms, extras = temb.split(1, 1), joint_attention_kwargs or {}
+    given = {"image_rotary_emb": image_rotary_emb, "attention_mask": _pair_mask(call, attention_mask)}
+    return flux.run_single(call, block, [hidden_states], norm, terms, extras, **given)[0]
 
 
 def _pair_mask(call: Call, tokens: Tensor | None) -> Tensor | None:
@@ -141,6 +94,6 @@ TRANSFORMER = diffusion_transformer(
             _embedding, _embedding_example, is_block=False
         ),
     },
-    processors=(FluxAttnProcessor,),
+    processors=flux.PROCESSORS,
     parallel="batch",
 )
