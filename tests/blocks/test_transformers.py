@@ -10,7 +10,7 @@ import tiny_pipelines
 import torch
 from diffusers.models import attention_dispatch
 from tiny_generations import latents_of
-from tiny_models import CASES, TRANSFORMERS, Twins, noise
+from tiny_models import CASES, TRANSFORMERS, Twins, noise, seeded
 
 import surestep
 from onediffx import compile_pipe
@@ -88,6 +88,19 @@ def test_fused_projections_are_the_ones_read(name, device):
     twins = Twins(name, device)
     twins.follow(fuse)
     assert twins.report.plain_calls == 0
+
+
+def test_sd3s_fused_processor_is_called_where_it_leaves_out_the_norms(device):
+    model = seeded(CASES["sd3"].cls, **CASES["sd3"].settings, qk_norm="rms_norm").to(device)
+    before = CASES["sd3"].run(model)
+    model.fuse_qkv_projections()
+    expected = CASES["sd3"].run(model)
+    assert (
+        distance(CASES["sd3"].run(surestep.accelerate(model)), expected)
+        < 1e-5
+        < distance(before, expected) / 10
+    )
+    assert "FusedJointAttnProcessor2_0" in str(surestep.report(model))
 
 
 @pytest.mark.parametrize("for_all", [False, True])

@@ -1,10 +1,12 @@
-"""The block of Stable Diffusion 3 and 3.5."""
+"""The blocks of Stable Diffusion 3 and 3.5, and of their ControlNets."""
 
+from dataclasses import replace
 from typing import Any
 
 from diffusers.models.attention import JointTransformerBlock
 from diffusers.models.attention_processor import Attention, FusedJointAttnProcessor2_0, JointAttnProcessor2_0
 from diffusers.models.normalization import AdaLayerNormContinuous, AdaLayerNormZero, SD35AdaLayerNormZeroX
+from diffusers.models.transformers.transformer_sd3 import SD3SingleTransformerBlock
 from torch import Tensor
 
 from surestep import ops
@@ -56,8 +58,23 @@ def _block(
     return layers.add_feed_forward(call, last_text_norm, ff, text, text_update, text_terms, in_chunks), x
 
 
+def _single(call: Call, block: Any, hidden_states: Tensor, temb: Tensor) -> Tensor:
+    """SD3.5 Large's ControlNets read no text."""
+    norm = layers.norm_within(call, block.norm1, AdaLayerNormZero)
+    last_norm = layers.plain_norm(call, block.norm2)
+    shift, scale, *terms = layers.modulation(call, block.norm1, temb, 6)
+    out_format = _input_format(call, block.attn, {}, with_added=False)
+    _, hidden = ops.adaptive_norm(hidden_states, norm, scale, shift, out_format=out_format)
+    update = _attend_alone(call, block.attn, hidden, {})
+    del hidden
+    return layers.add_feed_forward(call, last_norm, block.ff, hidden_states, update, terms)
+
+
 def _understands(call: Call, attn: Any, extras: dict[str, Any]) -> bool:
-    return attention.understands(call, attn, Attention, _PROCESSORS, extras)
+    # The fused processor leaves out the norms of q and k, which `attend` would apply.
+    has_norms = getattr(attn, "norm_q", None) is not None
+    processors = (JointAttnProcessor2_0,) if has_norms else _PROCESSORS
+    return attention.understands(call, attn, Attention, processors, extras)
 
 
 def _input_format(call: Call, attn: Any, extras: dict[str, Any], with_added: bool) -> ops.Format | None:
@@ -99,9 +116,24 @@ def _example(block: Any) -> Example:
     return Example(settings, inputs)
 
 
+def _single_example(block: Any) -> Example:
+    heads, channels = block.attn.heads, block.attn.inner_dim
+    settings = {"dim": channels, "num_attention_heads": heads, "attention_head_dim": channels // heads}
+    return Example(settings, {"hidden_states": Noise((2, 30, channels)), "temb": Noise((2, channels))})
+
+
 TRANSFORMER = diffusion_transformer(
     lora_scale_arg="joint_attention_kwargs",
     rewrites={JointTransformerBlock: layers.block_rewrite(_block, _example)},
     processors=_PROCESSORS,
     parallel="batch",
+)
+CONTROLNET = replace(
+    TRANSFORMER,
+    role="controlnet",
+    inputs=TRANSFORMER.inputs._replace(strength="conditioning_scale"),
+    rewrites={
+        **TRANSFORMER.rewrites,
+        SD3SingleTransformerBlock: layers.block_rewrite(_single, _single_example),
+    },
 )
