@@ -37,7 +37,8 @@ def pipelines(cls, name, device):
         tokenizer=None,
         transformer=CASES[name].build(),
     ).to(device)
-    plain.vae.quant_conv.weight[:4] *= 10  # The means, so that a reference image shows.
+    for block in plain.transformer.transformer_blocks:
+        block.attn.to_v.weight *= 20  # So that a reference image shows.
     plain.set_progress_bar_config(disable=True)
     return plain, surestep.accelerate(copy.deepcopy(plain), strict=True)
 
