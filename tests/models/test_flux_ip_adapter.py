@@ -74,7 +74,7 @@ def test_the_pipeline_follows_the_strength_with_true_cfg(device):
     assert all(distance(other, results[0]) > 1e-3 for other in results[1:])
     report = surestep.report(fast).parts["transformer"]
     assert (report.fast_calls, report.fallbacks) == (12, [])
-    assert report.graphs_captured
+    assert report.graphs_captured == 1
 
 
 @pytest.mark.parametrize("name", ["flux", "chroma"])
@@ -82,7 +82,7 @@ def test_two_adapters_stay_fast(name, device):
     twins = adapted_twins(name, device)
     assert_follows(twins, weaken)
     assert (twins.report.plain_calls, twins.report.fallbacks) == (0, [])
-    assert twins.report.graphs_captured
+    assert twins.report.graphs_captured == 1
 
 
 def test_a_processor_declared_capturable_follows_its_strength(device):

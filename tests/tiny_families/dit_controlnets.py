@@ -22,7 +22,7 @@ def flux_inputs(batch, height, width):
 def xlabs_inputs(batch, height, width):
     """Its condition is an image, not latents."""
     image = noise(batch, 3, 8 * height, 8 * width)
-    changes = {"controlnet_cond": image, "controlnet_mode": None, "return_dict": False}
+    changes = {"controlnet_cond": image, "controlnet_mode": None}
     return flux_inputs(batch, height, width) | changes
 
 

@@ -5,6 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
+from dataclasses import MISSING, fields, is_dataclass
 from typing import Any
 
 import torch
@@ -33,7 +34,11 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     if type(value) is dict:
         return {key: map_tensors(function, item) for key, item in value.items()}
     if _is_output(value):
-        return type(value)(**map_tensors(function, dict(value)))
+        # An output leaves its fields that are None out of its keys, though its class may require them.
+        required = (
+            (each.name for each in fields(value) if each.default is MISSING) if is_dataclass(value) else ()
+        )
+        return type(value)(**dict.fromkeys(required) | map_tensors(function, dict(value)))
     return value
 
 

@@ -9,6 +9,7 @@ from torch import nn
 from surestep.blocks import lora
 from surestep.blocks.call import Rewrite
 from surestep.blocks.projections import ATTENTION
+from surestep.blocks.strengths import strength_attribute
 from surestep.models import spec_for
 from surestep.runtime.dispatch import can_patch
 from surestep.runtime.guards.opaque import why_altered, why_opaque, why_unsteady
@@ -61,6 +62,14 @@ class RewriteScan(Scan):
         self._processors += [
             layer.processor for layer in self.names if isinstance(layer, AttentionModuleMixin)
         ]
+        # A capturable processor reads its strength in Python, so a change has to drop its graph.
+        self._adapters = [
+            layer.processor
+            for layer in self.names
+            if isinstance(layer, AttentionModuleMixin)
+            and layer not in self.capturable
+            and strength_attribute(layer.processor) == "scale"
+        ]
         ignored = options.ignored
         if spec.is_transformer:
             # The user's own compiling would take each of our patches for a new class of block.
@@ -86,7 +95,7 @@ class RewriteScan(Scan):
 
     def take_snapshot(self, model: nn.Module, skipped: Iterable[nn.Module] = ()) -> Snapshot:
         unread = {inner for block in skipped for inner in block.modules() if inner is not block}
-        return Snapshot(model, self.weights_stay_put, self._processors, unread)
+        return Snapshot(model, self.weights_stay_put, self._processors, unread, self._adapters)
 
     def exposed_modules(self) -> set[nn.Module]:
         """Unknown code may `view` the weights within it, as DoRA does. A hook only runs around a module."""

@@ -1,6 +1,6 @@
 """Everything about a model that its forward can read, in a form that is quick to compare."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from itertools import chain
 from operator import attrgetter, is_
 from typing import Any
@@ -40,8 +40,12 @@ class Snapshot:
         watches_weights: bool,
         processors: list[Any],
         unread: Collection[nn.Module] = (),
+        adapters: Sequence[nn.Module] = (),
     ) -> None:
-        """The attributes of `processors` and their classes are watched too. `unread` modules are not."""
+        """The attributes of `processors` and their classes are watched too. `unread` modules are not.
+
+        Nor is the `scale` of `adapters`, a list that FLUX's pipeline replaces and that `Scales` follows.
+        """
         self._modules = [module for module in model.modules() if module is not model and module not in unread]
         self._classes = list({type(module): None for module in (model, *self._modules)})
         layers = (module for module in self._modules if isinstance(module, ATTENTION))
@@ -50,6 +54,11 @@ class Snapshot:
         self._views: list[Collection[Any]] = []
         self._attributes = [vars(module) for module in self._modules]
         self._attributes_then = [attributes.copy() for attributes in self._attributes]
+        self._adapters = [
+            (vars(module), then)
+            for module, then in zip(self._modules, self._attributes_then, strict=True)
+            if module in adapters
+        ]
         for module in (model, *self._modules):
             unwatched = (
                 _BOOKKEEPING | {strength_attribute(module)} | (_AROUND_MODEL if module is model else set())
@@ -58,7 +67,8 @@ class Snapshot:
                 if name not in unwatched:
                     self._watch(value)
         for processor in processors:
-            self._watch(getattr(processor, "__dict__", None))
+            if processor not in adapters:  # Those are watched as modules.
+                self._watch(getattr(processor, "__dict__", None))
         classes = {cls: None for processor in processors for cls in type(processor).__mro__}
         for cls in (cls for cls in classes if cls not in (object, nn.Module)):
             self._views.append(vars(cls).values())
@@ -80,6 +90,8 @@ class Snapshot:
 
         Only a graph depends on where each weight lies. Otherwise a few show whether the model was moved.
         """
+        for now, then in self._adapters:
+            then["scale"] = now.get("scale")
         try:
             if self._attributes != self._attributes_then:
                 return False
