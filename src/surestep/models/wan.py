@@ -1,5 +1,6 @@
 """Wan's block. Its modulation is in fp32, and may differ from token to token."""
 
+from types import ModuleType
 from typing import Any
 
 from diffusers.models.transformers import transformer_wan as source
@@ -16,44 +17,51 @@ from surestep.models.spec import diffusion_transformer
 _WORDS = 512
 
 
-def _block(
+def run_block(
     call: Call,
     block: Any,
     hidden_states: Tensor,
     encoder_hidden_states: Tensor,
     temb: Tensor,
     rotary_emb: Any,
+    *,
+    family: ModuleType = source,
 ) -> Tensor:
-    first, last = (layers.plain_norm(call, each) for each in (block.norm1, block.norm3))
-    middle = None if call.owns(block.norm2, nn.Identity) else layers.plain_norm(call, block.norm2)
+    """`family` is the file of diffusers that defines the block's attention. Some have copies of their own."""
+    first, middle, last = norms_of(call, block)
     table = call.parameter(block, "scale_shift_table") + (temb if temb.dim() == 4 else temb[:, None]).float()
     shift, scale, gate, *terms = table.unbind(2)
 
-    is_ours = call.matmul_format and _understands(call, block.attn1)
+    is_ours = call.matmul_format and _understands(call, block.attn1, family)
     out_format = attention.input_format(call, block.attn1) if is_ours else None
     x, hidden = ops.adaptive_norm(hidden_states, first, scale, shift, out_format=out_format)
-    update = _attend_to_itself(call, block.attn1, hidden, rotary_emb)
+    update = _attend_to_itself(call, block.attn1, hidden, rotary_emb, family)
     if middle is None:
         x = hidden = ops.gated_sum(x, update, gate)
     else:
-        is_ours = call.matmul_format and _understands(call, block.attn2)
+        is_ours = call.matmul_format and _understands(call, block.attn2, family)
         out_format = call.input_format(block.attn2.to_q) if is_ours else None
         x, hidden = ops.adaptive_norm(x, middle, update=update, gate=gate, out_format=out_format)
     del update
-    update = _attend_to_context(call, block.attn2, hidden, encoder_hidden_states)
+    update = _attend_to_context(call, block.attn2, hidden, encoder_hidden_states, family)
     del hidden
     return layers.add_feed_forward(call, last, block.ffn, x, update, (None, *terms))
 
 
-def _attend_to_itself(call: Call, attn: Any, x: Tensor, tables: Any) -> Tensor:
-    if not _understands(call, attn):
+def norms_of(call: Call, block: Any) -> tuple[ops.Norm, ops.Norm | None, ops.Norm]:
+    first, last = (layers.plain_norm(call, each) for each in (block.norm1, block.norm3))
+    return first, None if call.owns(block.norm2, nn.Identity) else layers.plain_norm(call, block.norm2), last
+
+
+def _attend_to_itself(call: Call, attn: Any, x: Tensor, tables: Any, family: ModuleType) -> Tensor:
+    if not _understands(call, attn, family):
         return attn(x, None, None, tables)
     stream = attention.Stream(x, tables and _rope(call, *tables))
     return linear(call, attn.to_out[0], attention.attend(call, attn, stream))
 
 
-def _attend_to_context(call: Call, attn: Any, x: Tensor, context: Tensor) -> Tensor:
-    if not _understands(call, attn):
+def _attend_to_context(call: Call, attn: Any, x: Tensor, context: Tensor, family: ModuleType) -> Tensor:
+    if not _understands(call, attn, family):
         return attn(x, context, None, None)
     width = attn.inner_dim // attn.heads
     q = attention.project(call, [([attn.to_q], x)])
@@ -73,8 +81,8 @@ def _attend_to_context(call: Call, attn: Any, x: Tensor, context: Tensor) -> Ten
     return linear(call, attn.to_out[0], mixed)
 
 
-def _understands(call: Call, attn: Any) -> bool:
-    return attention.understands(call, attn, source.WanAttention, (source.WanAttnProcessor,))
+def _understands(call: Call, attn: Any, family: ModuleType) -> bool:
+    return attention.understands(call, attn, family.WanAttention, (family.WanAttnProcessor,))
 
 
 def _rope(call: Call, cosines: Tensor, sines: Tensor) -> ops.Rope:
@@ -89,7 +97,7 @@ def _rope(call: Call, cosines: Tensor, sines: Tensor) -> ops.Rope:
     return spread(cosines, 0), spread(sines, 1)
 
 
-def _example(block: Any) -> Example:
+def example(block: Any) -> Example:
     heads, channels = block.attn1.heads, block.attn1.inner_dim
     sees_images = block.attn2.add_k_proj is not None
     settings = {
@@ -110,7 +118,7 @@ def _example(block: Any) -> Example:
 
 TRANSFORMER = diffusion_transformer(
     lora_scale_arg="attention_kwargs",
-    rewrites={source.WanTransformerBlock: layers.block_rewrite(_block, _example)},
+    rewrites={source.WanTransformerBlock: layers.block_rewrite(run_block, example)},
     processors=(source.WanAttnProcessor,),
     parallel="sequence",
 )
