@@ -16,7 +16,7 @@ from surestep.runtime.guards.opaque import why_altered
 from surestep.utils.arguments import Constant
 from surestep.utils.names import is_within
 from surestep.utils.reasons import IGNORED, REPLACED
-from surestep.utils.signatures import by_name
+from surestep.utils.signatures import argument_names, by_name
 
 # The argument that carries the deep features, channels last.
 FEATURES = "_surestep_features"
@@ -27,7 +27,12 @@ _REGULAR_BLOCKS = {
         for prefix in ("", "Attn", "CrossAttn", "SimpleCrossAttn")
         for way in ("Down", "Up")
     ),
-    *(f"{prefix}{way}BlockSpatioTemporal" for prefix in ("", "CrossAttn") for way in ("Down", "Up")),
+    *(
+        f"{prefix}{way}Block{kind}"
+        for prefix in ("", "CrossAttn")
+        for way in ("Down", "Up")
+        for kind in ("SpatioTemporal", "Motion")
+    ),
     *("ResnetDownsampleBlock2D", "ResnetUpsampleBlock2D"),
 }
 
@@ -187,10 +192,10 @@ def _outer_residuals(model: Any, named: dict[str, Any], depth: int) -> dict[str,
     """A ControlNet's and a T2I-Adapter's, without those that enter below the cut."""
     changed: dict[str, Any] = {}
     adapters = ["down_intrablock_additional_residuals"]
-    if named.get("mid_block_additional_residual") is None:
-        adapters.append("down_block_additional_residuals")  # Their deprecated name.
-    else:
+    if named.get("mid_block_additional_residual") is not None:
         changed["mid_block_additional_residual"] = 0
+    elif adapters[0] in argument_names(model):
+        adapters.append("down_block_additional_residuals")  # Their deprecated name.
     # An adapter's enters after a block's last attention, or else after the whole block.
     level, count = _down_cut(model, depth)
     if count and getattr(model.down_blocks[level], "has_cross_attention", False):
@@ -207,7 +212,7 @@ def _run_from(block: Any, start: int, features: Tensor, named: dict[str, Any]) -
 def _some_layers(block: Any, layers: slice, resamples: bool) -> Any:
     """A block of the same class, over the same modules."""
     modules = dict(block._modules)
-    for name in modules.keys() & {"resnets", "attentions"}:
+    for name in modules.keys() & {"resnets", "attentions", "motion_modules"}:
         modules[name] = list(modules[name])[layers]
     if not resamples:
         modules |= dict.fromkeys(modules.keys() & {"downsamplers", "upsamplers"})
