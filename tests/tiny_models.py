@@ -31,7 +31,13 @@ ENCODER = {"block_out_channels": WIDTHS, "down_block_types": ("DownEncoderBlock2
 
 def add_lora(model, **settings):
     config = peft.LoraConfig(
-        r=2, target_modules=["to_q", "to_out.0", "proj", "proj_in", "conv1", "linear_1"], **settings
+        r=2,
+        target_modules=["to_q", "to_out.0", "proj", "proj_in", "conv1", "linear_1"],
+        # diffusers calls this one with `input=`, which a LoRA layer does not take.
+        exclude_modules=r".*motion_modules\.\d+\.proj_in"
+        if isinstance(model, diffusers.UNetMotionModel)
+        else None,
+        **settings,
     )
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)

@@ -47,9 +47,9 @@ def test_a_spec_names_its_forwards_own_arguments(name):
     *named, shared = spec.inputs
     assert spec.inputs.latents and spec.inputs.timestep
     assert {*named, *shared} - {""} <= parameters.keys()
-    assert [spec.lora_scale_arg] == (
-        [name for name in parameters if name.endswith("attention_kwargs")] or [None]
-    )
+    scale_args = [name for name in parameters if name.endswith("attention_kwargs")]
+    takes_loras = hasattr(spec.cls, "add_adapter")
+    assert [spec.lora_scale_arg] == (scale_args if scale_args and takes_loras else [None])
     assert spec.parallel != "sequence" or spec.cls._cp_plan
 
 

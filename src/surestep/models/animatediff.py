@@ -178,6 +178,5 @@ UNET = replace(
         source.UpBlockMotion: _UP_BLOCK,
         source.CrossAttnUpBlockMotion: _UP_BLOCK,
     },
-    # The prompt has a row for each frame, where the latents have one for each clip.
-    parallel=None,
+    per_frame=("encoder_hidden_states", "down_block_additional_residuals", "mid_block_additional_residual"),
 )

@@ -111,7 +111,7 @@ def _example(block: Any) -> Example:
         "hidden_states": Noise((2, 30, channels)),
         "encoder_hidden_states": Noise((2, 7, channels)),
         "temb": Noise((2, channels)),
-        "attention_mask": [[1] * 7] * 2,
+        "attention_mask": [[1] * 7, [1] * 3 + [0] * 4],
         "freqs_cis": (Noise((30, channels // heads)),) * 2,
     }
     settings = {"num_attention_heads": heads, "attention_head_dim": channels // heads, "mlp_ratio": 1}

@@ -57,6 +57,8 @@ class ModelSpec:
     step_cache: Literal["deep_cache", "taylorseer"] | None = None
     # What `--parallel` shards. "batch" needs samples that do not affect each other.
     parallel: Literal["batch", "sequence"] | None = None
+    # The arguments that have a row for each frame of each sample.
+    per_frame: tuple[str, ...] = ()
     # The dtype to load it in, where that is not the pipeline's.
     dtype: torch.dtype | None = None
     # Of a video VAE's config: the frame rate that its family was trained on.

@@ -32,8 +32,8 @@ class _Sharder:
 
     def take_shard(self, model: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
         named = by_name(model, args, kwargs)
-        inputs = spec_for(model).inputs
-        latents = named[inputs.latents]
+        spec = spec_for(model)
+        latents = named[spec.inputs.latents]
         samples, self._is_listed = len(latents), isinstance(latents, list)
         if self._is_listed and not _can_shard_lists(latents, named):
             self._shards = []
@@ -47,14 +47,18 @@ class _Sharder:
         def rows(tensor: Tensor) -> Tensor:
             return tensor[own.start : own.stop] if tensor.dim() and len(tensor) == samples else tensor
 
-        def shard_of(value: Any) -> Any:
-            is_by_sample = self._is_listed and isinstance(value, list)
-            return value[own.start : own.stop] if is_by_sample else map_tensors(rows, value)
+        def frames(tensor: Tensor) -> Tensor:
+            return tensor if len(tensor) == 1 else rows(tensor.unflatten(0, (samples, -1))).flatten(0, 1)
 
-        # Any other argument has a row for each sample, or one for all.
-        return (), {
-            name: value if name in inputs.shared else shard_of(value) for name, value in named.items()
-        }
+        def shard_of(name: str, value: Any) -> Any:
+            if name in spec.inputs.shared:
+                return value
+            if self._is_listed and isinstance(value, list):
+                return value[own.start : own.stop]
+            # Any other argument has a row for each sample, or one for all.
+            return map_tensors(frames if name in spec.per_frame else rows, value)
+
+        return (), {name: shard_of(name, value) for name, value in named.items()}
 
     def join(self, model: nn.Module, args: Any, output: Any) -> Any:
         lengths = [len(own_range) for own_range in self._shards]

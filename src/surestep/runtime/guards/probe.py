@@ -150,7 +150,16 @@ class _TextbookAttention(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (textbook := torch_private.math_attention) is not None:
             if function is F.scaled_dot_product_attention:
-                return textbook(*args, **kwargs or {})[0]
+                return _textbook_attention(textbook, *args, **kwargs or {})
             if function is torch_private.cudnn_attention:
                 return textbook(*args[:3])
         return function(*args, **kwargs or {})
+
+
+def _textbook_attention(
+    textbook: Any, query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *args: Any, **kwargs: Any
+) -> Tensor:
+    """It would add a boolean mask to the scores, as zeros and ones."""
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        attn_mask = query.new_zeros(attn_mask.shape).masked_fill_(~attn_mask, -torch.inf)
+    return textbook(query, key, value, attn_mask, *args, **kwargs)[0]
