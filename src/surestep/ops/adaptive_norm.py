@@ -13,7 +13,7 @@ from surestep.ops.op import op
 from surestep.ops.tokens import check_terms, in_rows, suits_kernels, upcast
 from surestep.ops.values import Format, Quantized, buffers_of, dense, empty_tokens
 
-# Cosines and sines, each [positions, head_dim].
+# Cosines and sines, each [positions, head_dim] or [samples, positions, heads, head_dim].
 Rope = tuple[Tensor, Tensor]
 
 
@@ -105,15 +105,17 @@ def _triton_adaptive_norm(*args: Any) -> Tensor:
     return kernels().adaptive_norm.adaptive_norm(*summed, *affine, *terms, *buffers_of(out))
 
 
-def head_norm(x: Tensor, head_dim: int, norm: Norm | None, rope: Rope | None) -> None:
+def head_norm(x: Tensor, head_dim: int, norm: Norm | None, rope: Rope | None, *, split: bool = False) -> None:
     """Normalize queries or keys in place, then apply RoPE to each pair of adjacent channels.
 
     A norm with a `beta` is a LayerNorm of each head. Any other is an RMS norm, as wide as its `gamma`.
+    With `split`, RoPE pairs the two halves of a head instead, and its tables are
+    [samples, positions, heads, head_dim / 2].
     """
     gamma, beta, eps = norm or (None, None, 0.0)
     if gamma is None and rope is None:
         return
-    _, rows, channels = x.shape
+    samples, rows, channels = x.shape
     if channels % head_dim or in_rows(x) is not x:
         raise ValueError(
             f"head_norm needs contiguous rows divisible by head_dim={head_dim}, "
@@ -124,15 +126,25 @@ def head_norm(x: Tensor, head_dim: int, norm: Norm | None, rope: Rope | None) ->
         raise shape_error("head_norm", "gamma", gamma, *spans)
     if beta is not None and beta.shape not in spans:
         raise shape_error("head_norm", "beta", beta, *spans)
-    if rope is not None and (head_dim % 2 or any(table.shape != (rows, head_dim) for table in rope)):
-        raise ValueError(
-            f"head_norm needs an even head_dim and RoPE tables of shape {[rows, head_dim]}, "
-            f"got head_dim={head_dim} and tables of {[list(table.shape) for table in rope]}"
-        )
+    if rope is not None:
+        shape: tuple[int, ...] = rows, head_dim
+        if split or rope[0].dim() == 4:
+            shape = samples, rows, channels // head_dim, head_dim // 2 if split else head_dim
+        if head_dim % 2 or any(table.shape != shape for table in rope):
+            raise ValueError(
+                f"head_norm needs an even head_dim and RoPE tables of shape {list(shape)}, "
+                f"got head_dim={head_dim} and tables of {[list(table.shape) for table in rope]}"
+            )
+        if split and beta is not None:
+            raise ValueError("head_norm got a norm with a beta and split=True; split RoPE takes an RMS norm")
     _head_norm(x, gamma, beta, rope, head_dim, eps)
 
 
-@op(x=TOKENS, rope=TOKENS[1:], writes="x")
+def _head_norm_sizes(x: Tensor, gamma: Any, beta: Any, rope: Rope | None, *_: object) -> dict[str, Any]:
+    return {"x": TOKENS, "rope": TOKENS if rope and rope[0].dim() == 4 else TOKENS[1:]}
+
+
+@op(sizes_of=_head_norm_sizes, writes="x")
 def _head_norm(
     x: Tensor, gamma: Tensor | None, beta: Tensor | None, rope: Rope | None, head_dim: int, eps: float
 ) -> None:
@@ -144,10 +156,17 @@ def _head_norm(
         else:
             value = F.layer_norm(value, gamma.shape, upcast(gamma), upcast(beta), eps)
     if rope is not None:
-        real, imaginary = value.reshape(*x.shape[:2], -1, head_dim // 2, 2).unbind(4)
-        rotated = torch.stack([-imaginary, real], 4).flatten(3)
-        value = (rotated * rope[1][:, None]).addcmul_(value.reshape(rotated.shape), rope[0][:, None])
+        value = _rotated(value.reshape(*x.shape[:2], -1, head_dim), rope)
     x.copy_(value.reshape(x.shape))
+
+
+def _rotated(heads: Tensor, rope: Rope) -> Tensor:
+    cosines, sines = (table if table.dim() == 4 else table[:, None] for table in rope)
+    if cosines.shape[-1] < heads.shape[3]:
+        real, imaginary = heads.chunk(2, 3)
+        return torch.cat([real * cosines - imaginary * sines, imaginary * cosines + real * sines], 3)
+    real, imaginary = heads.unflatten(3, (-1, 2)).unbind(4)
+    return (torch.stack([-imaginary, real], 4).flatten(3) * sines).addcmul_(heads, cosines)
 
 
 @_head_norm.implementation(
