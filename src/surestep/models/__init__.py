@@ -43,3 +43,5 @@ register("diffusers", "AutoencoderKLHunyuanVideo15", "surestep.models.hunyuan_vi
 
 for _name in ("CLIPTextModel", "CLIPTextModelWithProjection", "T5EncoderModel", "UMT5EncoderModel"):
     register("transformers", _name, "surestep.models.text_encoders.TEXT_ENCODER")
+for _name in ("Qwen3Model", "Qwen3ForCausalLM"):
+    register("transformers", _name, "surestep.models.text_encoders.LANGUAGE_MODEL")

@@ -1,5 +1,7 @@
 """A model with no rewrites, such as a text encoder, in a CUDA graph."""
 
+import inspect
+import os
 import sys
 from collections.abc import Hashable, Iterator
 from typing import Any
@@ -11,12 +13,13 @@ from torch.overrides import TorchFunctionMode
 from surestep.blocks.lora import is_lora
 from surestep.errors import one_line
 from surestep.models import spec_for
+from surestep.models.text_encoders import LanguageModelSpec
 from surestep.runtime.dispatch import Invocation
-from surestep.runtime.executors import graphs
+from surestep.runtime.executors import graphs, kv_cache
 from surestep.runtime.executors.base import Attempt, Executor, Outcome
 from surestep.runtime.guards import probe
 from surestep.runtime.guards.calls import why_eager_here
-from surestep.runtime.guards.opaque import is_from_library, why_opaque
+from surestep.runtime.guards.opaque import is_from_library, why_altered, why_unsteady
 from surestep.runtime.guards.scan import Scan
 from surestep.runtime.guards.snapshot import Snapshot
 from surestep.runtime.options import Options
@@ -32,7 +35,7 @@ class _GraphScan(Scan):
         self.obstacle = "part of it is ignored" if options.ignored else _why_opaque(model)
 
     def take_snapshot(self, model: nn.Module) -> Snapshot:
-        return Snapshot(model, watches_weights=True, processors=[])
+        return Snapshot(model, watches_weights=True, processors=_hub_functions(model))
 
 
 class GraphOnly(Executor[_GraphScan]):
@@ -75,24 +78,32 @@ class GraphOnly(Executor[_GraphScan]):
     ) -> tuple[Hashable, dict[str, Any]] | None:
         if self._options.graphs is False or tokens.device.type not in graphs.FACTORIES:
             return None
-        if self._options.graphs == "auto" and tokens.numel() > (spec_for(model).graph_limit or 0):
+        spec, is_automatic = spec_for(model), self._options.graphs == "auto"
+        if is_automatic and tokens.numel() > (spec.graph_limit or 0):
             return None
         # An offloaded model would have to be captured anew for each prompt.
         if torch.is_grad_enabled() or has_library_hook(model) or why_eager_here(tokens.device.type):
             return None
         try:
             named = by_name(model, call.args, call.kwargs)
-            return (arguments.describe(named), repr(vars(model.config))), named
-        except TypeError:
+            description = arguments.describe(named)
+        except TypeError:  # Such as the KV cache that `generate` passes.
             return None
+        if (
+            is_automatic
+            and isinstance(spec, LanguageModelSpec)
+            and not _is_padded(named.get("attention_mask"))
+        ):
+            return None
+        return (description, repr(vars(model.config))), named
 
     def _run_graph(self, model: nn.Module, key: Hashable, named: dict[str, Any], device: torch.device) -> Any:
         self._graphs.follow_settings()
         graph = self._graphs.get(key)
-        output = None if graph is None else graph.replay(named).output
+        output: Any = None if graph is None else graph.replay(named).output
         scan = self.prepare(model, every_weight=True)
         if graph is not None and self._graphs.get(key) is graph:
-            return output
+            return kv_cache.put_together(*output)
         # None makes way for another, or prompts of ever new lengths would each pay for a capture.
         if scan.obstacle or key in self._graphs.refused or len(self._graphs.captured()) >= graphs.MOST_GRAPHS:
             return None
@@ -101,14 +112,16 @@ class GraphOnly(Executor[_GraphScan]):
     def _capture(self, model: nn.Module, key: Hashable, named: dict[str, Any], device: torch.device) -> Any:
         def run(own: dict[str, Any]) -> Any:
             with _NoWaiting():
-                return type(model).forward(model, **own)
+                return kv_cache.take_apart(type(model).forward(model, **own))
 
         expected = type(model).forward(model, **named)
         # transformers adds its hooks when it is first asked for hidden states.
         weights = self.prepare(model, every_weight=True).snapshot.tensors
         try:
+            # First, since a cache that we do not know may copy to the GPU, which would break the capture.
+            reference = kv_cache.take_apart(expected)
             output = self._graphs.capture(key, run, named, device, weights).replay(named).output
-            self._failure = probe.why_different(output, expected)
+            self._failure = probe.why_different(output, reference)
         except Exception as error:
             self._failure = f"capture failed with {one_line(error)}"
         if self._failure:
@@ -116,7 +129,12 @@ class GraphOnly(Executor[_GraphScan]):
             return expected
         self._stats.graphs_captured += 1
         self._stats.device = device
-        return output
+        return kv_cache.put_together(*output)
+
+
+def _is_padded(mask: Any) -> bool:
+    """To a fixed length. Padding to a batch's longest prompt leaves one row full."""
+    return isinstance(mask, Tensor) and mask.dim() == 2 and not mask.all(1).any()
 
 
 def _why_opaque(model: nn.Module) -> str | None:
@@ -124,14 +142,35 @@ def _why_opaque(model: nn.Module) -> str | None:
         hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
         # Hooks on the model itself run around us. A LoRA reads its strength in Python.
         own_hooks = not name or all(map(is_from_library, hooks))
-        reason = "is a LoRA" if is_lora(module) else why_opaque(module, heeds_hooks=not own_hooks)
-        if reason:
+        if is_lora(module):
+            return f"{name} is a LoRA"
+        if not _has_library_code(type(module)):
+            return f"{name or 'it'} is a {type(module).__name__} with code of its own"
+        if reason := why_altered(module, trusts_its_class=True) or why_unsteady(module, not own_hooks):
             return f"{name or 'it'} {reason}"
+    if any("forward" in vars(function) for function in _hub_functions(model)):
+        return "one of its functions is replaced by a kernel"
     attention = getattr(model.config, "_attn_implementation", None)
     known = getattr(sys.modules["transformers.modeling_utils"], "ALL_ATTENTION_FUNCTIONS", {})
     if attention != "eager" and not (attention == "sdpa" and is_from_library(known.get(attention))):
         return f"its attention is {attention}"
     return None
+
+
+def _has_library_code(cls: type[nn.Module]) -> bool:
+    """transformers and the `kernels` package wrap any class's forward, a user's too, so look within."""
+    hub = getattr(sys.modules.get("kernels"), "__path__", None)
+
+    def is_unknown(function: Any) -> bool:
+        file = getattr(getattr(function, "__code__", None), "co_filename", "")
+        return not (is_from_library(function) or (hub and file.startswith(os.path.join(hub[0], ""))))
+
+    return not any(is_unknown(inspect.unwrap(each, stop=is_unknown)) for each in (cls.forward, cls.__call__))
+
+
+def _hub_functions(model: nn.Module) -> list[Any]:
+    """Functions that `kernelize` may replace, such as RoPE. Each is a module, but no child of its layer."""
+    return [each for module in model.modules() for each in vars(module).get("_kernel_funcs", {}).values()]
 
 
 class _NoWaiting(TorchFunctionMode):
@@ -145,6 +184,8 @@ class _NoWaiting(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         uploads = function is torch.tensor and "cuda" in str(kwargs.get("device"))
+        if function is torch.tensor and args and type(args[0]) is list and not args[0]:
+            return torch.empty(0, **kwargs)  # A KV cache begins this way, with nothing to upload.
         if uploads or (function in self._READS and args[0].is_cuda):
             raise RuntimeError(f"a call of {function.__name__}, which waits for the GPU")
         return function(*args, **kwargs)
