@@ -48,3 +48,19 @@ def test_swiglu(rows, channels, in_place, draw, assert_close, launches):
     expected = F.silu(gate.double()) * value
     assert_close(ops.swiglu(gate, value, gate if in_place else None), expected)
     assert launches == ["swiglu"]
+
+
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+@pytest.mark.parametrize("present", [(1, 1, 1), (1, 0, 0), (0, 1, 0), (0, 0, 1)])
+def test_offsets_are_added_to_their_terms(present, backend, draw, assert_close, monkeypatch):
+    monkeypatch.setenv("SURESTEP_KERNELS", backend)
+    (x, update), terms, rows = draw(2, 2, 3, 36), draw(2, 3, 3, 36).unbind(2), draw(3, 36)
+    offsets = tuple(row if is_there else None for row, is_there in zip(rows, present, strict=True))
+    gate, scale, shift = (terms[index].double() + present[index] * rows[index] for index in range(3))
+    expected = x + update * gate
+    norm = ops.Norm(None, None, 1e-6)
+    total, normed = ops.adaptive_rms_norm(x, norm, *terms[1:], update, terms[0], offsets=offsets)
+    assert_close(total, expected)
+    assert_close(normed, F.rms_norm(expected, (36,), eps=1e-6) * (1 + scale) + shift)
+    with pytest.raises(ValueError, match="an offset without its gate, scale or shift"):
+        ops.adaptive_rms_norm(x, norm, offsets=offsets)

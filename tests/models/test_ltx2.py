@@ -179,5 +179,5 @@ def test_it_runs_on_our_kernels(name, kernel, kernel_device, launches, monkeypat
         monkeypatch.setattr("surestep.runtime.guards.probe.failing", lambda *_: {})
     twins = Twins(name, kernel_device, torch.float16)
     twins.agree((1, 2, 1) if kernel_device.type == "cpu" else SMALL)
-    assert {kernel, "rms_norm", "adaptive_norm"} <= set(launches)
+    assert {kernel, "rms_norm"} <= set(launches)
     assert_all_fast(twins.fast)

@@ -19,6 +19,9 @@ def rms_norm_kernel(
     gamma: tl.tensor,
     total: tl.tensor,
     out_scales: tl.tensor,
+    gate_offset: tl.tensor,
+    scale_offset: tl.tensor,
+    shift_offset: tl.tensor,
     x_stride: tl.int32,
     x_row_stride: tl.int32,
     update_stride: tl.int32,
@@ -34,6 +37,9 @@ def rms_norm_kernel(
     has_scale: tl.int32,
     has_shift: tl.int32,
     has_gamma: tl.int32,
+    has_gate_offset: tl.int32,
+    has_scale_offset: tl.int32,
+    has_shift_offset: tl.int32,
     channels: int,
     update_eps: float,
     eps: float,
@@ -41,6 +47,7 @@ def rms_norm_kernel(
     NORMS_UPDATE: tl.constexpr,
     NORMS: tl.constexpr,
     QUANTIZES: tl.constexpr,
+    HAS_OFFSETS: tl.constexpr,
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
@@ -60,14 +67,21 @@ def rms_norm_kernel(
             term *= tl.load(update_gamma + channel, exists, 0.0)
         gate += (sample * gate_stride + row * gate_row_stride) * channels
         value += term * tl.load(gate + channel, exists & (has_gate > 0), 1.0)
+        if HAS_OFFSETS:
+            value += term * tl.load(gate_offset + channel, exists & (has_gate_offset > 0), 0.0)
         tl.store(total + place * channels + channel, value, exists)
     if NORMS:
         value *= tl.rsqrt(tl.sum(value * value) / channels + eps)
         value *= tl.load(gamma + channel, exists & (has_gamma > 0), 1.0)
         scale += (sample * scale_stride + row * scale_row_stride) * channels
         shift += (sample * shift_stride + row * shift_row_stride) * channels
-        value += value * tl.load(scale + channel, exists & (has_scale > 0), 0.0)
+        gain = tl.load(scale + channel, exists & (has_scale > 0), 0.0)
+        if HAS_OFFSETS:
+            gain = gain.to(tl.float32) + tl.load(scale_offset + channel, exists & (has_scale_offset > 0), 0.0)
+        value += value * gain
         value += tl.load(shift + channel, exists & (has_shift > 0), 0.0)
+        if HAS_OFFSETS:
+            value += tl.load(shift_offset + channel, exists & (has_shift_offset > 0), 0.0)
         if QUANTIZES:
             out_scale = scale_for(tl.max(tl.abs(value)))
             tl.store(out_scales + place, out_scale)
@@ -83,6 +97,7 @@ def rms_norm(
     shift: Tensor | None,
     update_gamma: Tensor | None,
     gamma: Tensor | None,
+    offsets: tuple[Tensor | None, ...],
     update_eps: float,
     eps: float,
     out: Tensor | None = None,
@@ -100,13 +115,14 @@ def rms_norm(
         (
             *tokens,
             *(x if other is None else other for other in (out, update_gamma, gamma, total, out_scales)),
+            *(x if offset is None else offset for offset in offsets),
         ),
         (
             *(stride for tensor in tokens for stride in row_strides(tensor)),
             rows,
-            *given(gate, scale, shift, gamma),
+            *given(gate, scale, shift, gamma, *offsets),
         ),
-        (channels, update_eps, eps, *switches, block),
+        (channels, update_eps, eps, *switches, any(given(*offsets)), block),
         warps=4 if block <= 4096 else 8,
     )
     return total

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from diffusers.models.transformers import transformer_ltx2 as source
@@ -21,16 +21,26 @@ _SELF_ATTENTION = "attn1", "audio_attn1"
 _CROSS_ATTENTION = "attn2", "audio_attn2", "audio_to_video_attn", "video_to_audio_attn"
 
 
+class _Term(NamedTuple):
+    """`value + offset`."""
+
+    value: Any = None
+    offset: Tensor | None = None
+
+
+_NONE = _Term()
+
+
 class _Modulation:
     """The rows of a block's table, each plus its part of the time embedding."""
 
     def __init__(self, table: Tensor, time: Tensor) -> None:
         self._table, self._time = table.to(time.device), time.unflatten(2, (len(table), -1))
-        # With a timestep for each token, each sum is as large as the tokens, and is made when it is needed.
+        # With a timestep for each token, each sum would be as large as the tokens, so the norm adds it up.
         self._sums = (self._table + self._time).unbind(2) if time.shape[1] == 1 else None
 
-    def __getitem__(self, row: int) -> Tensor:
-        return self._sums[row] if self._sums else self._table[row] + self._time[:, :, row]
+    def __getitem__(self, row: int) -> _Term:
+        return _Term(self._sums[row]) if self._sums else _Term(self._time[:, :, row], self._table[row])
 
 
 class _Stream:
@@ -39,7 +49,7 @@ class _Stream:
     def __init__(self, call: Call, block: Any, prefix: str, x: Tensor, time: Tensor) -> None:
         self._call, self._block, self._prefix, self._x = call, block, prefix, x
         self._update: Tensor | None = None
-        self._gate: Tensor | None = None
+        self._gate = _NONE
         self._terms = _Modulation(call.parameter(block, f"{prefix}scale_shift_table"), time)
         names = (
             *(f"{prefix}norm{index}" for index in "123"),
@@ -58,12 +68,11 @@ class _Stream:
         call, attn, terms = self._call, self._layer("attn2"), self._terms
         if self._block.cross_attn_adaln:
             table = call.parameter(self._block, f"{self._prefix}prompt_scale_shift_table")
-            prompt_terms = table.to(self._x) if time is None else _Modulation(table, time)
-            prompt = torch.addcmul(prompt_terms[0], prompt, 1 + prompt_terms[1])
-        scale, shift = (terms[7], terms[6]) if is_modulated else (None, None)
+            rows = table.to(self._x) if time is None else table.to(time.device) + time.unflatten(2, (2, -1))
+            prompt = torch.addcmul(rows[..., 0, :], prompt, 1 + rows[..., 1, :])
+        scale, shift = (terms[7], terms[6]) if is_modulated else (_NONE, _NONE)
         hidden = self._normed(self._norms[1], scale, shift, _input_format(call, attn, "q"))
-        del scale, shift
-        self.add(_attend(call, attn, hidden, prompt, mask), terms[8] if is_modulated else None)
+        self.add(_attend(call, attn, hidden, prompt, mask), terms[8] if is_modulated else _NONE)
 
     def as_input_of(self, attn: Any, letters: str, terms: _Modulation, row: int) -> Any:
         """For attention between the streams, whose tables have the scale before the shift."""
@@ -71,19 +80,23 @@ class _Stream:
             self._cross_norm, terms[row], terms[row + 1], _input_format(self._call, attn, letters)
         )
 
-    def add(self, update: Tensor, gate: Tensor | None) -> None:
+    def add(self, update: Tensor, gate: _Term) -> None:
         self._update, self._gate = update, gate
 
     def feed_forward(self) -> Tensor:
         call, ff, terms = self._call, self._layer("ff"), self._terms
         hidden = self._normed(self._norms[2], terms[4], terms[3], layers.feed_forward_format(call, ff))
-        return ops.gated_sum(self._x, layers.feed_forward(call, ff, hidden), terms[5])
+        self.add(layers.feed_forward(call, ff, hidden), terms[5])
+        self._normed(None, _NONE, _NONE, None)
+        return self._x
 
-    def _normed(self, norm: ops.Norm, scale: Any, shift: Any, out_format: ops.Format | None) -> Any:
-        self._x, hidden = ops.adaptive_rms_norm(
-            self._x, norm, scale, shift, self._update, self._gate, out_format=out_format
-        )
-        self._update = self._gate = None
+    def _normed(
+        self, norm: ops.Norm | None, scale: _Term, shift: _Term, out_format: ops.Format | None
+    ) -> Any:
+        terms = scale.value, shift.value, self._update, self._gate.value
+        offsets = self._gate.offset, scale.offset, shift.offset
+        self._x, hidden = ops.adaptive_rms_norm(self._x, norm, *terms, offsets=offsets, out_format=out_format)
+        self._update, self._gate = None, _NONE
         return hidden
 
     def _layer(self, name: str) -> Any:

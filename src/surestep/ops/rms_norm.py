@@ -25,11 +25,13 @@ def adaptive_rms_norm(
     gate: Tensor | None = None,
     *,
     update_norm: Norm | None = None,
+    offsets: tuple[Tensor | None, ...] = (None, None, None),
     out_format: Format | None = None,
 ) -> tuple[Tensor, Any]:
     """`total = x + update_norm(update) × gate`, and `norm(total) × (1 + scale) + shift`.
 
     Any term may be left out. Without `norm`, the second result is None. Terms are as in `adaptive_norm`.
+    `offsets` are added to the gate, scale and shift. Each is [channels] or None.
     """
     check_terms(x, update, gate, scale, shift)
     (gamma, beta, eps), (update_gamma, update_beta, update_eps) = norm or _NO_NORM, update_norm or _NO_NORM
@@ -40,8 +42,13 @@ def adaptive_rms_norm(
             raise shape_error("adaptive_rms_norm", "gamma", weight, x.shape[2:])
     if update_norm is not None and (update is None or update_gamma is None):
         raise ValueError("adaptive_rms_norm got update_norm without an update or without a gamma")
+    for term, offset in zip((gate, scale, shift), offsets, strict=True):
+        if term is None and offset is not None:
+            raise ValueError("adaptive_rms_norm got an offset without its gate, scale or shift")
+        if offset is not None and offset.shape != x.shape[2:]:
+            raise shape_error("adaptive_rms_norm", "offsets", offset, x.shape[2:])
     out = None if norm is None else empty_tokens(x.shape, x, out_format)
-    return _rms_norm(x, update, gate, scale, shift, update_gamma, gamma, update_eps, eps, out), out
+    return _rms_norm(x, update, gate, scale, shift, update_gamma, gamma, offsets, update_eps, eps, out), out
 
 
 @op(**dict.fromkeys(("x", "update", "gate", "scale", "shift", "out"), TOKENS), writes="out")  # type: ignore[arg-type]
@@ -53,11 +60,14 @@ def _rms_norm(
     shift: Tensor | None,
     update_gamma: Tensor | None,
     gamma: Tensor | None,
+    offsets: tuple[Tensor | None, ...],
     update_eps: float,
     eps: float,
     out: Tensor | Quantized | None,
 ) -> Tensor:
     total, value = x, upcast(x)
+    pairs = zip((gate, scale, shift), offsets, strict=True)
+    gate, scale, shift = (term if offset is None else upcast(term) + offset for term, offset in pairs)
     if update is not None:
         term = upcast(update)
         if update_gamma is not None:
@@ -75,9 +85,11 @@ def _rms_norm(
     return total
 
 
-@_rms_norm.implementation("the kernel for an adaptive RMSNorm", lambda *args: suits_kernels(*args[:7]))
+@_rms_norm.implementation(
+    "the kernel for an adaptive RMSNorm", lambda *args: suits_kernels(*args[:7], *args[7])
+)
 def _triton_rms_norm(*args: Any) -> Tensor:
-    *tokens, update_gamma, gamma, update_eps, eps, out = args
+    *tokens, update_gamma, gamma, offsets, update_eps, eps, out = args
     buffers = () if out is None else buffers_of(out)
-    norms = dense(update_gamma), dense(gamma), update_eps, eps
+    norms = dense(update_gamma), dense(gamma), tuple(map(dense, offsets)), update_eps, eps
     return kernels().rms_norm.rms_norm(*map(in_rows, tokens), *norms, *buffers)

@@ -56,6 +56,11 @@ def _head_normed(x: Tensor, gamma: Tensor, table: Tensor) -> Tensor:
     return x
 
 
+def _split_head_normed(x: Tensor, gamma: Tensor, tables: Tensor) -> Tensor:
+    ops.head_norm(x, 32, ops.Norm(gamma, None, 1e-6), (tables[0], tables[1]), split=True)
+    return x
+
+
 def _normed_by_pixel(x: Tensor, gamma: Tensor) -> Tensor:
     out = torch.empty_like(x)
     ops.pixel_norm(x, gamma, gamma, 8.0, True, out)
@@ -125,6 +130,7 @@ _CASES: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
     "norm of each pixel": (_normed_by_pixel, [_CLIP, (64,)]),
     "adaptive norm": (_adaptive_normed, [_TOKENS, _TOKENS, (2, 1, 64), (64,)]),
     "head norm and RoPE": (_head_normed, [_TOKENS, (32,), (35, 32)]),
+    "head norm and split RoPE": (_split_head_normed, [_TOKENS, (64,), (2, 2, 35, 2, 16)]),
     "adaptive RMSNorm": (_rms_normed, [_TOKENS, _TOKENS, (2, 1, 64), (64,)]),
     "SwiGLU": (ops.swiglu, [_TOKENS, _TOKENS]),
     "GEGLU": (ops.geglu, [(70, 64), (144, 64), (144,)]),
