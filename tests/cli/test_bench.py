@@ -47,6 +47,11 @@ def shallow_architectures(monkeypatch):
         "wan-vae": {"num_res_blocks": 1},
         "flux-transformer": {"num_layers": 1, "num_single_layers": 1},
         "wan-transformer": {"num_layers": 1},
+        "wan-vace-transformer": {"num_layers": 1, "vace_layers": [0]},
+        "qwen-image-transformer": {"num_layers": 1},
+        "flux2-klein-transformer": {"num_layers": 1, "num_single_layers": 1},
+        "ltx2-transformer": {"num_layers": 1},
+        "ltx2-vae": {"layers_per_block": [1] * 5, "decoder_layers_per_block": [1] * 4},
     }
     for name, depth in depths.items():
         architecture = models._ARCHITECTURES[name]
@@ -156,12 +161,17 @@ def test_an_extra_moves_the_output_and_surestep_follows(extend, is_known, device
         ("wan-vae", (1, 3, 81, 480, 832)),
         ("flux-transformer", (1, 4096, 64)),
         ("wan-transformer", (1, 16, 21, 60, 104)),
+        ("wan-vace-transformer", (1, 16, 21, 60, 104)),
+        ("qwen-image-transformer", (1, 4096, 64)),
+        ("flux2-klein-transformer", (1, 4096, 128)),
+        ("ltx2-transformer", (2 * (6144 + 126) * 128,)),
+        ("ltx2-vae", (1, 3, 121, 512, 768)),
         ("clip-text", (1, 77, 1280)),
         ("t5-text", (1, 512, 4096)),
     ],
 )
 def test_a_workload_has_its_stated_size(name, shape, shallow_architectures):
-    assert build_job(name, torch.device("meta"), torch.float32).run().shape == shape
+    assert build_job(name, torch.device("meta"), torch.float32).result().shape == shape
 
 
 @pytest.fixture
@@ -171,19 +181,33 @@ def own_recompile_limit():
         yield
 
 
-@pytest.mark.parametrize("name", ["cogvideox-vae", "wan-vae", "flux-transformer", "wan-transformer"])
+@pytest.mark.parametrize("name", [name for name, entry in models._ARCHITECTURES.items() if "dtype" in entry])
 def test_the_compile_peer_runs_in_bf16(name, uncompiled, own_recompile_limit, monkeypatch):
     if name.endswith("vae"):  # Few CPUs have fast convolutions in bf16.
         shape = workloads._SHAPES[f"small-{name}"]
         monkeypatch.setitem(
-            workloads._SHAPES, f"small-{name}", shape._replace(leading=(1, 16, 2), size=(2, 2))
+            workloads._SHAPES, f"small-{name}", shape._replace(leading=(*shape.leading[:2], 2), size=(2, 2))
         )
     cpu = torch.device("cpu")
     assert default_dtype(torch.device("cuda"), name) == torch.bfloat16
     reference, job = (build_call(f"small-{name}", cpu, dtype) for dtype in (torch.float32, torch.bfloat16))
     apply_method("compile", job.target, strict=True)
     assert any(module._compiled_call_impl or "forward" in vars(module) for module in job.target.modules())
-    assert 0 < distance(job.run(), reference.run()) < 0.05
+    assert 0 < distance(job.result(), reference.result()) < 0.05
+
+
+@pytest.mark.parametrize("name", models._TOO_LARGE_FOR_FP32)
+def test_a_reference_that_upcasts_block_by_block_is_exact(name, monkeypatch):
+    monkeypatch.setattr(models, "default_dtype", lambda *_: torch.bfloat16)
+    lean = build_call(f"small-{name}", torch.device("cpu"), torch.float32)
+    monkeypatch.setattr(models, "_TOO_LARGE_FOR_FP32", ())
+    whole = build_call(f"small-{name}", torch.device("cpu"), torch.float32)
+    assert torch.equal(lean.result(), whole.result())
+    assert {weight.dtype for weight in lean.target.transformer_blocks.parameters()} == {torch.bfloat16}
+
+
+def test_an_fp32_workload_ignores_the_default_dtype():
+    assert build_call("small-wan-vae-fp32", torch.device("meta"), torch.float16).target.dtype == torch.float32
 
 
 def test_a_model_has_the_dtypes_that_loading_gives_it(tmp_path):
@@ -218,6 +242,11 @@ def test_a_bad_request_gets_one_line(argv, message, assert_refused):
         ("wan-vae", 126_892_531),
         ("flux-transformer", 11_901_408_320),
         ("wan-transformer", 1_418_996_800),
+        ("wan-vace-transformer", 2_153_972_032),
+        ("qwen-image-transformer", 20_430_401_088),
+        ("z-image-transformer", 6_154_908_736),
+        ("flux2-klein-transformer", 3_875_544_576),
+        ("hunyuan-video15-transformer", 8_326_608_160),
     ],
 )
 def test_architectures_have_the_published_models_sizes(name, parameters):

@@ -14,11 +14,32 @@ class Training(NamedTuple):
 
 MAIN = ("sd15-unet", "sdxl-unet", "svd-unet", "sdxl-vae", "svd-vae")
 SMALL = ("small-sd-unet", "small-sd-vae", "small-svd-unet", "small-svd-vae")
-_BF16 = ("cogvideox-vae", "wan-vae", "flux-transformer", "wan-transformer")
+_ALSO_SMALL = (
+    "cogvideox-vae",
+    "wan-vae",
+    "wan-vae-fp32",
+    "ltx2-vae",
+    "hunyuan-video15-vae",
+    "flux-transformer",
+    "flux2-klein-transformer",
+    "qwen-image-transformer",
+    "z-image-transformer",
+    "wan-transformer",
+    "wan-vace-transformer",
+    "ltx2-transformer",
+    "hunyuan-video15-transformer",
+)
 TEXT = ("clip-text", "t5-text")
-_OTHER_CALLS = ("sdxl-vae-fp32", *TEXT, *_BF16, *(f"small-{name}" for name in _BF16))
+_OTHER_CALLS = ("sdxl-vae-fp32", *TEXT, *_ALSO_SMALL, *(f"small-{name}" for name in _ALSO_SMALL))
 # 80 GB of VRAM cannot hold these for every method at once.
-LARGE = ("cogvideox-vae", "flux-transformer")
+LARGE = (
+    "cogvideox-vae",
+    "hunyuan-video15-vae",
+    "flux-transformer",
+    "qwen-image-transformer",
+    "ltx2-transformer",
+    "hunyuan-video15-transformer",
+)
 PIPELINES = ("sdxl-pipeline", "svd-pipeline", "cifar-pipeline", "sdxl-offload")
 # With code that surestep does not know, so it may fall back. torch.compile's graph would not run that code.
 WITH_USER_CODE = ("sdxl-processor", "sdxl-hook", "sdxl-offload")

@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 import surestep
-from surestep.models import spec_for
 from surestep.runtime.guards.regions import repeated_blocks
 from surestep.utils.arguments import map_tensors, tensors_in
 from surestep.utils.torch_private import set_recompile_limit
@@ -49,7 +48,9 @@ def _models_in(target: Any) -> list[Any]:
 
 def _compile(model: Any) -> None:
     """Default mode, channels-last, 1×1 convolutions as matmuls, fused q/k/v, and UNets in a CUDA graph."""
-    if spec_for(model).is_transformer:
+    # Wan's decoder is a new graph for each state of its cache, and would run eagerly past the default of 8.
+    set_recompile_limit(_MOST_RECOMPILATIONS)
+    if "Transformer" in type(model).__name__:
         model.compile_repeated_blocks(fullgraph=True, dynamic=False)
         return
     # Fusing would leave a LoRA's terms out.
@@ -57,14 +58,18 @@ def _compile(model: Any) -> None:
         model.fuse_qkv_projections()
     is_vae = hasattr(model, "decoder")
     part = model.decoder if is_vae else model
-    is_causal = isinstance(model, diffusers.AutoencoderKLCogVideoX | diffusers.AutoencoderKLWan)
+    is_causal = is_vae and not isinstance(
+        model, diffusers.AutoencoderKL | diffusers.AutoencoderKLTemporalDecoder
+    )
     for layer in part.modules():
         if isinstance(layer, nn.Conv2d):
             layer.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         elif isinstance(layer, nn.Conv3d) and is_causal:
             layer.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
-    # Wan's decoder is a new graph for each state of its cache, and would run eagerly past the default of 8.
-    set_recompile_limit(_MOST_RECOMPILATIONS)
+    if type(model).__name__ == "AutoencoderKLHunyuanVideo15":
+        # Its attention fills a mask row by row, and torch.compile would unroll those thousands of rows.
+        for attention in part.mid_block.attentions:
+            attention.forward = torch.compiler.disable(attention.forward)
     own = part.forward
     compiled = torch.compile(own, dynamic=False, options={"conv_1x1_as_mm": True})
     if not is_vae and model.device.type == "cuda":

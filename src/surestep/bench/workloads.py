@@ -9,6 +9,7 @@ from torch import Tensor
 from surestep.bench import extras
 from surestep.bench.inputs import inputs_for
 from surestep.bench.models import build_model
+from surestep.utils.arguments import tensors_in
 
 
 class Job(NamedTuple):
@@ -44,6 +45,15 @@ _SHAPES = {
     "wan-vae": _Shape("wan-vae", (1, 16, 21), (60, 104), (45, 67)),
     "flux-transformer": _Shape("flux-transformer", (1, 64), (64, 64), (51, 77)),
     "wan-transformer": _Shape("wan-transformer", (1, 16, 21), (60, 104), (46, 70)),
+    "wan-vae-fp32": _Shape("wan-vae", (1, 16, 21), (60, 104), (45, 67)),
+    "ltx2-vae": _Shape("ltx2-vae", (1, 128, 16), (16, 24), (13, 21)),
+    "hunyuan-video15-vae": _Shape("hunyuan-video15-vae", (1, 32, 5), (30, 53), (23, 41)),
+    "qwen-image-transformer": _Shape("qwen-image-transformer", (1, 64), (64, 64), (51, 77)),
+    "z-image-transformer": _Shape("z-image-transformer", (1, 16, 1), (128, 128), (102, 154)),
+    "flux2-klein-transformer": _Shape("flux2-klein-transformer", (1, 128), (64, 64), (51, 77)),
+    "wan-vace-transformer": _Shape("wan-vace-transformer", (1, 16, 21), (60, 104), (46, 70)),
+    "ltx2-transformer": _Shape("ltx2-transformer", (2, 128, 16), (16, 24), (13, 21)),
+    "hunyuan-video15-transformer": _Shape("hunyuan-video15-transformer", (1, 32, 13), (30, 53), (23, 41)),
     "small-sd-unet": _Shape("sd15-unet", (2, 4), (32, 32), (27, 35)),
     "small-svd-unet": _Shape("svd-unet", (2, 4, 8), (16, 24), (24, 24)),
     "small-sd-vae": _Shape("sdxl-vae", (1, 4), (32, 32), (27, 35)),
@@ -52,6 +62,15 @@ _SHAPES = {
     "small-wan-vae": _Shape("wan-vae", (1, 16, 3), (8, 8), (5, 9)),
     "small-flux-transformer": _Shape("flux-transformer", (1, 64), (16, 16), (13, 19)),
     "small-wan-transformer": _Shape("wan-transformer", (1, 16, 3), (16, 16), (14, 22)),
+    "small-wan-vae-fp32": _Shape("wan-vae", (1, 16, 3), (8, 8), (5, 9)),
+    "small-ltx2-vae": _Shape("ltx2-vae", (1, 128, 2), (4, 4), (3, 5)),
+    "small-hunyuan-video15-vae": _Shape("hunyuan-video15-vae", (1, 32, 2), (4, 4), (3, 5)),
+    "small-qwen-image-transformer": _Shape("qwen-image-transformer", (1, 64), (16, 16), (13, 19)),
+    "small-z-image-transformer": _Shape("z-image-transformer", (1, 16, 1), (32, 32), (26, 38)),
+    "small-flux2-klein-transformer": _Shape("flux2-klein-transformer", (1, 128), (16, 16), (13, 19)),
+    "small-wan-vace-transformer": _Shape("wan-vace-transformer", (1, 16, 3), (16, 16), (14, 22)),
+    "small-ltx2-transformer": _Shape("ltx2-transformer", (2, 128, 3), (8, 8), (5, 9)),
+    "small-hunyuan-video15-transformer": _Shape("hunyuan-video15-transformer", (1, 32, 3), (8, 8), (5, 9)),
 }
 
 
@@ -62,11 +81,17 @@ def build_call(name: str, device: torch.device, dtype: torch.dtype) -> Job:
     model = build_model(shape.architecture, device, dtype, small=name.startswith("small"))
     target, denoise = shape.extend(model)
 
-    def caller(size: tuple[int, int]) -> Callable[[], Tensor]:
-        sample, conditions = inputs_for(shape.architecture, (*shape.leading, *size), device, dtype)
+    def caller(size: tuple[int, int]) -> Callable[[], Any]:
+        sample, conditions = inputs_for(shape.architecture, model, (*shape.leading, *size), device, dtype)
         if shape.architecture.endswith("vae"):
             return lambda: model.decode(sample, **conditions, return_dict=False)[0]
-        return lambda: denoise(sample, **conditions, return_dict=False)[0]
+        return lambda: denoise(sample, **conditions, return_dict=False)
 
     run = caller(shape.size)
-    return Job(target, run, run, caller(shape.other_size))
+    return Job(target, run, lambda: _joined(run()), caller(shape.other_size))
+
+
+def _joined(output: Any) -> Tensor:
+    """LTX-2 returns audio beside its video, and Z-Image a list of images."""
+    tensors = tensors_in(output)
+    return tensors[0] if len(tensors) == 1 else torch.cat([tensor.flatten() for tensor in tensors])
