@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import logging
 import os
 import pickle
 import shutil
@@ -15,7 +16,8 @@ from tiny_models import CASES, flux_inputs, noise, seeded
 from torch import nn
 
 import surestep
-from surestep.runtime.executors import compiled
+from surestep.runtime.executors import block_compiler, compiled
+from surestep.runtime.step_cache import scope
 from surestep.utils.metrics import distance
 
 
@@ -50,12 +52,15 @@ class Tracer:
 
     def __init__(self):
         self.graphs, self.runs, self.spoil = 0, 0, lambda outputs: outputs
+        self.dynamic_runs = 0
 
     def __call__(self, graph, inputs):
         self.graphs += 1
+        is_dynamic = any(isinstance(value, torch.SymInt) for value in inputs)
 
         def run(*args):
             self.runs += 1
+            self.dynamic_runs += is_dynamic
             return self.spoil(graph(*args))
 
         return run
@@ -64,9 +69,9 @@ class Tracer:
 @pytest.fixture(autouse=True)
 def fresh_compiler():
     torch.compiler.reset()
-    compiled._compiled.cache_clear()
+    block_compiler._compiled.cache_clear()
     yield
-    compiled._compiled.cache_clear()
+    block_compiler._compiled.cache_clear()
 
 
 @pytest.fixture
@@ -82,7 +87,7 @@ def twins(**options):
     return seeded(Stack), surestep.accelerate(seeded(Stack), **options)
 
 
-def test_inductor_compiles_once_for_all_blocks_and_sizes(device):
+def test_inductor_compiles_once_for_the_first_size_and_once_for_the_others(device):
     from torch._dynamo.utils import counters
 
     if device.type == "cpu" and not shutil.which(os.environ.get("CXX", "g++")):
@@ -93,7 +98,7 @@ def test_inductor_compiles_once_for_all_blocks_and_sizes(device):
         x = noise(*shape).to(device)
         assert distance(fast(x), plain(x)) < 1e-5
     report = surestep.report(fast)
-    assert counters["stats"]["unique_graphs"] == before + 1
+    assert counters["stats"]["unique_graphs"] == before + 2
     assert (report.fast_calls, report.blocks_fast, report.blocks_total) == (3, 3, 3)
     assert "torch.compile" in str(report) and torch.equal(random_state, torch.get_rng_state())
 
@@ -160,12 +165,84 @@ def test_a_block_with_state_of_its_own_runs_once_a_call(kept_in, tracer, monkeyp
         assert all(torch.equal(fast(x), plain(x)) for _ in range(3))
 
 
+def test_the_first_size_keeps_its_static_graph(tracer):
+    plain, fast = twins(strict=True)
+    for length, dynamic_runs in [(5, 0), (5, 0), (7, 3), (9, 6), (5, 6)]:
+        x = noise(2, length, 8)
+        assert torch.equal(fast(x), plain(x)) and tracer.dynamic_runs == dynamic_runs
+    assert tracer.graphs == 2
+
+
+def test_the_dynamic_graph_is_checked_too(tracer):
+    (plain, fast), x = twins(), noise(2, 7, 8)
+    fast(noise(2, 5, 8))
+    tracer.spoil = lambda outputs: [1.1 * output for output in outputs]
+    with pytest.warns(UserWarning, match="differs from eager"):
+        assert torch.equal(fast(x), plain(x))
+
+
+def test_the_check_of_strided_arguments_needs_no_graph_of_its_own(tracer, monkeypatch):
+    monkeypatch.setattr(
+        Block, "forward", lambda block, x, notes: block.layer(x) + notes[0] * notes[1] + notes[2]
+    )
+    (plain, fast), x, row = twins(strict=True), noise(2, 5, 8), noise(2, 1, 16)[..., 8:]
+    notes = row, row, noise(8).expand(2, 5, 8)
+    assert torch.equal(fast(x, notes), plain(x, notes)) and (tracer.graphs, tracer.runs) == (1, 3)
+
+
+def test_a_block_with_a_graph_break_is_compiled_in_pieces(tracer, monkeypatch):
+    def forward(block, x, notes):
+        x += block.layer(x)
+        return block.norm(x).sin() if x.sum() > 0 else block.norm(x).cos()
+
+    monkeypatch.setattr(Block, "forward", forward)
+    (plain, fast), x = twins(strict=True), noise(2, 5, 8)
+    assert torch.equal(fast(x), plain(x)) and tracer.runs == 6
+
+
+def test_a_setting_that_keeps_changing_stays_compiled(tracer):
+    (plain, fast), x = twins(strict=True), noise(2, 5, 8)
+    with torch._dynamo.config.patch(recompile_limit=3):
+        for gain in (0.1, 0.2, 0.3, 0.4, 0.5):
+            for block in (*plain.blocks, *fast.blocks):
+                block.gain = gain
+            assert distance(fast(x), plain(x)) < 1e-6
+    assert tracer.runs == 15
+
+
+def test_sizes_that_exhaust_the_recompilation_limit_stay_compiled(tracer):
+    plain, fast = twins(strict=True)
+    with torch._dynamo.config.patch(recompile_limit=1):
+        for shape in ((2, 5, 8), (2, 7, 8), (3, 7, 8), (4, 9, 8)):
+            assert torch.equal(fast(noise(*shape)), plain(noise(*shape)))
+    assert (tracer.graphs, tracer.runs) == (3, 12)
+
+
+def test_a_steady_call_never_reads_the_whole_model_before_its_first_block(tracer, monkeypatch):
+    fast, x = surestep.accelerate(seeded(Stack), strict=True), noise(2, 5, 8)
+    fast(x)
+    monkeypatch.setattr(compiled.Compiled, "prepare", lambda *_: pytest.fail("it was prepared again"))
+    fast(x)
+    assert tracer.runs == 6
+
+
+@pytest.mark.parametrize(("level", "notices"), [(logging.NOTSET, 1), (logging.ERROR, 0)])
+def test_it_says_once_that_it_is_compiling(level, notices, tracer, caplog):
+    compiled._announce.cache_clear()
+    caplog.set_level(level, "surestep")
+    caplog.handler.setLevel(logging.NOTSET)
+    _, fast = twins()
+    for length in (5, 5, 7):
+        fast(noise(2, length, 8))
+    assert caplog.text.count("compiling the blocks of Stack") == notices
+
+
 def test_a_kind_that_stops_compiling_runs_eagerly(tracer, monkeypatch):
     plain, fast = twins()
     fast(noise(2, 5, 8))
     monkeypatch.setattr(Tracer, "__call__", lambda *_: 1 / 0)
     with pytest.warns(UserWarning, match="failed to compile"):
-        assert torch.equal(fast(noise(1, 5, 8)), plain(noise(1, 5, 8)))  # torch compiles a size of 1 apart.
+        assert torch.equal(fast(noise(1, 5, 8)), plain(noise(1, 5, 8)))
 
 
 def test_arguments_that_may_hold_state_pass_through_once(tracer):
@@ -233,3 +310,66 @@ def test_a_diffusers_model_without_rewrites_follows_its_processors(tracer):
     expected = plain(**inputs).sample
     assert distance(fast(**inputs).sample, expected) < 1e-5 < distance(expected, before)
     assert "Halving" in str(surestep.report(fast)) and surestep.report(fast).blocks_fast == 3
+
+
+UNDECLARED = {
+    "sana": (
+        diffusers.SanaTransformer2DModel,
+        {
+            "in_channels": 4,
+            "out_channels": 4,
+            "num_attention_heads": 2,
+            "attention_head_dim": 4,
+            "num_cross_attention_heads": 2,
+            "cross_attention_head_dim": 4,
+            "cross_attention_dim": 8,
+            "caption_channels": 8,
+        },
+        2,
+    ),
+    "pixart": (
+        diffusers.PixArtTransformer2DModel,
+        {
+            "sample_size": 8,
+            "num_attention_heads": 2,
+            "attention_head_dim": 4,
+            "cross_attention_dim": 8,
+            "caption_channels": 8,
+        },
+        2,
+    ),
+    "lumina2": (
+        diffusers.Lumina2Transformer2DModel,
+        {
+            "in_channels": 4,
+            "hidden_size": 24,
+            "num_refiner_layers": 1,
+            "num_attention_heads": 2,
+            "num_kv_heads": 1,
+            "multiple_of": 8,
+            "axes_dim_rope": (4, 4, 4),
+            "cap_feat_dim": 8,
+        },
+        4,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", UNDECLARED)
+def test_blocks_that_a_class_does_not_declare_are_compiled_and_cached(name, tracer, device):
+    cls, settings, blocks = UNDECLARED[name]
+    plain = seeded(cls, num_layers=2, **settings).to(device)
+    fast = surestep.accelerate(copy.deepcopy(plain), step_cache=2, strict=True)
+    latents, prompt = noise(2, 4, 4, 6).to(device), noise(2, 5, 8).to(device)
+    mask = (torch.arange(5) < torch.tensor([[5], [3]])).to(device, torch.int64)
+
+    def step(model, time):
+        timestep = torch.full((2,), time, device=device)
+        return model(latents, timestep=timestep, encoder_hidden_states=prompt, encoder_attention_mask=mask)[0]
+
+    with scope.generation():
+        outputs = [step(fast, time) for time in (0.9, 0.8, 0.7)]
+    assert distance(outputs[0], step(plain, 0.9)) < 1e-5 and distance(outputs[2], step(plain, 0.7)) < 1e-5
+    report = surestep.report(fast)
+    assert (report.blocks_fast, tracer.runs, tracer.dynamic_runs) == (blocks, 2 * blocks, 0)
+    assert not report.fallbacks and "calls from the step cache: 1" in str(report)

@@ -56,8 +56,7 @@ def _slow_denoisers(parts: Mapping[str, nn.Module], denoisers: Attached, options
             if attachment.is_compiled_wrapper(part):
                 yield f"{name} gets no speed-up, since torch.compile has wrapped it: use one of the two"
             else:
-                cause = f"a {type(part).__name__}, which has no rewrite and declares no repeated blocks"
-                yield f"{name} gets no speed-up, since it is {cause}"
+                yield f"{name} gets no speed-up, since it is a {type(part).__name__}, {coverage.NO_BLOCKS}"
 
 
 def _why_no_fp8(denoisers: Attached) -> str:

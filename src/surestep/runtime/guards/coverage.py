@@ -8,6 +8,10 @@ from surestep.runtime.guards.scan import RewriteScan
 from surestep.runtime.options import Options
 from surestep.utils.reasons import Code
 
+NO_BLOCKS = (
+    "which has no rewrite, and no repeated blocks that surestep can find (name them in _repeated_blocks)"
+)
+
 
 def count_blocks(model: nn.Module) -> int:
     spec = spec_for(model)
@@ -21,7 +25,7 @@ def count_blocks(model: nn.Module) -> int:
 def why_no_speedup(model: nn.Module, options: Options) -> str | None:
     """What the user ignores or compiles is no cause."""
     if not (count := count_blocks(model)):
-        return f"is a {type(model).__name__}, which has no rewrite and declares no repeated blocks"
+        return f"is a {type(model).__name__}, {NO_BLOCKS}"
     scan = (RegionScan if spec_for(model).executor == "compiled" else RewriteScan)(model, options)
     causes = scan.unreachable | scan.slow
     if len(causes) < count or any(reason.code is Code.IGNORED for reason in causes.values()):

@@ -5,10 +5,12 @@ from typing import Any
 
 from torch import nn
 
+from surestep.models.stacks import stacked_blocks
 from surestep.runtime.dispatch import can_patch
 from surestep.runtime.guards.calls import is_parallel
 from surestep.runtime.guards.opaque import why_altered, why_untraceable
 from surestep.runtime.guards.scan import Scan
+from surestep.runtime.guards.snapshot import Snapshot
 from surestep.runtime.options import Options
 from surestep.utils.names import is_within, join_names
 from surestep.utils.reasons import IGNORED, REPLACED, Reason
@@ -16,7 +18,7 @@ from surestep.utils.torch_private import is_compiled_in_place
 
 
 def repeated_blocks(model: nn.Module) -> dict[nn.Module, str]:
-    """The outermost ones, each with its name."""
+    """The outermost ones, each with its name. If it declares none that it has, those in its lists."""
     class_names = getattr(model, "_repeated_blocks", None) or ()
 
     def search(module: nn.Module, prefix: str) -> Iterator[tuple[nn.Module, str]]:
@@ -26,12 +28,13 @@ def repeated_blocks(model: nn.Module) -> dict[nn.Module, str]:
             else:
                 yield from search(child, join_names(prefix, name))
 
-    return dict(search(model, ""))
+    return dict(search(model, "")) or dict(stacked_blocks(model))
 
 
 class RegionScan(Scan):
     def __init__(self, model: nn.Module, options: Options) -> None:
         super().__init__()
+        self._options = options
         self.names, self.patched = repeated_blocks(model), self.taken
         for block, name in self.names.items():
             if is_compiled_in_place(block):
@@ -44,6 +47,22 @@ class RegionScan(Scan):
                 self.taken.append(block)
             else:
                 self.unreachable[block] = REPLACED
+
+    def take_snapshot(self, model: nn.Module) -> Snapshot:
+        self.take_partial_snapshots(model)
+        return super().take_snapshot(model)
+
+    def take_partial_snapshots(self, model: nn.Module) -> None:
+        """Checking a whole model keeps the GPU waiting. A block is checked while the one before it runs."""
+        within = {inner for block in self.taken for inner in block.modules() if inner is not block}
+        self.outline = Snapshot(model, watches_weights=False, processors=[], unread=within)
+        self.interiors = {
+            block: Snapshot(block, watches_weights=False, processors=[]) for block in self.taken
+        }
+
+    def why_left_now(self, block: nn.Module) -> Reason | None:
+        """For a block that has changed since this scan."""
+        return _why_left(block, self.names[block], self._options)
 
 
 def _why_none_compile(model: Any) -> Reason | None:
