@@ -12,6 +12,7 @@ import diffusers
 import pytest
 import torch
 from diffusers.models.transformers import transformer_ovis_image
+from peft import LoraConfig, inject_adapter_in_model
 from tiny_models import CASES, flux_inputs, noise, seeded
 from torch import nn
 
@@ -373,3 +374,15 @@ def test_blocks_that_a_class_does_not_declare_are_compiled_and_cached(name, trac
     report = surestep.report(fast)
     assert (report.blocks_fast, tracer.runs, tracer.dynamic_runs) == (blocks, 2 * blocks, 0)
     assert not report.fallbacks and "calls from the step cache: 1" in str(report)
+
+
+def test_a_third_lora_scale_compiles_nothing(tracer):
+    plain, x = seeded(Stack), noise(2, 5, 8)
+    inject_adapter_in_model(LoraConfig(r=2, target_modules=["layer"], init_lora_weights=False), plain).eval()
+    fast, outputs = surestep.accelerate(copy.deepcopy(plain), strict=True), []
+    for scale in (1.0, 0.5, 0.3, 0.2):
+        for block in (*plain.blocks, *fast.blocks):
+            block.layer.set_scale("default", scale)
+        outputs.append(plain(x))
+        assert distance(fast(x), outputs[-1]) < 1e-6
+    assert (tracer.graphs, tracer.runs) == (2, 12) and distance(outputs[3], outputs[2]) > 1e-3

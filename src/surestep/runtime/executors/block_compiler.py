@@ -1,7 +1,7 @@
 """Call blocks through torch.compile: with static sizes at first, and dynamic ones once a size changes."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from enum import Enum
 from functools import cache
 from types import FunctionType
@@ -33,7 +33,7 @@ class _Kind:
         self.forward, self.first_call = forward, model_call
         # The arguments, but for their tensors' contents, that have a graph of their own.
         self.static: set[Any] = set()
-        # The sizes at which it has agreed with eager, each with whether that was in a static graph.
+        # The sizes and strides at which it has agreed with eager, each with whether the graph was static.
         self.checked: set[Any] = set()
         self.is_one_graph = True
         # For the other forms. With None, torch makes dynamic only the sizes that it has seen change.
@@ -66,11 +66,13 @@ class BlockCompiler:
         for kind in self._kinds.values():
             kind.checked.clear()
 
-    def run(self, block: nn.Module, args: Any, kwargs: Any, announce: Callable[[], None]) -> Result:
+    def run(
+        self, block: nn.Module, args: Any, kwargs: Any, scales: Iterable[float], announce: Callable[[], None]
+    ) -> Result:
         """`announce` is called before anything that may compile."""
         own = type(block).forward
         tensors: list[Tensor] = []
-        constants: list[Any] = []
+        constants: list[Any] = [*scales]  # A static graph would be compiled again for each LoRA scale.
         try:
             _split((args, kwargs), tensors, constants)
         except TypeError as error:  # Such as a cache, which the check would advance twice.
@@ -83,14 +85,16 @@ class BlockCompiler:
         form = key, sizes, tuple(constants)
         if kind.first_call == self.model_calls and len(kind.static) < _MOST_STATIC_FORMS:
             kind.static.add(form)
-        if (sizes, form in kind.static) in kind.checked:
+        # A first block often gets other strides than the rest, and so another graph.
+        layout = sizes, tuple([tensor.stride() for tensor in tensors])
+        if (layout, form in kind.static) in kind.checked:
             return Result(_run(kind, form, block, args, kwargs), kind.failure)
         announce()
         output, is_proven = _check(kind, form, block, args, kwargs)
         if is_proven:
             if len(kind.checked) == _MOST_CHECKED:
                 kind.checked.clear()
-            kind.checked.add((sizes, form in kind.static))
+            kind.checked.add((layout, form in kind.static))
         return Result(output, kind.failure)
 
 
@@ -136,7 +140,7 @@ def _run_first(kind: _Kind, form: Any, block: nn.Module, args: Any, kwargs: Any)
         if cause in _GRAPH_BREAKS:
             kind.is_one_graph = False
         elif cause == _TOO_MANY_GRAPHS and form in kind.static:
-            kind.static.remove(form)  # Something else keeps changing, such as a LoRA's scale.
+            kind.static.remove(form)  # Something else keeps changing, such as an attribute.
         elif cause == _TOO_MANY_GRAPHS and not kind.dynamic:
             kind.dynamic = True
         else:

@@ -71,7 +71,8 @@ class _BlockCalls:
             if reason := self._scan.why_left_now(block):
                 self.fallbacks[block] = reason
                 return type(block).forward(block, *args, **kwargs)
-        output, reason = self._compiler.run(block, args, kwargs, self._announce)
+        scales = self._scan.lora_scales[block].values()
+        output, reason = self._compiler.run(block, args, kwargs, scales, self._announce)
         if reason:
             self.fallbacks[block] = reason
         return output

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from surestep.blocks.lora import is_lora
 from surestep.models.stacks import stacked_blocks
 from surestep.runtime.dispatch import can_patch
 from surestep.runtime.guards.calls import is_parallel
@@ -47,6 +48,11 @@ class RegionScan(Scan):
                 self.taken.append(block)
             else:
                 self.unreachable[block] = REPLACED
+        # The live scales of each block's first LoRA layer, by adapter.
+        self.lora_scales: dict[nn.Module, Any] = {
+            block: next((inner.scaling for inner in block.modules() if is_lora(inner)), {})
+            for block in self.taken
+        }
 
     def take_snapshot(self, model: nn.Module) -> Snapshot:
         self.take_partial_snapshots(model)
