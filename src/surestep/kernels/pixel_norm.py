@@ -1,5 +1,6 @@
-"""Wan's norm over each pixel's channels, with the bias before it and the SiLU after it."""
+"""Norms over each pixel's channels, with the bias before them and the SiLU after them."""
 
+import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -46,4 +47,88 @@ def pixel_norm(x: Tensor, bias: Tensor | None, gamma: Tensor, length: float, sil
         (x, gamma if bias is None else bias, gamma, out),
         (pixels, *given(bias), int(silu)),
         (channels, length, block, block_pixels),
+    )
+
+
+@triton.jit
+def _mirrored(index: tl.tensor, size: tl.tensor, reflects: tl.tensor) -> tl.tensor:
+    """The pixel within a row or column that stands at `index`, which is at most one beyond its ends."""
+    return tl.where(index < 0, reflects, tl.where(index >= size, size - 1 - reflects, index))
+
+
+@Kernel
+def pad_clip_kernel(
+    x: tl.tensor,
+    bias: tl.tensor,
+    gain: tl.tensor,
+    shift: tl.tensor,
+    out: tl.tensor,
+    frames: tl.int32,
+    height: tl.int32,
+    width: tl.int32,
+    out_frames: tl.int32,
+    before: tl.int32,
+    margin: tl.int32,
+    reflects: tl.int32,
+    activates: tl.int32,
+    has_bias: tl.int32,
+    gain_rows: tl.int32,
+    shift_rows: tl.int32,
+    channels: int,
+    eps: float,
+    BLOCK: tl.constexpr,
+    PIXELS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """Each program writes a run of one padded frame, so the padding is normalized again and not copied."""
+    await_inputs(OVERLAP)
+    out_width = width + 2 * margin
+    area = (height + 2 * margin) * out_width
+    runs = tl.cdiv(area, PIXELS)
+    out_frame = tl.program_id(0) // runs
+    pixel = tl.program_id(0) % runs * PIXELS + tl.arange(0, PIXELS)[:, None]
+    clip = out_frame // out_frames
+    frame = clip * frames + tl.minimum(tl.maximum(out_frame % out_frames - before, 0), frames - 1)
+    row = _mirrored(pixel // out_width - margin, height, reflects)
+    column = _mirrored(pixel % out_width - margin, width, reflects)
+    source = (frame.to(tl.int64) * height + row) * width + column
+
+    channel = tl.arange(0, BLOCK)[None, :].broadcast_to(PIXELS, BLOCK)
+    exists = channel < channels
+    live = (pixel < area) & exists
+    value = tl.load(x + source * channels + channel, live, 0.0).to(tl.float32)
+    if activates:
+        value += tl.load(bias + channel, exists & (has_bias > 0), 0.0)
+        squares = tl.maximum(tl.sum(value * value, 1, keep_dims=True) + eps * channels, 1e-24)
+        value *= tl.rsqrt(squares / channels)
+        if gain_rows:
+            value *= tl.load(gain + clip % gain_rows * channels + channel, exists, 0.0)
+        if shift_rows:
+            value += tl.load(shift + clip % shift_rows * channels + channel, exists, 0.0)
+        value = value / (1.0 + tl.exp(-value))
+    tl.store(out + (out_frame.to(tl.int64) * area + pixel) * channels + channel, value, live)
+
+
+def pad_clip(
+    x: Tensor,
+    bias: Tensor | None,
+    gain: Tensor | None,
+    shift: Tensor | None,
+    eps: float | None,
+    before: int,
+    reflects: bool,
+    out: Tensor,
+) -> None:
+    """The rest of the padding follows from `out`'s shape. Without `eps` it only copies."""
+    clips, out_frames, out_height, out_width, channels = out.shape
+    block = next_power_of_two(channels)
+    block_pixels = max(1, 4096 // block)
+    margin = (out_height - x.shape[2]) // 2
+    rows = (0 if term is None else len(term) for term in (gain, shift))
+    pad_clip_kernel(
+        x.device,
+        clips * out_frames * ceil_div(out_height * out_width, block_pixels),
+        (x, *(x if term is None else term for term in (bias, gain, shift)), out),
+        (*x.shape[1:4], out_frames, before, margin, int(reflects), int(eps is not None), *given(bias), *rows),
+        (channels, float(eps or 0), block, block_pixels),
     )

@@ -3,16 +3,18 @@
 Each convolution over frames has a place in `feat_cache`, and `feat_idx` counts through those.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from diffusers.models.autoencoders import autoencoder_kl_qwenimage, autoencoder_kl_wan
 from torch import Tensor, nn
 
 from surestep import ops
 from surestep.blocks.call import Call, Example, Noise, NotUnderstoodError, Rewrite
-from surestep.blocks.vae import clips
+from surestep.blocks.vae import clips, patches
 from surestep.blocks.vae.clips import Prologue, as_clip, from_clip
 from surestep.models.spec import causal_vae
 
@@ -145,6 +147,49 @@ def _downsample(call: Call, block: Any, clip: Tensor, cache: _Cache | None) -> T
     return ops.conv_over_clip(joined, *call.weight_and_bias(block.time_conv), frame_stride=2).values
 
 
+def _residual_down(call: Call, block: Any, x: Tensor, feat_cache: Any = None, feat_idx: Any = None) -> Tensor:
+    """A level of Wan 2.2's encoder, whose shortcut averages the pixels of each patch."""
+    shortcut = block.avg_shortcut
+    clips.require_classes(call, (shortcut, autoencoder_kl_wan.AvgDown3D))
+    out, clip = _main_path(call, (*block.resnets, block.downsampler), x, _cache_of(feat_cache, feat_idx))
+    if missing := -clip.shape[1] % shortcut.factor_t:
+        clip = F.pad(clip, (*[0] * 6, missing, 0))
+    size = shortcut.factor_t, shortcut.factor_s, shortcut.factor_s
+    means = patches.group_means(patches.split(clip, size).movedim(7, 4), shortcut.group_size)
+    return clips.hand_on(call, out + means)
+
+
+def _residual_up(
+    call: Call, block: Any, x: Tensor, feat_cache: Any = None, feat_idx: Any = None, first_chunk: bool = False
+) -> Tensor:
+    """A level of Wan 2.2's decoder, whose shortcut spreads each pixel's channels over a patch."""
+    shortcut = block.avg_shortcut
+    if shortcut is not None:
+        clips.require_classes(call, (shortcut, autoencoder_kl_wan.DupUp3D))
+    out, clip = _main_path(call, (*block.resnets, block.upsampler), x, _cache_of(feat_cache, feat_idx))
+    if shortcut is None:
+        return clips.hand_on(call, out)
+    size = shortcut.factor_t, shortcut.factor_s, shortcut.factor_s
+    # At the released widths this is a view, so the copies are never written.
+    copies = clip[..., None].expand(*clip.shape, shortcut.repeats).reshape(*clip.shape[:4], -1, *size)
+    copies = copies.movedim(4, 7)
+    if not first_chunk and out.shape[1] == clip.shape[1] * size[0]:
+        total = out.new_empty(out.shape)
+        torch.add(patches.split(out, size), copies, out=patches.split(total, size))
+        return clips.hand_on(call, total)
+    return clips.hand_on(call, out + patches.join(copies)[:, size[0] - 1 if first_chunk else 0 :])
+
+
+def _main_path(call: Call, blocks: tuple[Any, ...], x: Tensor, cache: _Cache) -> tuple[Tensor, Tensor]:
+    """The output of `blocks`, and their input, as clips."""
+    clip = as_clip(x if call.trusted else x.clone())  # A hook may write into its input.
+    cached = {} if cache.places is None else {"feat_cache": cache.places, "feat_idx": cache.cursor}
+    for block in blocks:
+        if block is not None:
+            x = block(x, **cached)
+    return as_clip(x), clip
+
+
 def _encoder(call: Call, model: Any, x: Tensor, feat_cache: Any = None, feat_idx: Any = None) -> Tensor:
     cache = _cache_of(feat_cache, feat_idx)
     cached = {} if feat_cache is None else {"feat_cache": feat_cache, "feat_idx": feat_idx}
@@ -205,6 +250,30 @@ def _chunked_example(channels: int, **settings: Any) -> Example:
     return Example(settings, {"x": Noise((2, channels, 5, 4, 6))}, _in_chunks)
 
 
+def _in_chunks_from_first(forward: Callable[..., Tensor], inputs: dict[str, Any]) -> list[Tensor]:
+    places, chunks = [None] * 32, enumerate(inputs["x"].split([1, 2, 2], 2))
+    return [forward(x, feat_cache=places, feat_idx=[0], first_chunk=not index) for index, x in chunks]
+
+
+def _narrowed(in_dim: int, out_dim: int) -> dict[str, int]:
+    """Only the ratio matters to a shortcut. The blocks within have probes of their own."""
+    unit = math.gcd(in_dim, out_dim)
+    return {"in_dim": 8 * in_dim // unit, "out_dim": 8 * out_dim // unit, "num_res_blocks": 1}
+
+
+def _residual_down_example(block: Any) -> Example:
+    shortcut = block.avg_shortcut
+    widths = _narrowed(shortcut.in_channels, shortcut.out_channels)
+    flags = {"temperal_downsample": shortcut.factor_t > 1, "down_flag": shortcut.factor_s > 1}
+    return _chunked_example(widths["in_dim"], dropout=0.0, **widths, **flags)
+
+
+def _residual_up_example(block: Any) -> Example:
+    widths, enlarges = _narrowed(block.in_dim, block.out_dim), block.avg_shortcut is not None
+    flags = {"temperal_upsample": enlarges and block.avg_shortcut.factor_t > 1, "up_flag": enlarges}
+    return _chunked_example(widths["in_dim"], **widths, **flags)._replace(drive=_in_chunks_from_first)
+
+
 _TINY = {"dim": 16, "z_dim": 16, "dim_mult": [1], "num_res_blocks": 0}
 _BY_NAME = {
     "ResidualBlock": Rewrite(
@@ -224,5 +293,13 @@ _BY_NAME = {
 }
 _REWRITES = {cls: rewrite for name, rewrite in _BY_NAME.items() for cls in _classes(name)}
 QWEN_IMAGE = causal_vae(rewrites=_REWRITES)
+_WITH_SHORTCUTS = _REWRITES | {
+    autoencoder_kl_wan.WanResidualDownBlock: Rewrite(
+        _residual_down, _residual_down_example, calls_blocks=True
+    ),
+    autoencoder_kl_wan.WanResidualUpBlock: Rewrite(_residual_up, _residual_up_example, calls_blocks=True),
+}
 # Wan's makers run it in fp32. Only the VAE of Wan 2.2's 5B model has patches.
-WAN = causal_vae(rewrites=_REWRITES, dtype=torch.float32, fps=lambda config: 24 if config.patch_size else 16)
+WAN = causal_vae(
+    rewrites=_WITH_SHORTCUTS, dtype=torch.float32, fps=lambda config: 24 if config.patch_size else 16
+)

@@ -1,5 +1,7 @@
 """Convolutions and norms over clips, which are [clips, frames, height, width, channels]."""
 
+from typing import Any, Literal, NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -12,6 +14,8 @@ from surestep.ops.values import FeatureMap, dense
 # cuDNN's fast kernels count in 32 bits.
 _MAX_ELEMENTS = 2**31 - 1
 _MAX_NORM_CHANNELS = 8192
+# The floor of `F.normalize`, squared.
+_MIN_SQUARES = 1e-24
 # cuDNN has no kernel for Hopper at Wan's 96 channels, and is faster than ours on wide layers.
 _OWN_CHANNELS = range(96, 129, 8)
 _TILING, _SMALL_DEPTH_TILING = (16, 16, 128, 64, 8, 4), (16, 16, 128, 32, 8, 6)
@@ -25,22 +29,22 @@ def conv_over_clip(
     residual: Tensor | None = None,
     *,
     frame_stride: int = 1,
+    is_padded: bool = False,
 ) -> FeatureMap:
-    """`conv3d(x) + residual`. Frames keep their size, and no frame is added before or after."""
-    channels, depth, taps = weight.shape[:3]
+    """`conv3d(x) + residual`. Zeros surround each frame unless `x` is padded already. No frame is added."""
+    channels, depth, taps, high, wide = weight.shape
     if x.shape[4] != depth or x.shape[1] < taps:
         raise ValueError(
             f"conv_over_clip needs {depth} channels and at least {taps} frames, "
             f"got {x.shape[4]} channels and {x.shape[1]} frames"
         )
-    shape = (len(x) * ((x.shape[1] - taps) // frame_stride + 1), *x.shape[2:4], channels)
+    size = (x.shape[2] - high + 1, x.shape[3] - wide + 1) if is_padded else x.shape[2:4]
+    shape = (len(x) * ((x.shape[1] - taps) // frame_stride + 1), *size, channels)
     check_finish(shape, bias, None if residual is None else residual.flatten(0, 1), None)
-    return _conv_over_clip(x, weight, bias, residual, frame_stride)
+    return _conv_over_clip(x, weight, bias, residual, frame_stride, is_padded)
 
 
-def _clip_sizes(
-    x: Tensor, weight: Tensor, bias: object, residual: object, _: int
-) -> dict[str, tuple[int, ...]]:
+def _clip_sizes(x: Tensor, weight: Tensor, *_: object) -> dict[str, tuple[int, ...]]:
     """The input has more frames than the output."""
     taps = weight.shape[2]
     return {"x": (2, min(x.shape[1], taps + 1), 3, 5), "residual": _CLIP}
@@ -48,18 +52,23 @@ def _clip_sizes(
 
 @op(sizes_of=_clip_sizes)
 def _conv_over_clip(
-    x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, frame_stride: int
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    frame_stride: int,
+    is_padded: bool,
 ) -> FeatureMap:
-    out = _torch_conv(x, weight, frame_stride)
+    out = _torch_conv(x, weight, frame_stride, is_padded)
     values, moments = finish(out.flatten(0, 1), bias, None if residual is None else residual.flatten(0, 1))
     return FeatureMap(values.view(out.shape), moments)
 
 
 def _suits_kernel(
-    x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, stride: int
+    x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, stride: int, is_padded: bool
 ) -> bool:
     channels, depth, _, high, wide = weight.shape
-    if (high, wide, stride) != (3, 3, 1) or channels not in _OWN_CHANNELS or depth % 32:
+    if is_padded or (high, wide, stride) != (3, 3, 1) or channels not in _OWN_CHANNELS or depth % 32:
         return False
     clips = [clip for clip in (x, residual) if clip is not None]
     is_dense = all(map(Tensor.is_contiguous, clips))
@@ -68,7 +77,7 @@ def _suits_kernel(
 
 @_conv_over_clip.implementation("the kernel for a clip's convolution", _suits_kernel)
 def _triton_conv(
-    x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, _: int
+    x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, *_: object
 ) -> FeatureMap:
     (channels, depth, taps), conv = weight.shape[:3], kernels().conv
     out = x.new_empty((len(x), x.shape[1] - taps + 1, *x.shape[2:4], channels))
@@ -81,7 +90,7 @@ def _triton_conv(
     return FeatureMap(out, kernels().moments.coarsen(moments))
 
 
-def _torch_conv(x: Tensor, weight: Tensor, frame_stride: int) -> Tensor:
+def _torch_conv(x: Tensor, weight: Tensor, frame_stride: int, is_padded: bool) -> Tensor:
     channels, _, taps, high, wide = weight.shape
     clips, frames, height, width, depth = x.shape
     step = max(1, _MAX_ELEMENTS // (clips * height * width * max(depth, channels)) - taps + 1)
@@ -91,7 +100,7 @@ def _torch_conv(x: Tensor, weight: Tensor, frame_stride: int) -> Tensor:
             x[:, start : start + step + taps - 1].permute(0, 4, 1, 2, 3),
             weight,
             stride=(frame_stride, 1, 1),
-            padding=(0, high // 2, wide // 2),
+            padding=0 if is_padded else (0, high // 2, wide // 2),
         ).permute(0, 2, 3, 4, 1)
         for start in range(0, max(1, frames - taps + 1), step)
     ]
@@ -133,3 +142,95 @@ def _triton_pixel_norm(
     x: Tensor, bias: Tensor | None, gamma: Tensor, length: float, silu: bool, out: Tensor
 ) -> None:
     kernels().pixel_norm.pixel_norm(x.contiguous(), dense(bias), gamma.contiguous(), length, silu, out)
+
+
+class Padding(NamedTuple):
+    """Copies of the first and of the last frame, and one pixel around each frame."""
+
+    before: int
+    after: int
+    # Zeros are left to the convolution, which gets them for free.
+    mode: Literal["zeros", "replicate", "reflect"]
+
+    @property
+    def margin(self) -> int:
+        return int(self.mode != "zeros")
+
+
+class Activation(NamedTuple):
+    """`silu(rms_norm(x + bias) × gain + shift)`. `gain` and `shift` have one row, or one for each clip."""
+
+    eps: float
+    bias: Tensor | None = None
+    gain: Tensor | None = None
+    shift: Tensor | None = None
+
+
+def pad_clip(x: Tensor, padding: Padding, activation: Activation | None = None) -> Tensor:
+    """A convolution's input in one pass: `x` or its activation, padded."""
+    clips, _, height, width, channels = x.shape
+    eps, bias, gain, shift = activation or (None,) * 4
+    if bias is not None and bias.shape != (channels,):
+        raise shape_error("pad_clip", "bias", bias, (channels,))
+    for name, term in (("gain", gain), ("shift", shift)):
+        if term is not None and term.shape not in ((1, channels), (clips, channels)):
+            raise shape_error("pad_clip", name, term, (1, channels), (clips, channels))
+    if padding.mode == "reflect" and min(height, width) < 2:
+        raise ValueError(f"pad_clip needs frames of at least 2×2 pixels to reflect, got {height}×{width}")
+    return _pad_clip(x, bias, gain, shift, eps, *padding)
+
+
+@op(x=_CLIP, gain=_CLIP[:1], shift=_CLIP[:1])
+def _pad_clip(
+    x: Tensor,
+    bias: Tensor | None,
+    gain: Tensor | None,
+    shift: Tensor | None,
+    eps: float | None,
+    before: int,
+    after: int,
+    mode: Any,
+) -> Tensor:
+    padding, (frames, height, width) = Padding(before, after, mode), x.shape[1:4]
+    out, margin = _empty_padded(x, padding), padding.margin
+    own = out[:, before : before + frames]
+    values = x if eps is None else _activated(x, Activation(eps, bias, gain, shift))
+    own[:, :, margin : margin + height, margin : margin + width] = values
+    inward = 2 if mode == "reflect" else 1
+    for axis in (2, 3) if margin else ():
+        own.select(axis, 0).copy_(own.select(axis, inward))
+        own.select(axis, -1).copy_(own.select(axis, -1 - inward))
+    out[:, :before] = own[:, :1]
+    out[:, before + frames :] = own[:, -1:]
+    return out
+
+
+@_pad_clip.implementation(
+    "the kernel that pads a clip",
+    lambda x, *rest: x.shape[4] <= _MAX_NORM_CHANNELS and has_kernels(x, *rest[:3]),
+)
+def _triton_pad_clip(x: Tensor, *rest: Any) -> Tensor:
+    *terms, eps, before, after, mode = rest
+    out = _empty_padded(x, Padding(before, after, mode))
+    kernels().pixel_norm.pad_clip(x.contiguous(), *map(dense, terms), eps, before, mode == "reflect", out)
+    return out
+
+
+def _empty_padded(x: Tensor, padding: Padding) -> Tensor:
+    (clips, frames, height, width, channels), border = x.shape, 2 * padding.margin
+    frames += padding.before + padding.after
+    return x.new_empty((clips, frames, height + border, width + border, channels))
+
+
+def _activated(x: Tensor, activation: Activation) -> Tensor:
+    eps, bias, gain, shift = activation
+    value = x.to(torch.promote_types(x.dtype, torch.float32), copy=True)
+    if bias is not None:
+        value += bias
+    squares = torch.linalg.vector_norm(value, dim=4, keepdim=True).square_()
+    value *= squares.div_(x.shape[4]).add_(eps).clamp_(min=_MIN_SQUARES / x.shape[4]).rsqrt_()
+    if gain is not None:
+        value *= gain[:, None, None, None]
+    if shift is not None:
+        value += shift[:, None, None, None]
+    return F.silu(value, inplace=True)

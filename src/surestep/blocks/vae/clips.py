@@ -1,6 +1,6 @@
 """Clips with their channels last, and the convolution that reads earlier frames beside its input."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from surestep import ops
 from surestep.blocks import layers
 from surestep.blocks.call import Call, NotUnderstoodError
+from surestep.ops.clips import Activation, Padding, pad_clip
 
 
 class Prologue(NamedTuple):
@@ -17,6 +18,34 @@ class Prologue(NamedTuple):
 
     like: Tensor
     write: Callable[[slice, Tensor], Any]
+
+
+class PaddedConv(NamedTuple):
+    """A 3×3×3 convolution of a whole clip. In two steps, so that the caller can free the clip in between."""
+
+    weight: Tensor
+    bias: Tensor
+    padding: Padding
+
+    def pad(self, clip: Tensor, activation: Activation | None = None) -> Tensor:
+        return pad_clip(clip, self.padding, activation)
+
+    def unbiased(self, padded: Tensor) -> Tensor:
+        return ops.conv_over_clip(padded, self.weight, is_padded=bool(self.padding.margin)).values
+
+    def __call__(self, padded: Tensor, residual: Tensor | None = None) -> Tensor:
+        is_padded = bool(self.padding.margin)
+        return ops.conv_over_clip(padded, self.weight, self.bias, residual, is_padded=is_padded).values
+
+
+def resnet(
+    clip: Tensor, convs: Sequence[PaddedConv], activations: Sequence[Activation], shortcut: Tensor
+) -> Tensor:
+    """Two activations and convolutions, plus `shortcut`. The first bias is added by the second norm."""
+    first, second = convs
+    hidden = first.unbiased(first.pad(clip, activations[0]))
+    hidden = second.pad(hidden, activations[1]._replace(bias=first.bias))
+    return second(hidden, shortcut)
 
 
 def as_clip(x: Tensor) -> Tensor:
@@ -81,7 +110,14 @@ def require_classes(call: Call, *pairs: tuple[Any, Any]) -> None:
             raise NotUnderstoodError(f"has a {type(layer).__name__} among its layers")
 
 
-def require_geometry(conv: nn.Conv3d, size: tuple[int, ...], padding: Any, frame_stride: int = 1) -> None:
+def require_pointwise(call: Call, conv: Any) -> None:
+    require_classes(call, (conv, nn.Conv3d))
+    require_geometry(conv, (1, 1, 1), (0, 0, 0))
+
+
+def require_geometry(
+    conv: nn.Conv3d, size: tuple[int, ...], padding: Any, frame_stride: int = 1, mode: str = "zeros"
+) -> None:
     found = conv.kernel_size, conv.padding, conv.stride, conv.dilation, conv.groups, conv.padding_mode
-    if found != (size, padding, (frame_stride, 1, 1), (1, 1, 1), 1, "zeros") or conv.bias is None:
+    if found != (size, padding, (frame_stride, 1, 1), (1, 1, 1), 1, mode) or conv.bias is None:
         raise NotUnderstoodError("has an unusual convolution")
