@@ -58,3 +58,60 @@ def test_our_convolution_of_a_clip(shape, taps, channels, draw, assert_close, la
     _, variance = ops.group_statistics(moments, channels, 1, frames=residual.shape[1])
     assert distance(variance.flatten(), expected.flatten(1).var(1, correction=0)) < 5e-3
     assert ("conv" in launches) == has_own_matmuls
+
+
+def padded_by_torch(x, padding):
+    x = F.pad(x.movedim(4, 1), (0, 0, 0, 0, padding.before, padding.after), "replicate")
+    return (F.pad(x, (1, 1, 1, 1, 0, 0), padding.mode) if padding.margin else x).movedim(1, 4)
+
+
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+@pytest.mark.parametrize(
+    ("shape", "padding"),
+    [
+        ((2, 2, 5, 7, 96), clips.Padding(1, 1, "reflect")),
+        ((1, 1, 2, 2, 3), clips.Padding(2, 0, "reflect")),
+        ((2, 1, 1, 3, 1024), clips.Padding(2, 0, "replicate")),
+        ((2, 3, 2, 3, 24), clips.Padding(3, 0, "zeros")),
+    ],
+)
+def test_pad_clip(shape, padding, backend, draw, assert_close, launches, monkeypatch):
+    monkeypatch.setenv("SURESTEP_KERNELS", backend)
+    x, bias = draw(*shape, scale=300), draw(shape[4], scale=100)  # Squares past fp16's range.
+    x[0, 0, 0, 0] = -bias  # A pixel of no length.
+    gain, shift = draw(shape[0], 2, shape[4]).unbind(1)
+    assert torch.equal(clips.pad_clip(x, padding), padded_by_torch(x, padding))
+
+    expected = F.rms_norm(x.double() + bias, shape[4:], eps=1e-30) * gain[0]
+    result = clips.pad_clip(x, padding, clips.Activation(0.0, bias, gain[:1]))
+    assert_close(result, padded_by_torch(F.silu(expected), padding))
+
+    expected = (
+        F.rms_norm(x.double(), shape[4:], eps=1e5) * gain[:, None, None, None] + shift[:, None, None, None]
+    )
+    result = clips.pad_clip(x, padding, clips.Activation(1e5, None, gain, shift))
+    assert_close(result, padded_by_torch(F.silu(expected), padding))
+    assert launches == ["pad_clip"] * 3 * (backend == "triton")
+
+
+@pytest.mark.parametrize(
+    ("mode", "terms", "message"),
+    [
+        ("reflect", {}, "at least 2×2 pixels to reflect, got 1×4"),
+        ("zeros", {"bias": torch.ones(4)}, r"bias of shape \[8\]"),
+        ("zeros", {"gain": torch.ones(2, 8)}, r"gain of shape \[1, 8\] or \[3, 8\]"),
+        ("zeros", {"shift": torch.ones(8)}, "shift of shape"),
+    ],
+)
+def test_pad_clip_refuses_what_its_kernel_would_read_past(mode, terms, message):
+    with pytest.raises(ValueError, match=message):
+        clips.pad_clip(torch.ones(3, 2, 1, 4, 8), clips.Padding(1, 1, mode), clips.Activation(0.0, **terms))
+
+
+@pytest.mark.parametrize("most_frames", [3, 99])
+def test_a_padded_clip_gets_no_zeros(most_frames, draw, assert_close, monkeypatch):
+    x, weight, bias = draw(1, 4, 4, 5, 32), draw(96, 32, 3, 3, 3, scale=0.05), draw(96)
+    residual = draw(1, 2, 2, 3, 96)
+    monkeypatch.setattr(clips, "_MAX_ELEMENTS", most_frames * 4 * 5 * 96)
+    expected = F.conv3d(x.double().movedim(4, 1), weight.double(), bias.double()).movedim(1, 4) + residual
+    assert_close(ops.conv_over_clip(x, weight, bias, residual, is_padded=True).values, expected)
