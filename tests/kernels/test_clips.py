@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from surestep import ops
-from surestep.ops import clips
+from surestep.ops import clips, op
 from surestep.utils.metrics import distance
 
 
@@ -115,3 +115,10 @@ def test_a_padded_clip_gets_no_zeros(most_frames, draw, assert_close, monkeypatc
     monkeypatch.setattr(clips, "_MAX_ELEMENTS", most_frames * 4 * 5 * 96)
     expected = F.conv3d(x.double().movedim(4, 1), weight.double(), bias.double()).movedim(1, 4) + residual
     assert_close(ops.conv_over_clip(x, weight, bias, residual, is_padded=True).values, expected)
+
+
+def test_pad_clip_passes_its_check_at_first_use(new_machine, launches):
+    x, terms = torch.ones(3, 1, 4, 4, 8, device=new_machine), torch.ones(3, 2, 8, device=new_machine)
+    clips.pad_clip(x, clips.Padding(1, 1, "reflect"), clips.Activation(1e-8, terms[0, 0], *terms.unbind(1)))
+    clips.pad_clip(x, clips.Padding(2, 0, "zeros"))
+    assert launches == ["pad_clip"] * 4 and not op.failures

@@ -18,9 +18,16 @@ DECODE, ENCODE = HALVES = "hunyuan-video15-vae-decode", "hunyuan-video15-vae-enc
 def test_a_pipeline(device):
     transformer = seeded(
         diffusers.HunyuanVideo15Transformer3DModel,
-        in_channels=9, out_channels=4, num_attention_heads=2, attention_head_dim=8,
-        num_layers=1, num_refiner_layers=1, rope_axes_dim=(2, 2, 4),
-        text_embed_dim=8, text_embed_2_dim=8, image_embed_dim=8,
+        in_channels=9,
+        out_channels=4,
+        num_attention_heads=2,
+        attention_head_dim=8,
+        num_layers=1,
+        num_refiner_layers=1,
+        rope_axes_dim=(2, 2, 4),
+        text_embed_dim=8,
+        text_embed_2_dim=8,
+        image_embed_dim=8,
     )
     vae, scheduler = CASES[DECODE].build(), diffusers.FlowMatchEulerDiscreteScheduler()
     guider = diffusers.ClassifierFreeGuidance(1.0)

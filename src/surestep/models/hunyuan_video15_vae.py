@@ -60,8 +60,8 @@ def _attention(call: Call, block: Any, x: Tensor) -> Tensor:
     ops.pixel_norm(clip, None, gamma, float(block.norm.scale), False, hidden)
     q, k, v = (clips.pointwise(call, conv, hidden).flatten(2, 3) for conv in projections)
     for frame in range(clip.shape[1]):
-        seen = (each[:, : frame + 1].flatten(1, 2) for each in (k, v))
-        hidden[:, frame].flatten(1, 2).copy_(ops.attention(q[:, frame], *seen, heads=1))
+        keys, values = (each[:, : frame + 1].flatten(1, 2) for each in (k, v))
+        hidden[:, frame].flatten(1, 2).copy_(ops.attention(q[:, frame], keys, values, heads=1))
     return clips.hand_on(call, clips.pointwise(call, block.proj_out, hidden).add_(clip))
 
 
