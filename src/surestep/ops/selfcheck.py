@@ -10,6 +10,7 @@ from torch import Tensor
 from surestep import ops
 from surestep.errors import one_line
 from surestep.ops.backend import small_images
+from surestep.ops.clips import Activation, Padding, pad_clip
 from surestep.ops.fp8 import has_fp8_matmuls, quantize_images
 from surestep.ops.op import checking
 from surestep.utils.metrics import distance
@@ -128,6 +129,10 @@ _CASES: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
     ),
     "modulation of a clip": (_modulated, [_CLIP, _CLIP, (2, 2, 3, 2, 3, 64)]),
     "norm of each pixel": (_normed_by_pixel, [_CLIP, (64,)]),
+    "padding of a clip": (
+        lambda x, b, g: pad_clip(x, Padding(1, 1, "reflect"), Activation(1e-8, b, g, g)),
+        [_CLIP, (64,), (2, 64)],
+    ),
     "adaptive norm": (_adaptive_normed, [_TOKENS, _TOKENS, (2, 1, 64), (64,)]),
     "head norm and RoPE": (_head_normed, [_TOKENS, (32,), (35, 32)]),
     "head norm and split RoPE": (_split_head_normed, [_TOKENS, (64,), (2, 2, 35, 2, 16)]),
