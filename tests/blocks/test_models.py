@@ -39,8 +39,10 @@ def assert_as_close_as_eager(name, device, dtype, size):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("name", CASES)
 def test_half_precision_is_as_close_to_the_truth_as_eager(name, dtype, device):
-    # A CPU convolves clips slowly in half precision, and CogVideoX's VAE enlarges them most.
-    assert_as_close_as_eager(name, device, dtype, (2, 4, 4) if "cogvideox-vae" in name else (2, 8, 12))
+    # A CPU convolves slowly in half precision, and VAEs work on the most pixels.
+    assert_as_close_as_eager(
+        name, device, dtype, (2, 4, 4) if "vae" in name and device.type == "cpu" else (2, 8, 12)
+    )
 
 
 # Interpreted, SVD takes two minutes. Its kernels have tests of their own.

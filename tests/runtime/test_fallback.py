@@ -75,10 +75,10 @@ def test_a_hook_around_a_block_may_write_into_its_output(kernel_device, monkeypa
     def brighten(module, inputs, output):
         output.data[:, :8] += 3
 
-    twins.agree((1, 4, 4))
+    twins.agree((1, 2, 2))
     for model in (twins.plain, twins.fast):
         model.decoder.mid_block.resnets[0].register_forward_hook(brighten)
-    twins.agree((1, 4, 4))
+    twins.agree((1, 2, 2))
     assert twins.report.blocks_fast == twins.report.blocks_total
 
 

@@ -179,7 +179,7 @@ def test_what_pickles_of_each_format_hold_can_still_be_built(path, version, argu
 
 
 def test_torch_compile_traces_the_original_forward():
-    twins = Twins("ddpm")
-    expected = twins.agree()
-    assert distance(twins.case.run(torch.compile(twins.fast, backend="eager")), expected) < 1e-5
-    assert twins.report.fast_calls == 1
+    encoder, image = surestep.accelerate(CASES["vae-encode"].build().encoder, strict=True), noise(1, 3, 4, 4)
+    expected = encoder(image)
+    assert distance(torch.compile(encoder, backend="eager")(image), expected) < 1e-5
+    assert surestep.report(encoder).fast_calls == 1

@@ -80,7 +80,10 @@ def test_an_interrupt_at_any_step_leaves_the_weights_right(name):
     assert interrupt_at_each_step(prepare, action, check, FILES) > 10
 
 
-def test_a_real_signal_waits_for_the_end_of_a_step():
+def test_a_real_signal_waits_for_the_end_of_a_step(request):
+    # A shell starts its background jobs with SIGINT ignored.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     done = []
     with pytest.raises(KeyboardInterrupt), uninterrupted():
         os.kill(os.getpid(), signal.SIGINT)

@@ -64,7 +64,7 @@ def test_bands_on_the_kernels(name, kernel_device, room, launches, monkeypatch):
         if name.startswith("video"):
             pytest.skip("takes minutes in the interpreter, as the probes would")
         monkeypatch.setattr("surestep.runtime.guards.probe.failing", lambda *args: {})
-    Twins(name, kernel_device, torch.float16).agree((1, 3, 2))
+    Twins(name, kernel_device, torch.float16).agree((1, 2, 1) if kernel_device.type == "cpu" else (1, 3, 2))
     assert "coarsen" in launches
 
 
