@@ -11,7 +11,15 @@ import pytest
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227}
 EVERYWHERE = {"moments", "merge_moments", "affine", "layer_norm", "gate", "attention", "softmax"}
 EVERYWHERE |= {"phase_filters", "weave", "coarsen", "small_norm", "modulate", "modulation_sums", "unmodulate"}
-EVERYWHERE |= {"adaptive_norm", "head_norm", "pixel_norm", "rms_norm", "swiglu", "split_head_norm", "pad_clip"}
+EVERYWHERE |= {
+    "adaptive_norm",
+    "head_norm",
+    "pixel_norm",
+    "rms_norm",
+    "swiglu",
+    "split_head_norm",
+    "pad_clip",
+}
 ONLY_ON = {89: {"quantize"}, 90: {"quantize", "fp8_conv", "conv", "geglu"}}
 
 
