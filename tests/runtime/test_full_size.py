@@ -116,10 +116,10 @@ def test_a_pipeline_is_usable_after_running_out_under_a_cap(svd, cap):
 def test_flux_in_fp8_and_its_vae_fit_in_22_gib(cap):
     device = torch.device("cuda", 0)
     step = build_call("flux-transformer", device, torch.bfloat16)
-    exact = step.run().cpu()
+    exact = step.result().cpu()
     surestep.accelerate(step.target, fp8=True, strict=True)
     cap(22)
     decode = build_call("sdxl-vae", device, torch.bfloat16)  # FLUX's differs only in its latent channels.
     surestep.accelerate(decode.target, strict=True)
-    print(f"distance {distance(step.run(), exact):.1e}")
-    assert distance(step.run(), exact) < 0.2 and decode.run().isfinite().all()
+    print(f"distance {distance(step.result(), exact):.1e}")
+    assert distance(step.result(), exact) < 0.2 and decode.run().isfinite().all()
