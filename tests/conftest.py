@@ -59,6 +59,32 @@ def cpu_graphs(monkeypatch):
 
 
 @pytest.fixture
+def simulated_gpu(monkeypatch):
+    """What `vram=` then places models on. It needs no room for the libraries' workspaces."""
+    from simulated_gpu import SimulatedGpu
+
+    from surestep.runtime import budget
+    from surestep.weights.streaming import gpu
+
+    simulated = SimulatedGpu()
+    monkeypatch.setattr(gpu, "default_gpu", lambda: simulated)
+    monkeypatch.setattr(budget, "LEAST_ACTIVATIONS", 0)
+    return simulated
+
+
+@pytest.fixture
+def streaming_device(device, simulated_gpu, monkeypatch):
+    """The simulated GPU or a real one, whose other memory would dwarf a tiny model and is not counted."""
+    from surestep.weights.streaming import gpu
+
+    if device.type == "cuda":
+        real = gpu.CudaGpu(device)
+        real.allocated = real.reserved = lambda: 0
+        monkeypatch.setattr(gpu, "default_gpu", lambda: real)
+    return device
+
+
+@pytest.fixture
 def kernel_device(device, monkeypatch):
     """A device that runs our kernels: the GPU, or else the CPU under Triton's interpreter."""
     pytest.importorskip("triton")

@@ -78,7 +78,7 @@ def test_fallbacks_and_plain_calls_acquire_too_and_no_graph_is_captured(cpu_grap
         twins.agree(SMALL)
     twins.agree(SMALL, calls=3)
     reasons = " ".join(reason for *_, reason in twins.report.fallbacks)
-    assert "Dropout that has a hook" in reasons and "do not stay in one place" in reasons
+    assert "Dropout that has a hook" in reasons
     assert (twins.report.plain_calls, twins.report.graphs_captured) == (1, 0)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from surestep.errors import SurestepError
 from surestep.lora.state import Adapted, Slot, store
 from surestep.utils.interrupts import uninterrupted
-from surestep.weights.tensor import QuantizedWeight
+from surestep.weights.host import HostWeight
 
 _BITS = {torch.float16: torch.int16, torch.bfloat16: torch.int16, torch.float32: torch.int32}
 # While a switch is under way, the states to go back to. Emptying it is what completes the switch.
@@ -26,7 +26,8 @@ def require_mergeable(slots: Iterable[Slot], modules: Iterable[Any]) -> None:
             raise SurestepError(
                 "LoRAs cannot be merged under sequential CPU offload; use enable_model_cpu_offload()"
             )
-        if type(tensor) not in (Tensor, nn.Parameter, QuantizedWeight) or tensor.dtype not in _BITS:
+        is_plain = type(tensor) in (Tensor, nn.Parameter) or isinstance(tensor, HostWeight)
+        if not is_plain or tensor.dtype not in _BITS:
             raise SurestepError(
                 "LoRAs can be merged only into plain fp16, bf16 or fp32 weights, not into a "
                 f"{type(tensor).__name__} of {tensor.dtype}; use load_lora_weights"

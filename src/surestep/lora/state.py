@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from surestep.lora.deltas import Delta
 from surestep.weights.channels_last import as_stored
-from surestep.weights.tensor import QuantizedWeight
+from surestep.weights.host import HostWeight
 
 
 class Slot(NamedTuple):
@@ -46,7 +46,7 @@ class Adapted(NamedTuple):
         return Adapted(self.adapters, self.scales, original, checksum, self.keeps_on_cpu)
 
     def storage_device(self, weight: Tensor) -> torch.device:
-        is_on_cpu = self.keeps_on_cpu or weight.is_meta or type(weight) is QuantizedWeight
+        is_on_cpu = self.keeps_on_cpu or weight.is_meta or isinstance(weight, HostWeight)
         return torch.device("cpu") if is_on_cpu else weight.device
 
     def merged(self, device: torch.device) -> Tensor:

@@ -61,7 +61,8 @@ def _motion_module(
     tokens = layers.linear(call, module.proj_in, hidden.flatten(1, 2))
     del hidden
     for block in module.transformer_blocks:
-        tokens = _over_frames(call, block, tokens, num_frames)
+        with call.source.acquire(block):
+            tokens = _over_frames(call, block, tokens, num_frames)
     return transformer.from_tokens(call, module, tokens, x)
 
 

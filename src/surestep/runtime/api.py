@@ -17,6 +17,9 @@ from surestep.runtime.support import why_unsupported
 from surestep.utils.names import is_within, join_names, parts_of
 
 Target = TypeVar("Target")
+_BACK_ON_THE_CPU = (
+    'surestep: without vram, what it had placed is back on the CPU. Pass vram, or call to("cuda")'
+)
 
 
 def accelerate(
@@ -24,6 +27,7 @@ def accelerate(
     *,
     ignore: str | Iterable[str] = (),
     graphs: bool | Literal["auto"] = "auto",
+    vram: int | str | None = None,
     fp8: bool = False,
     step_cache: int | None = None,
     strict: bool = False,
@@ -37,6 +41,9 @@ def accelerate(
     may replay: they only compute, from their arguments and their own attributes. `step_cache=3` runs the
     full denoiser only at every third step, which changes the image. So does `fp8`, which quantizes
     a denoiser's large matrices to eight bits.
+
+    `vram` puts a pipeline on the GPU within a budget: `"auto"`, a size such as `"22GiB"`, or bytes. Weights
+    that do not fit are streamed from host RAM, and the result is the same.
     """
     if os.environ.get("SURESTEP_DISABLE", "") not in ("", "0"):
         return target
@@ -51,9 +58,14 @@ def accelerate(
             raise SurestepError(f"strict mode: {reason}")
         warnings.warn(f"surestep leaves every model as it is, since {reason}", stacklevel=1)
         return target
-    from surestep.runtime import attachment, complaints, postprocess
+    from surestep.runtime import attachment, budget, complaints, placement, postprocess
     from surestep.runtime.executors.graphs import Pool
 
+    if vram is not None:
+        limit = budget.parse_budget(vram)
+        placement.require_placeable(parts)
+    if placement.unplace(parts) and vram is None:
+        warnings.warn(_BACK_ON_THE_CPU, stacklevel=2)
     attached, quantized_layers, pool = {}, 0, Pool()
     for part_name, part in parts.items():
         for path, model in attachment.models_in(part).items():
@@ -66,6 +78,8 @@ def accelerate(
             own = replace(options, ignored=inner)
             quantized_layers += attachment.attach(model, own, pool)
             attached[name] = model, own
+    if vram is not None:
+        placement.place(parts, limit, ignored)
     complaints.complain(parts, attached, replace(options, ignored=ignored), quantized_layers)
     postprocess.attach(target)
     return target
@@ -76,8 +90,10 @@ def restore(target: Target) -> Target:
     parts = parts_of(target)
     if why_unsupported():
         return target
-    from surestep.runtime import attachment, patching, postprocess
+    from surestep.runtime import attachment, patching, placement, postprocess
 
+    if placement.unplace(parts):
+        warnings.warn(_BACK_ON_THE_CPU, stacklevel=2)
     for part in parts.values():
         for module in part.modules():
             attachment.detach(module)

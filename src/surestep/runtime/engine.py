@@ -50,11 +50,14 @@ class Engine:
             source = source or Resident()
             executors: dict[str, Executor[Any]] = {
                 "rewritten": Rewritten(options, self.stats, pool, source),
-                "compiled": Compiled(options, self.stats),
-                "graph_only": GraphOnly(options, self.stats, pool),
+                "compiled": Compiled(options, self.stats, source),
+                "graph_only": GraphOnly(options, self.stats, pool, source),
             }
             self.stats.fallbacks.clear()
             self.options, self._pool, self._source, self._executors = options, pool, source, executors
+
+    def use_source(self, source: WeightSource | None) -> None:
+        self.configure(self.options, self._pool, source)
 
     def executor(self, model: nn.Module) -> Executor[Any]:
         return self._executors[spec_for(model).executor]
@@ -64,6 +67,10 @@ class Engine:
             return self.executor(model).scan(model)
 
     def __call__(self, model: nn.Module, call: Invocation) -> Any:
+        with self._source.acquire(model):
+            return self._call(model, call)
+
+    def _call(self, model: nn.Module, call: Invocation) -> Any:
         spec = spec_for(model)
         if spec.why_disabled:
             return self._decline(model, call, Reason(spec.why_disabled))
@@ -150,9 +157,13 @@ class Engine:
         try:
             return run()
         except torch.OutOfMemoryError:
-            if not isinstance(executor, Rewritten) or _why_no_rerun(model, call):
+            can_free_vram = isinstance(executor, Rewritten) or type(self._source) is not Resident
+            if not can_free_vram or _why_no_rerun(model, call):
                 raise
-        if self._pool.drop_graphs():
+        has_freed_vram = self._pool.drop_graphs() | self._source.make_room()
+        if not isinstance(executor, Rewritten):
+            return run()
+        if has_freed_vram:
             with suppress(torch.OutOfMemoryError):
                 return run()
         outcome = oom.run_in_slices(run, attempt.sample.device)

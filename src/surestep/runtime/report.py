@@ -26,6 +26,7 @@ class Report:
     fallbacks: list[Fallback] = field(default_factory=list)
     parts: dict[str, "Report"] = field(default_factory=dict)
     _notes: dict[str, None] = field(default_factory=dict, repr=False)
+    _vram: list[str] = field(default_factory=list, repr=False)
 
     def __str__(self) -> str:
         rows = [("part", "blocks fast", "fast calls", "plain calls", "graphs", "")]
@@ -39,4 +40,4 @@ class Report:
             places.setdefault(reason, []).append(join_names(part_name, block))
         for reason, (first, *others) in places.items():
             lines.append(f"{first} {reason}" + (f" (as do {len(others)} more)" if others else ""))
-        return "\n".join(lines)
+        return "\n".join(lines + self._vram)

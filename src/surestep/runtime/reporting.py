@@ -3,6 +3,7 @@
 from torch import nn
 
 from surestep.models import spec_for
+from surestep.runtime import placement
 from surestep.runtime.attachment import bypassed_entry_point, engine_of, models_in
 from surestep.runtime.engine import Engine
 from surestep.runtime.guards.coverage import count_blocks
@@ -18,6 +19,7 @@ def report_on(parts: dict[str, nn.Module]) -> Report:
         total.fallbacks += report.fallbacks
         for count in _COUNTS:
             setattr(total, count, getattr(total, count) + getattr(report, count))
+    total._vram = placement.describe(parts)
     return total
 
 

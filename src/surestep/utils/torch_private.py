@@ -42,6 +42,7 @@ _storage_use_count = _find("torch._C", "_storage_Use_Count")
 no_torch_function = _find("torch._C", "_disabled_torch_function_impl")
 subclasses_ignored = _find("torch._C", "DisableTorchFunctionSubclass")
 make_wrapper_subclass: Any = getattr(Tensor, "_make_wrapper_subclass", None)
+make_subclass: Any = getattr(Tensor, "_make_subclass", None)
 tree_map = _find("torch.utils._pytree", "tree_map")
 tree_leaves = _find("torch.utils._pytree", "tree_leaves")
 

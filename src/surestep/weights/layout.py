@@ -24,7 +24,8 @@ def arrange(modules: Iterable[Any], groups: Groups) -> None:
                 channels_last.make_channels_last(module.weight)
         for weights in _joint_weights(groups):
             if type(weights[0]) is QuantizedWeight:
-                tensor.join(weights)
+                if not any(weight.stored.is_offloaded for weight in weights):
+                    tensor.join(weights)
             elif packed(weights) is None and all(map(_may_move, weights)):
                 pack(weights)
 

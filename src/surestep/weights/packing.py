@@ -4,6 +4,7 @@ Each weight keeps a storage of its own over its part. With plain views, code tha
 weights for tied ones and drops all but the first.
 """
 
+import math
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -20,13 +21,23 @@ _matrices: weakref.WeakKeyDictionary[torch.UntypedStorage, Tensor] = weakref.Wea
 
 def pack(weights: Sequence[Tensor]) -> None:
     matrix = torch.cat([weight.detach() for weight in weights])
-    buffer, start = matrix.untyped_storage(), 0
-    for weight in weights:
-        weight.data = weight.new_empty(0).set_(
-            buffer[start : start + weight.nbytes], 0, weight.shape, (matrix.shape[1], 1)
-        )
-        start += weight.nbytes
-    _matrices[weights[0].untyped_storage()] = matrix
+    for weight, part in zip(weights, split(matrix, len(weights)), strict=True):
+        weight.data = part
+
+
+def split(matrix: Tensor, count: int) -> list[Tensor]:
+    """Equal parts of its rows, which `packed` recognizes."""
+    shape, step = (len(matrix) // count, matrix.shape[1]), matrix.nbytes // count
+    parts = [part_of(matrix, index * step, shape, matrix.dtype) for index in range(count)]
+    _matrices[parts[0].untyped_storage()] = matrix
+    return parts
+
+
+def part_of(buffer: Tensor, start: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """A contiguous tensor at byte `start` of `buffer`, with a storage of its own."""
+    start += int(buffer.storage_offset()) * buffer.itemsize
+    storage = buffer.untyped_storage()[start : start + math.prod(shape) * dtype.itemsize]
+    return buffer.new_empty(0, dtype=dtype).set_(storage, 0, shape)  # type: ignore[call-overload]
 
 
 def packed(weights: Sequence[Any]) -> Any:

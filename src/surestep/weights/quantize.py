@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from surestep.ops.backend import DTYPES
 from surestep.utils.interrupts import uninterrupted
 from surestep.weights.channels_last import is_plain_tensor
-from surestep.weights.tensor import QuantizedWeight, Stored, as_parameter
+from surestep.weights.host import HostWeight
+from surestep.weights.tensor import QuantizedWeight, Stored
 
 
 def can_quantize(layer: Any) -> bool:
@@ -36,16 +37,26 @@ def is_quantized(layer: nn.Module) -> bool:
 
 def _quantize(layer: Any) -> None:
     weight = layer.weight
-    if not _has_hook(layer):
-        layer.register_state_dict_post_hook(_give_original)
-    _replace_weight(layer, as_parameter(Stored(weight, weight.device), weight.requires_grad))
+    add_state_dict_hook(layer)
+    _replace_weight(layer, QuantizedWeight.parameter(Stored(weight, weight.device), weight.requires_grad))
 
 
 def _release(layer: Any) -> None:
-    if isinstance(weight := layer.weight, QuantizedWeight):
+    if isinstance(weight := layer._parameters.get("weight"), QuantizedWeight):
         _replace_weight(layer, nn.Parameter(weight.stored.exact(), weight.requires_grad))
-    for key in [key for key, hook in layer._state_dict_hooks.items() if hook is _give_original]:
-        del layer._state_dict_hooks[key]
+    remove_state_dict_hook(layer)
+
+
+def add_state_dict_hook(layer: nn.Module) -> None:
+    if not _has_hook(layer):
+        layer.register_state_dict_post_hook(_give_original)
+
+
+def remove_state_dict_hook(layer: nn.Module) -> None:
+    """Unless one of its weights still needs it."""
+    if not any(isinstance(weight, HostWeight) for weight in layer._parameters.values()):
+        for key in [key for key, hook in layer._state_dict_hooks.items() if hook is _give_original]:
+            del layer._state_dict_hooks[key]
 
 
 def _replace_weight(layer: Any, new: Tensor) -> None:
@@ -63,6 +74,7 @@ def _has_hook(layer: nn.Module) -> bool:
 
 def _give_original(layer: Any, state: dict[str, Any], prefix: str, metadata: Any) -> None:
     """Saving needs a tensor with a storage, and the GPU may have no room for it."""
-    entry = state.get(f"{prefix}weight")
-    if isinstance(entry, QuantizedWeight) and entry is not layer.weight:
-        state[f"{prefix}weight"] = entry.stored.original.detach()
+    for name, weight in layer._parameters.items():
+        entry = state.get(prefix + name)
+        if isinstance(entry, HostWeight) and entry is not weight:
+            state[prefix + name] = entry.stored.hand_out()

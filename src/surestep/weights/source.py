@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from surestep.ops import Quantized
 from surestep.weights.channels_last import as_stored
+from surestep.weights.host import OffloadedWeight
 from surestep.weights.tensor import QuantizedWeight
 
 
@@ -25,6 +26,9 @@ class WeightSource(Protocol):
     def graph_key(self) -> Hashable | None:
         """A CUDA graph is valid while this stays the same. None forbids capture."""
 
+    def make_room(self) -> bool:
+        """After an OOM: free what VRAM the present call can do without. False if there is none."""
+
 
 class Resident:
     """The weights that the layers hold themselves."""
@@ -39,10 +43,15 @@ class Resident:
             return vars(layer).get(name, layer._buffers.get(name))
         if type(value) is nn.Parameter:
             return value
-        return value.stored.quantized if type(value) is QuantizedWeight else as_stored(value)
+        if type(value) is QuantizedWeight:
+            return value.stored.quantized
+        return value.stored.exact() if type(value) is OffloadedWeight else as_stored(value)
 
     def graph_key(self) -> Hashable | None:
         return ()
+
+    def make_room(self) -> bool:
+        return False
 
 
 _READY = nullcontext()

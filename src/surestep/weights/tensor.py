@@ -1,8 +1,7 @@
 """A weight that its device holds only in FP8, while its exact values wait in the host's memory.
 
-To everything else it is the tensor that it was. A read gives the exact values, and a write changes them and
-their FP8 form, so no way of changing a weight goes unseen. Only matmuls take the rounded values.
-A convolution's FP8 form has a row for each filter, with the channels last.
+Only matmuls take the rounded values. A convolution's FP8 form has a row for each filter, with the
+channels last.
 """
 
 from collections.abc import Sequence
@@ -10,23 +9,21 @@ from itertools import count
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from surestep.ops import fp8
-from surestep.utils.interrupts import run_to_completion
-from surestep.utils.torch_private import make_wrapper_subclass, no_torch_function, tree_leaves, tree_map
+from surestep.weights.host import HostValues, HostWeight
 
-aten = torch.ops.aten
-_MATMULS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.convolution.default)
 _serials = count()
 
 
-class Stored:
-    """What a weight and its views share."""
-
-    def __init__(self, values: Tensor, device: torch.device) -> None:
-        self.device = device
+class Stored(HostValues):
+    def __init__(self, values: Tensor, device: torch.device, is_offloaded: bool = False) -> None:
+        self.device, self.is_offloaded = device, is_offloaded
+        # In host RAM too if it is offloaded. Then `on_gpu` is its copy while its block runs.
         self._quantized: Any = None
+        self.on_gpu: fp8.Quantized | None = None
+        self._roundings = 0
         self.assign(values)
 
     def assign(self, values: Tensor) -> None:
@@ -34,14 +31,32 @@ class Stored:
         self._seen = -1  # First, so that no interrupt leaves an old FP8 form in use.
         with torch.inference_mode(False), torch.no_grad():
             self.original = values.detach().to("cpu", copy=values.is_inference()).contiguous()
-        if self.device.type != "cpu":  # A model that only waits on the host needs no FP8 form.
+        # A model that only waits on the host needs no FP8 form.
+        if self.device.type != "cpu" and not self.is_offloaded:
             self._round(values)
+
+    def like(self, values: Tensor, device: torch.device) -> "Stored":
+        return Stored(values, device, self.is_offloaded)
+
+    def offloaded_from(self, device: torch.device) -> "Stored":
+        return Stored(self.original, device, is_offloaded=True)
 
     @property
     def quantized(self) -> fp8.Quantized:
         if self._seen != self.original._version:  # A `state_dict` hands the original out.
             self._round(self.original)
-        return self._quantized
+        if not self.is_offloaded:
+            return self._quantized
+        if self.on_gpu is not None:
+            return self.on_gpu
+        own = self._quantized
+        return fp8.Quantized(own.values.to(self.device), own.scales.to(self.device), own.dtype)
+
+    def version(self) -> int:
+        """Bring the quantized form up to date, and count how often it has changed."""
+        if self._seen != self.original._version:
+            self._round(self.original)
+        return self._roundings
 
     @property
     def identity(self) -> tuple[int, ...]:
@@ -51,125 +66,40 @@ class Stored:
     def move_into(self, place: fp8.Quantized) -> None:
         self._serial, self._quantized = next(_serials), place
 
-    def exact(self) -> Tensor:
-        return self.original.to(self.device, copy=True)
+    def quantize_into(self, place: fp8.Quantized) -> None:
+        self._seen = -1
+        self.move_into(place)
+        self._round(self.original)
 
-    def rounded(self) -> Tensor:
+    def for_matmul(self) -> Tensor:
         shape = self.original.movedim(1, -1).shape
-        return self.quantized.dequantize().view(shape).movedim(-1, 1)
+        return self.quantized.dequantize().view(shape).movedim(-1, 1).contiguous()
+
+    def empty_form(self, device: torch.device | str) -> fp8.Quantized:
+        rows = len(self.original)
+        like = self.original.new_empty(0, device=device)
+        return fp8.Quantized.empty((rows, self.original.numel() // rows), like)
 
     def _round(self, values: Tensor) -> None:
         with torch.inference_mode(False), torch.no_grad():
             values = values.to(self.device).movedim(1, -1).flatten(1)
             if self._quantized is None:
-                self.move_into(fp8.Quantized.empty(values.shape, values))
-            fp8.quantize_into(self._quantized, values)
+                self.move_into(self.empty_form(self.original.device if self.is_offloaded else self.device))
+            rounded = self.empty_form(self.device) if self.is_offloaded else self._quantized
+            fp8.quantize_into(rounded, values)
+            if self.is_offloaded:
+                self._quantized.values.copy_(rounded.values)
+                self._quantized.scales.copy_(rounded.scales)
+        self.on_gpu = None
+        self._roundings += 1
         self._seen = self.original._version
 
 
-class QuantizedWeight(Tensor):
-    __torch_function__ = no_torch_function
+class QuantizedWeight(HostWeight):
     stored: Stored
-
-    @staticmethod
-    def __new__(cls, stored: Stored, like: Tensor | None = None) -> "QuantizedWeight":
-        """`like` has the shape and strides of a view."""
-        like = stored.original if like is None else like
-        with torch.inference_mode(False):
-            layout = like.shape, like.stride(), like.storage_offset() * (like is not stored.original)
-            self = make_wrapper_subclass(cls, *layout, dtype=like.dtype, device=stored.device)
-        self.stored = stored
-        return self
-
-    @property  # type: ignore[override]
-    def data(self) -> Tensor:
-        return self.detach()
-
-    @data.setter
-    def data(self, values: Tensor) -> None:
-        if not (isinstance(values, QuantizedWeight) and values._is_whole()):
-            values = QuantizedWeight(
-                Stored(values.clone() if isinstance(values, QuantizedWeight) else values, values.device)
-            )
-
-        def rebind() -> None:
-            Tensor.data.__set__(self, values)  # type: ignore[attr-defined]
-            self.stored = values.stored
-
-        run_to_completion(rebind)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"stored in FP8: {self.detach().clone()!r}"
-
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        """A copy is a plain weight, until its model's next call."""
-        values = self.detach().clone()
-        return (
-            (nn.Parameter, (values, self.requires_grad))
-            if isinstance(self, nn.Parameter)
-            else values.__reduce_ex__(protocol)
-        )
-
-    def __deepcopy__(self, memo: Any) -> Tensor:
-        if not isinstance(self, nn.Parameter):
-            return self.detach().clone()
-        return as_parameter(Stored(self.stored.original.clone(), self.device), self.requires_grad)
-
-    def _is_whole(self) -> bool:
-        original = self.stored.original
-        return (self.shape, self.stride(), self.dtype) == (original.shape, original.stride(), original.dtype)
-
-    def _within(self, whole: Tensor) -> Tensor:
-        return whole.view(self.dtype).as_strided(self.shape, self.stride(), self.storage_offset())
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        kwargs, first = kwargs or {}, args[0] if args else None
-        if (composed := func.decompose(*args, **kwargs)) is not NotImplemented:
-            return composed
-        if func.is_view and isinstance(first, QuantizedWeight):
-            outline = first._within(torch.empty_like(first.stored.original, device="meta"))
-            return tree_map(
-                lambda view: QuantizedWeight(first.stored, view), func(outline, *args[1:], **kwargs)
-            )
-        if (
-            func is aten._to_copy.default
-            and isinstance(first, nn.Parameter)
-            and isinstance(first, QuantizedWeight)
-        ):
-            device = kwargs.get("device") or first.device
-            if device.type != "meta":  # A model that moves to the GPU never needs room for 16 bits.
-                original = first.stored.original.to(kwargs.get("dtype") or first.dtype)
-                return QuantizedWeight(Stored(original, torch.empty(0, device=device).device))
-        return _run_on_values(func, args, kwargs)
-
-
-def _run_on_values(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    wholes: dict[Stored, Tensor] = {}
-    owners: dict[int, QuantizedWeight] = {}
-
-    def unwrap(value: Any) -> Any:
-        if not isinstance(value, QuantizedWeight):
-            return value
-        if (stored := value.stored) not in wholes:
-            wholes[stored] = stored.rounded().contiguous() if func in _MATMULS else stored.exact()
-        plain = value._within(wholes[stored])
-        owners[id(plain)] = value
-        return plain
-
-    plain_args, plain_kwargs = tree_map(unwrap, (args, kwargs))
-    result = func(*plain_args, **plain_kwargs)
-    named = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
-    for argument in func._schema.arguments:
-        if argument.alias_info is not None and argument.alias_info.is_write:
-            for written in tree_leaves(named.get(argument.name)):
-                if isinstance(written, QuantizedWeight):
-                    written.stored.assign(wholes[written.stored])
-    return tree_map(lambda value: owners.get(id(value), value), result)
-
-
-def as_parameter(stored: Stored, requires_grad: bool) -> QuantizedWeight:
-    return nn.Parameter(QuantizedWeight(stored), requires_grad)  # type: ignore[return-value]
 
 
 def join(weights: Sequence[QuantizedWeight]) -> None:

@@ -46,7 +46,8 @@ def _model(
     position = model.time_pos_embed(model.time_proj(frame_numbers).to(tokens.dtype))
     for spatial, temporal in zip(model.transformer_blocks, model.temporal_transformer_blocks, strict=True):
         tokens = spatial(tokens, encoder_hidden_states=encoder_hidden_states)
-        tokens = torch.lerp(tokens, _over_frames(call, temporal, tokens, position, context), share)
+        with call.source.acquire(temporal):
+            tokens = torch.lerp(tokens, _over_frames(call, temporal, tokens, position, context), share)
     out = from_tokens(call, model, tokens, x)
     return TransformerTemporalModelOutput(sample=out) if return_dict else (out,)
 

@@ -18,11 +18,13 @@ from surestep.runtime.options import Options
 from surestep.runtime.stats import Stats
 from surestep.utils.reasons import Reason
 from surestep.utils.torch_private import without_duck_shapes
+from surestep.weights.source import Resident, WeightSource
 
 
 class Compiled(Executor[RegionScan]):
-    def __init__(self, options: Options, stats: Stats) -> None:
+    def __init__(self, options: Options, stats: Stats, source: WeightSource) -> None:
         super().__init__(options, stats)
+        self._source = source
         self._compiler = BlockCompiler()
 
     def run(self, model: nn.Module, call: Invocation, attempt: Attempt) -> Outcome:
@@ -52,7 +54,7 @@ class Compiled(Executor[RegionScan]):
         yield f"no rewrite for {type(model).__name__}: {how}"
 
     def _new_scan(self, model: nn.Module) -> RegionScan:
-        return RegionScan(model, self._options)
+        return RegionScan(model, self._options, lends_weights=type(self._source) is not Resident)
 
 
 class _BlockCalls:

@@ -27,6 +27,7 @@ from surestep.runtime.stats import Stats
 from surestep.utils import arguments
 from surestep.utils.hooks import has_library_hook
 from surestep.utils.signatures import by_name
+from surestep.weights.source import Resident, WeightSource
 
 
 class _GraphScan(Scan):
@@ -44,8 +45,9 @@ class GraphOnly(Executor[_GraphScan]):
     Every call therefore gives the same bits. Whatever stands in the way of a graph is no error.
     """
 
-    def __init__(self, options: Options, stats: Stats, pool: graphs.Pool) -> None:
+    def __init__(self, options: Options, stats: Stats, pool: graphs.Pool, source: WeightSource) -> None:
         super().__init__(options, stats)
+        self._is_resident = type(source) is Resident
         self._graphs = graphs.Graphs(pool)
         self._failure: str | None = None
 
@@ -82,7 +84,8 @@ class GraphOnly(Executor[_GraphScan]):
         if is_automatic and tokens.numel() > (spec.graph_limit or 0):
             return None
         # An offloaded model would have to be captured anew for each prompt.
-        if torch.is_grad_enabled() or has_library_hook(model) or why_eager_here(tokens.device.type):
+        is_offloaded = has_library_hook(model) or not self._is_resident
+        if torch.is_grad_enabled() or is_offloaded or why_eager_here(tokens.device.type):
             return None
         try:
             named = by_name(model, call.args, call.kwargs)

@@ -53,6 +53,7 @@ class Rewritten(Executor[RewriteScan]):
         self._source = source
         self._scales: Scales | None = None
         self._graphs = graphs.Graphs(pool)
+        self._weights_key: Hashable = None
         # For the model as it is now: the calls whose ops have been checked, and the probes' verdicts.
         self._checked: set[Hashable] = set()
         self._failed_probe: dict[Hashable, dict[nn.Module, Reason]] = {}
@@ -131,6 +132,11 @@ class Rewritten(Executor[RewriteScan]):
             return None
         if attempt.sample.device.type not in graphs.FACTORIES:
             return None
+        if (weights := self._source.graph_key()) != self._weights_key:
+            self._graphs.reset()
+            self._weights_key = weights
+        if weights is None:  # The report shows this beside the VRAM.
+            return None
         if call.is_replaced:
             self._refuse_graph(spec, f"it {REPLACED}")
             return None
@@ -151,10 +157,7 @@ class Rewritten(Executor[RewriteScan]):
         except TypeError as error:
             self._refuse_graph(spec, f"it {error}")
             return None
-        if (weights := self._source.graph_key()) is None:
-            self._refuse_graph(spec, "its weights do not stay in one place")
-            return None
-        key = description, call.forward, weights, attempt.upcasts
+        key = description, call.forward, attempt.upcasts
         return _GraphCall(key, Invocation((), named, call.forward, call.skipped), scale)
 
     def _replay(self, model: nn.Module, graph_call: _GraphCall) -> Outcome | None:
@@ -182,9 +185,10 @@ class Rewritten(Executor[RewriteScan]):
             return self._run_blocks(model, scan, scales, call._replace(kwargs=named), attempt)[0]
 
         if self._graphs.is_warm(key):
-            buffers = (
-                each for weight in scan.snapshot.quantized for each in buffers_of(weight.stored.quantized)
+            forms = (
+                each.stored.quantized for each in scan.snapshot.quantized if not each.stored.is_offloaded
             )
+            buffers = (buffer for form in forms for buffer in buffers_of(form))
             weights = [*scan.snapshot.tensors, *buffers]
             try:
                 graph = self._graphs.capture(key, run, call.kwargs, attempt.sample.device, weights)

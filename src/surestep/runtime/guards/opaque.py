@@ -13,7 +13,7 @@ from surestep.runtime.patching import Patch, is_wrapped
 from surestep.utils.hooks import has_library_hook
 from surestep.utils.reasons import REPLACED, Code, Reason, has_processor
 from surestep.weights.channels_last import is_plain_tensor
-from surestep.weights.tensor import QuantizedWeight
+from surestep.weights.host import HostWeight
 
 
 def why_opaque(
@@ -54,7 +54,7 @@ def why_altered(module: nn.Module, trusts_its_class: bool = False) -> Reason | N
     if cls.__module__.startswith("peft") and not lora.is_lora(module):
         return Reason(f"is an adapter of the class {cls.__module__}.{cls.__name__}")
     for weight in module._parameters.values():
-        if not (weight is None or is_plain_tensor(weight) or type(weight) is QuantizedWeight):
+        if not (weight is None or is_plain_tensor(weight) or isinstance(weight, HostWeight)):
             return Reason("has quantized or wrapped weights")
     for name, value in vars(module).items():
         if name != "forward" and callable(value) and hasattr(cls, name) and not isinstance(value, Patch):

@@ -33,9 +33,10 @@ def repeated_blocks(model: nn.Module) -> dict[nn.Module, str]:
 
 
 class RegionScan(Scan):
-    def __init__(self, model: nn.Module, options: Options) -> None:
+    def __init__(self, model: nn.Module, options: Options, lends_weights: bool = False) -> None:
+        """With `lends_weights`, a block holds other parameters while it runs."""
         super().__init__()
-        self._options = options
+        self._options, self._lends_weights = options, lends_weights
         self.names, self.patched = repeated_blocks(model), self.taken
         for block, name in self.names.items():
             if is_compiled_in_place(block):
@@ -63,7 +64,8 @@ class RegionScan(Scan):
         within = {inner for block in self.taken for inner in block.modules() if inner is not block}
         self.outline = Snapshot(model, watches_weights=False, processors=[], unread=within)
         self.interiors = {
-            block: Snapshot(block, watches_weights=False, processors=[]) for block in self.taken
+            block: Snapshot(block, watches_weights=False, processors=[], skips_parameters=self._lends_weights)
+            for block in self.taken
         }
 
     def why_left_now(self, block: nn.Module) -> Reason | None:

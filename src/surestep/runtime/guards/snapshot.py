@@ -41,6 +41,7 @@ class Snapshot:
         processors: list[Any],
         unread: Collection[nn.Module] = (),
         adapters: Sequence[nn.Module] = (),
+        skips_parameters: bool = False,
     ) -> None:
         """The attributes of `processors` and their classes are watched too. `unread` modules are not.
 
@@ -64,7 +65,7 @@ class Snapshot:
                 _BOOKKEEPING | {strength_attribute(module)} | (_AROUND_MODEL if module is model else set())
             )
             for name, value in vars(module).items():
-                if name not in unwatched:
+                if name not in unwatched and not (skips_parameters and name == "_parameters"):
                     self._watch(value)
         for processor in processors:
             if processor not in adapters:  # Those are watched as modules.

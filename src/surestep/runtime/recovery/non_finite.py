@@ -12,7 +12,7 @@ from surestep.runtime.dispatch import Invocation
 from surestep.runtime.executors.fp32 import upcast
 from surestep.utils import arguments
 from surestep.weights.channels_last import as_stored, is_plain_tensor
-from surestep.weights.tensor import QuantizedWeight
+from surestep.weights.host import HostWeight
 
 
 def run_in_fp32(run: Callable[[Invocation], Any], call: Invocation, dtype: torch.dtype) -> Any:
@@ -37,7 +37,7 @@ def first_fault(model: nn.Module, run: Callable[[], Any]) -> str:
     """The weight that is not finite, or else the first layer whose output is not."""
     weight: Tensor
     for name, weight in model.named_parameters():
-        if type(weight) is QuantizedWeight:
+        if isinstance(weight, HostWeight):
             weight = weight.stored.original
         if is_plain_tensor(weight) and not weight.is_meta and not arguments.is_finite(as_stored(weight)):
             return f"its weight {name}"
