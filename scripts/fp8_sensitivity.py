@@ -17,7 +17,6 @@ import surestep
 from surestep.bench.pipelines import CIFAR_MODEL
 from surestep.compare.scores import psnr_of, score, ssim_of
 from surestep.runtime import quantizing
-from surestep.runtime.executors import rewritten
 
 IMAGES, STEPS = 64, 50
 LEVELS = {"Inner": r"down_blocks\.[123]|mid_block|up_blocks\.[012]", "All": r".*"}
@@ -37,7 +36,7 @@ def main() -> None:
         layers = [layer for path, layer in pipe.unet.named_modules() if pattern.fullmatch(path)]
         with (
             patch.object(quantizing, "chosen_layers", return_value=layers),
-            patch.object(rewritten, "has_fp8_matmuls", return_value=True),
+            patch.object(quantizing, "has_fp8_matmuls", return_value=True),
         ):
             scores = score(reference, draw(surestep.accelerate(pipe, fp8=True, strict=True)))
         worst = min(psnr_of([one]) for one in scores)

@@ -14,8 +14,7 @@ import surestep
 from surestep import ops
 from surestep.ops import fp8, op, selfcheck
 from surestep.ops.forms import example_of, form_of
-from surestep.runtime import dispatch
-from surestep.runtime.executors import rewritten
+from surestep.runtime import dispatch, quantizing
 from surestep.utils import torch_private
 
 SMALL = (1, 4, 4)
@@ -36,7 +35,7 @@ def fp8_matmul(device, unchecked, monkeypatch):
     """Puts a function in the place of PyTorch's FP8 matmul."""
     monkeypatch.setattr(fp8, "has_scaled_mm", lambda device: True)
     if device.type == "cpu":
-        monkeypatch.setattr(rewritten, "has_fp8_matmuls", lambda *_: not op.failures)
+        monkeypatch.setattr(quantizing, "has_fp8_matmuls", lambda *_: not op.failures)
     return lambda fault: monkeypatch.setattr(torch_private, "scaled_mm", scaled_mm(fault))
 
 
@@ -87,7 +86,7 @@ def every_implementation(device, unchecked, monkeypatch):
                 supports=lambda *_: True, run=each.reference, excerpt=None
             )
             monkeypatch.setattr(each, "implementations", [stand_in])
-        monkeypatch.setattr(rewritten, "has_fp8_matmuls", lambda *_: True)
+        monkeypatch.setattr(quantizing, "has_fp8_matmuls", lambda *_: True)
 
 
 def break_implementation(monkeypatch, name, is_faulty):
@@ -167,7 +166,7 @@ def test_no_op_runs_in_a_form_that_was_not_checked(name, device, every_implement
     monkeypatch.setattr(op.Op, "__call__", record)
     model = CASES[name].build(device, torch.float16 if device.type == "cuda" else torch.float32)
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "surestep: fp8 has no effect")
+        warnings.filterwarnings("ignore", "surestep: quantize=.* has no effect")
         for fp8_is_on in (False, True):
             fast = surestep.accelerate(copy.deepcopy(model), fp8=fp8_is_on)
             for size in (SMALL, SMALL, (2, 6, 4), (2, 6, 4)):

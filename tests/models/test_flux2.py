@@ -12,7 +12,7 @@ from tiny_models import CASES, Twins, add_lora, noise, seeded
 
 import surestep
 from surestep import ops
-from surestep.runtime.executors import rewritten
+from surestep.runtime import quantizing
 from surestep.utils.arguments import map_tensors
 from surestep.utils.metrics import distance
 
@@ -122,7 +122,7 @@ def test_fused_projections_are_the_ones_read(device):
 
 
 def test_fp8_matmuls_take_a_lora(monkeypatch):
-    monkeypatch.setattr(rewritten, "has_fp8_matmuls", lambda *_: True)
+    monkeypatch.setattr(quantizing, "has_fp8_matmuls", lambda *_: True)
     twins = Twins("flux2", fp8=True, graphs=False)
     for model in (twins.plain, twins.fast):
         model.add_adapter(peft.LoraConfig(r=2, target_modules="all-linear"))

@@ -11,8 +11,8 @@ from tiny_models import CASES, Twins
 
 import surestep
 from surestep import ops
+from surestep.runtime import quantizing
 from surestep.runtime.attachment import engine_of
-from surestep.runtime.executors import rewritten
 from surestep.utils.metrics import distance
 
 SMALL, TOKENS = (2, 4, 4), 16
@@ -162,7 +162,7 @@ def test_a_mask_that_hides_nothing_is_dropped_until_it_does(device, monkeypatch)
 
 def test_fp8_serves_gates_and_stg(monkeypatch):
     """With 16 heads, the gates' matmuls are wide enough for FP8."""
-    monkeypatch.setattr(rewritten, "has_fp8_matmuls", lambda *_: True)
+    monkeypatch.setattr(quantizing, "has_fp8_matmuls", lambda *_: True)
     heads = {"num_attention_heads": 16, "attention_head_dim": 6, "cross_attention_dim": 96}
     case = CASES["ltx2.3-from-image"]._replace(settings=ltx2.SETTINGS_2_3 | heads)
     plain, prompt = case.build(), {"encoder_hidden_states": noise(2, 7, 96)}

@@ -10,6 +10,7 @@ from tiny_loras import pipeline_of
 from tiny_models import CASES, Twins, add_lora, noise, seeded
 
 import surestep
+from surestep.runtime import quantizing
 from surestep.runtime.executors import rewritten
 from surestep.utils.metrics import distance
 
@@ -122,7 +123,7 @@ def test_the_layered_model(device, monkeypatch):
 
 
 def test_edit_in_fp8(monkeypatch):
-    monkeypatch.setattr(rewritten, "has_fp8_matmuls", lambda *_: True)
+    monkeypatch.setattr(quantizing, "has_fp8_matmuls", lambda *_: True)
     twins = Twins("qwen-image-edit", fp8=True)
     assert 1e-4 < distance(twins.case.run(twins.fast, SMALL), twins.case.run(twins.plain, SMALL)) < 0.05
     assert "24 weights are stored in FP8, and multiplied in FP8" in str(twins.report)

@@ -13,8 +13,8 @@ from tiny_text_encoders import PARTS, build_text_encoder
 
 import surestep
 from surestep.models import registry, spec_for
+from surestep.runtime import quantizing
 from surestep.runtime.attachment import engine_of, models_in
-from surestep.runtime.executors import rewritten
 from surestep.runtime.step_cache import scope
 from surestep.utils.arguments import map_tensors
 from surestep.utils.metrics import distance
@@ -74,7 +74,7 @@ def test_the_lora_scale_is_followed_by_one_graph(name, device):
 
 @pytest.mark.parametrize("name", [name for name in DENOISERS if spec_of(name).inputs.prompt])
 def test_fp8_quantizes_layers_and_stays_near_the_exact_result(name, monkeypatch):
-    monkeypatch.setattr(rewritten, "has_fp8_matmuls", lambda *_: True)
+    monkeypatch.setattr(quantizing, "has_fp8_matmuls", lambda *_: True)
     twins = Twins(name, fp8=True, graphs=False)
     exact = twins.case.run(twins.plain, SMALL)
     assert 1e-4 < distance(twins.case.run(twins.fast, SMALL), exact) < 0.05

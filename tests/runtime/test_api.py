@@ -84,7 +84,14 @@ def test_the_report_names_what_was_left_alone():
 
 
 @pytest.mark.parametrize(
-    "options", [{"graphs": "yes"}, {"fp8": "yes"}, *({"step_cache": bad} for bad in (0, -1, True, 2.0, "3"))]
+    "options",
+    [
+        {"graphs": "yes"},
+        {"fp8": "yes"},
+        {"quantize": "int4"},
+        {"quantize": True},
+        *({"step_cache": bad} for bad in (0, -1, True, 2.0, "3")),
+    ],
 )
 def test_bad_options_raise(options):
     with pytest.raises(surestep.SurestepError, match=next(iter(options))):

@@ -12,7 +12,7 @@ from tiny_models import CASES, add_lora
 import surestep
 from surestep import lora, ops
 from surestep.ops import fp8
-from surestep.runtime.executors import rewritten
+from surestep.runtime import quantizing
 from surestep.utils.metrics import distance
 from surestep.weights.tensor import QuantizedWeight
 
@@ -77,7 +77,7 @@ def test_without_fp8_matmuls_only_the_weights_are_rounded(name, device):
 def matmul_dtype(device, monkeypatch):
     """One in which the device multiplies in FP8."""
     if device.type == "cpu":
-        monkeypatch.setattr(rewritten, "has_fp8_matmuls", lambda *_: True)
+        monkeypatch.setattr(quantizing, "has_fp8_matmuls", lambda *_: True)
     elif torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("this GPU has no FP8 matmuls")
     return torch.float32 if device.type == "cpu" else torch.float16
@@ -255,7 +255,7 @@ def test_ignored_layers_and_models_with_nothing_to_hold():
     model = surestep.accelerate(CASES["flux"].build(), fp8=True, ignore="transformer_blocks")
     assert quantized_names(model) and all(name.startswith("single_") for name in quantized_names(model))
     for name in ("ddpm", "video-vae-decode"):
-        with pytest.warns(UserWarning, match="fp8 has no effect"):
+        with pytest.warns(UserWarning, match='quantize="fp8" has no effect'):
             surestep.accelerate(CASES[name].build(), fp8=True)
 
 

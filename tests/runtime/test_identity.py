@@ -173,8 +173,9 @@ OPTIONS = {"ignored": ("a",), "graphs": "auto", "strict": True}
 def test_what_pickles_of_each_format_hold_can_still_be_built(path, version, arguments):
     layer = torch.nn.Identity()
     forward = pkgutil.resolve_name(path)(layer, version, *arguments)
-    defaults = {"capturable": (), "step_cache": None, "fp8": False}
-    completed = (defaults | value if isinstance(value, dict) else value for value in arguments)
+    defaults = {"capturable": (), "step_cache": None, "quantize": None}
+    renamed = (OPTIONS | {"quantize": "fp8"} if value == OPTIONS | {"fp8": True} else value for value in arguments)
+    completed = (defaults | value if isinstance(value, dict) else value for value in renamed)
     assert forward.__reduce__()[1] == (layer, 5, *completed)
 
 

@@ -71,7 +71,7 @@ def test_an_interrupt_at_any_step_leaves_the_weights_right(name):
         return model
 
     def check(model):
-        is_quantized = engine_of(model) is not None and engine_of(model).options.fp8
+        is_quantized = engine_of(model) is not None and engine_of(model).options.quantize
         assert distance(run(model), quantized if is_quantized else exact) < 1e-5
         assert distance(run(surestep.accelerate(model)), exact) < 1e-5 and surestep.report(model).fast_calls
         for ours, theirs in zip(surestep.restore(model).parameters(), plain.parameters(), strict=True):

@@ -186,7 +186,7 @@ def without_rewrites():
         (
             lambda pipe: pipe.transformer.enable_group_offload(torch.device("cpu"), num_blocks_per_group=1),
             {"fp8": True},
-            "fp8 has no effect.* offloaded",
+            'quantize="fp8" has no effect.* offloaded',
         ),
         (
             lambda pipe: pipe.transformer.enable_cache(diffusers.FirstBlockCacheConfig()),

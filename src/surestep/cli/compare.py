@@ -1,7 +1,7 @@
 """`surestep compare`: its options."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, get_args
 
 import typer
 
@@ -9,6 +9,7 @@ from surestep.cli import options
 from surestep.errors import SurestepError
 from surestep.generation.paths import require_writable
 from surestep.generation.request import Request, parse_size
+from surestep.runtime.options import Quantize
 from surestep.runtime.support import require_support
 
 _DEFAULT_INTERVALS = [2, 3, 5]
@@ -26,6 +27,9 @@ def compare(
     step_cache: Annotated[
         list[int] | None, typer.Option(help="A setting to try. Repeat it for more. Default: 2, 3 and 5.")
     ] = None,
+    quantize: Annotated[
+        list[str] | None, typer.Option(help="Also try fp8.")
+    ] = None,
     fp8: Annotated[bool, typer.Option("--fp8", help="Also try FP8.")] = False,
     out: Annotated[Path, typer.Option(help="The page to write.")] = Path("surestep-compare.html"),
 ) -> None:
@@ -39,6 +43,8 @@ def compare(
     intervals = step_cache or _DEFAULT_INTERVALS
     if min(intervals) < 1:
         raise SurestepError(f"--step-cache must be at least 1, not {min(intervals)}")
+    if unknown := [name for name in quantize or () if name not in get_args(Quantize)]:
+        raise SurestepError(f"--quantize must be fp8, not {unknown[0]!r}")
     if out.suffix.lower() not in (".html", ".htm"):
         raise SurestepError(f"cannot write {out}: name an .html file")
     require_writable(out)
@@ -46,8 +52,9 @@ def compare(
 
     from surestep.cli.comparing import run_comparison
 
-    settings = {f"step_cache={interval}": {"step_cache": interval} for interval in intervals}
-    if fp8:
+    settings: dict[str, Any] = {f"step_cache={interval}": {"step_cache": interval} for interval in intervals}
+    settings |= {f'quantize="{name}"': {"quantize": name} for name in quantize or ()}
+    if fp8 and "fp8" not in (quantize or ()):
         settings["fp8=True"] = {"fp8": True}
     print(run_comparison(requests, {"surestep": {}} | settings, out))
     print(f"Wrote {out}")

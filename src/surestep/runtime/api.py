@@ -5,13 +5,13 @@ import warnings
 from collections.abc import Iterable
 from dataclasses import replace
 from numbers import Integral
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, get_args
 
 from torch import nn
 
 from surestep.errors import SurestepError
 from surestep.ops.backend import forced_backend
-from surestep.runtime.options import Options
+from surestep.runtime.options import Options, Quantize
 from surestep.runtime.report import Fallback, Report
 from surestep.runtime.support import why_unsupported
 from surestep.utils.names import is_within, join_names, parts_of
@@ -24,6 +24,7 @@ def accelerate(
     *,
     ignore: str | Iterable[str] = (),
     graphs: bool | Literal["auto"] = "auto",
+    quantize: Quantize | None = None,
     fp8: bool = False,
     step_cache: int | None = None,
     strict: bool = False,
@@ -35,12 +36,12 @@ def accelerate(
     when to use CUDA graphs: `"auto"` does where launches dominate. `strict` raises where the default would
     fall back to diffusers' own code. `capturable` names your own classes of attention processor that a graph
     may replay: they only compute, from their arguments and their own attributes. `step_cache=3` runs the
-    full denoiser only at every third step, which changes the image. So does `fp8`, which quantizes
-    a denoiser's large matrices to eight bits.
+    full denoiser only at every third step, which changes the image. So does `quantize`, which stores large
+    matrices in `"fp8"`. `fp8=True` means `quantize="fp8"`.
     """
     if os.environ.get("SURESTEP_DISABLE", "") not in ("", "0"):
         return target
-    options = _checked_options(graphs, fp8, step_cache, strict, capturable)
+    options = _checked_options(graphs, _checked_format(quantize, fp8), step_cache, strict, capturable)
     forced_backend()
     ignored = (ignore,) if isinstance(ignore, str) else tuple(ignore)
     # Within a bare module, names start at its children.
@@ -106,11 +107,19 @@ def _warn_of_unknown(ignored: tuple[str, ...], parts: dict[str, nn.Module]) -> N
         warnings.warn(f"ignore matches no part: {', '.join(unknown)}. The parts are: {known}", stacklevel=3)
 
 
-def _checked_options(graphs: Any, fp8: bool, step_cache: Any, strict: bool, capturable: Any) -> Options:
-    if graphs != "auto" and not isinstance(graphs, bool):
-        raise SurestepError(f'graphs must be "auto", True or False, not {graphs!r}')
+def _checked_format(quantize: Any, fp8: Any) -> Quantize | None:
     if fp8 not in (True, False, None):
         raise SurestepError(f"fp8 must be True or False, not {fp8!r}")
+    if quantize not in (None, *get_args(Quantize)):
+        raise SurestepError(f'quantize must be "fp8" or None, not {quantize!r}')
+    if fp8 and quantize not in (None, "fp8"):
+        raise SurestepError(f"fp8=True contradicts quantize={quantize!r}: give only one of them")
+    return "fp8" if fp8 else quantize
+
+
+def _checked_options(graphs: Any, quantize: Any, step_cache: Any, strict: bool, capturable: Any) -> Options:
+    if graphs != "auto" and not isinstance(graphs, bool):
+        raise SurestepError(f'graphs must be "auto", True or False, not {graphs!r}')
     if step_cache is not None and (
         isinstance(step_cache, bool) or not isinstance(step_cache, Integral) or step_cache < 1
     ):
@@ -124,4 +133,4 @@ def _checked_options(graphs: Any, fp8: bool, step_cache: Any, strict: bool, capt
             raise SurestepError(
                 f"{cls.__name__} cannot be capturable: a change to its __slots__ would be missed"
             )
-    return Options((), graphs, strict, declared, interval, bool(fp8))
+    return Options((), graphs, strict, declared, interval, quantize)

@@ -33,7 +33,7 @@ class ModelForward(patching.Patch):
         options: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(module, pickle_format)
-        self.engine = None if options is None else Engine(Options(**options))
+        self.engine = None if options is None else Engine(Options.from_pickle(**options))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model = self.module
@@ -100,7 +100,7 @@ def engine_of(model: nn.Module) -> Engine | None:
 
 def attach(model: nn.Module, options: Options, pool: Pool) -> int:
     """Returns how many layers are quantized. After an interrupt, the old options or the new hold in full."""
-    if not options.fp8:
+    if not options.quantize:
         quantizing.settle(model, options)
     forward: Any = vars(model).get("_surestep") or ModelForward(model, options=asdict(options))
     spec = spec_for(model)
@@ -121,7 +121,7 @@ def attach(model: nn.Module, options: Options, pool: Pool) -> int:
         patching.install_or_wrap(model, forward, AroundForward)
     forward.engine.configure(options, pool)
     # At once: the GPU may have room only for the quantized weights.
-    return quantizing.settle(model, options) if options.fp8 else 0
+    return quantizing.settle(model, options) if options.quantize else 0
 
 
 def detach(model: nn.Module) -> None:

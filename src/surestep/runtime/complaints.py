@@ -32,8 +32,8 @@ def complain(
     errors = []
     if options.step_cache and not denoisers:
         errors.append("step_cache has no effect: no denoiser that surestep knows is being accelerated")
-    if options.fp8 and not quantized_layers:
-        errors.append(f"fp8 has no effect: {_why_no_fp8(denoisers)}")
+    if options.quantize and not quantized_layers:
+        errors.append(f'quantize="{options.quantize}" has no effect: {_why_not_quantized(denoisers)}')
     if errors and options.strict:
         raise SurestepError(f"strict mode: {errors[0]}")
     problems = [
@@ -59,7 +59,7 @@ def _slow_denoisers(parts: Mapping[str, nn.Module], denoisers: Attached, options
                 yield f"{name} gets no speed-up, since it is a {type(part).__name__}, {coverage.NO_BLOCKS}"
 
 
-def _why_no_fp8(denoisers: Attached) -> str:
+def _why_not_quantized(denoisers: Attached) -> str:
     causes = [f"{name or 'the model'} {quantizing.why_none(model)}" for name, (model, _) in denoisers.items()]
     return ", and ".join(causes) or "no denoiser that surestep knows is being accelerated"
 

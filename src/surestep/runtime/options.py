@@ -1,7 +1,9 @@
 """What a user asked of one model. Pickles store these fields by name, so a new one needs a default."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
+
+Quantize = Literal["fp8"]
 
 
 @dataclass(frozen=True)
@@ -13,4 +15,9 @@ class Options:
     # Classes of attention processor that the user declares safe to capture.
     capturable: tuple[type, ...] = ()
     step_cache: int | None = None
-    fp8: bool = False
+    quantize: Quantize | None = None
+
+    @classmethod
+    def from_pickle(cls, fp8: bool = False, **fields: Any) -> "Options":
+        """Format 4 has `fp8` in place of `quantize`."""
+        return cls(**fields | ({"quantize": "fp8"} if fp8 else {}))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from surestep.errors import SurestepError
+from surestep.ops import Format
 from surestep.runtime.dispatch import Invocation
 from surestep.utils.call_shapes import outline
 from surestep.utils.reasons import Reason
@@ -33,7 +34,8 @@ class Stats:
     device: torch.device | None = None
     # Whether these weights have overflowed half precision.
     overflows: bool = False
-    multiplies_in_fp8: bool = False
+    # The 8-bit format in which the latest call's matmuls ran.
+    matmul_format: Format | None = None
     # Weakly, by name: what other code had put in place of the model's methods when a call last reached us.
     entry_points: dict[str, Any] = field(default_factory=dict)
     # The outline of one call at each of the latest sizes.

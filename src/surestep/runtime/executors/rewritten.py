@@ -7,12 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from surestep import ops
 from surestep.blocks.call import Call, Rewrite
 from surestep.errors import one_line
 from surestep.models import ModelSpec, spec_for
 from surestep.ops.backend import pinned_backend, small_images, why_no_kernels
-from surestep.ops.fp8 import has_fp8_matmuls
 from surestep.ops.op import checking, failures
 from surestep.ops.values import buffers_of
 from surestep.runtime import quantizing
@@ -70,11 +68,7 @@ class Rewritten(Executor[RewriteScan]):
         self._scales = None
 
     def notes(self, model: nn.Module, scan: RewriteScan) -> Iterator[str]:
-        if count := len(scan.snapshot.quantized):
-            how = "multiplied in FP8" if self._stats.multiplies_in_fp8 else "dequantized for each matmul"
-            yield f"{count} weights are stored in FP8" + (f", and {how}" if self._stats.fast_calls else "")
-        elif self._options.fp8 and (obstacle := quantizing.why_not(model)):
-            yield f"no FP8: {obstacle}"
+        yield from quantizing.notes(model, self._options, self._stats)
         if self._stats.device is not None and (no_kernels := why_no_kernels(self._stats.device)):
             yield f"on PyTorch ops: {no_kernels}"
 
@@ -82,7 +76,7 @@ class Rewritten(Executor[RewriteScan]):
         return RewriteScan(model, self._options)
 
     def _prepare_weights(self, model: nn.Module, scan: RewriteScan) -> None:
-        if self._options.fp8:
+        if self._options.quantize:
             quantizing.settle(model, self._options)
         if scan.weights_stay_put:
             exposed, groups = scan.exposed_modules(), list(scan.spec.packed_groups(model))
@@ -227,7 +221,7 @@ class Rewritten(Executor[RewriteScan]):
         if trusted or not scan.spec.is_transformer:
             invocation = invocation.mapped()
         loops = (getattr(type(model), name, None) for name in scan.spec.chunk_loops)
-        self._stats.multiplies_in_fp8 = bool(scan.snapshot.quantized) and has_fp8_matmuls(device, dtype)
+        self._stats.matmul_format = quantizing.matmul_format(scan.snapshot.quantized, device, dtype)
         call = Call(
             scan.opaque,
             failed_probe,
@@ -238,7 +232,7 @@ class Rewritten(Executor[RewriteScan]):
             side_stream=side_stream(device),
             slice_elements=slice_elements,
             capturable=scan.capturable,
-            matmul_format=ops.FP8 if self._stats.multiplies_in_fp8 else None,
+            matmul_format=self._stats.matmul_format,
             # A subclass's loop may go back to an earlier cache.
             owns_caches=trusted and bool(scan.spec.chunk_loops) and all(map(is_from_library, loops)),
             upcasts=upcasts,
