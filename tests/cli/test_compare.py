@@ -52,11 +52,16 @@ def pixels(file):
     return np.asarray(Image.open(file)).astype(float)
 
 
-def test_fp8_is_a_setting(command, models):
+def test_quantizing_is_a_setting(command, models):
     argv = [models / "sd", "--size", "16x16", "--steps", 2, "--prompt", "a cat", "--step-cache", 2]
-    assert command("compare", *argv, "--fp8")[0] == 0
+    assert command("compare", *argv, "--fp8", "--quantize", "int8")[0] == 0
     page = Page()
     assert "fp8=True" in page.table and "stored in FP8" in "".join(page.texts["pre"])
+    assert 'quantize="int8"' in page.table and "stored in INT8" in "".join(page.texts["pre"])
+
+
+def test_an_unknown_format_is_refused(assert_refused):
+    assert_refused("compare", "a-model", "--prompt", "a cat", "--quantize", "int4", saying="not 'int4'")
 
 
 def test_the_page_shows_what_generate_gives_and_scores_that(command, models):

@@ -13,8 +13,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from surestep import ops
+from surestep.kernels import int8_matmul
 from surestep.kernels.launch import Kernel, compile_options
-from surestep.ops import backend
+from surestep.ops import backend, int8
 from surestep.ops.selfcheck import check_kernels
 
 
@@ -49,6 +50,8 @@ def main(capability):
     backend._unfit_device = lambda device: None
     for name in ("clips", "conv", "gating"):
         sys.modules[f"surestep.ops.{name}"].own_matmuls = lambda *tensors: is_hopper
+    int8.has_tma = lambda device: is_hopper
+    int8_matmul.tile_for = lambda device: int8_matmul.tile_of(divmod(capability, 10))
 
     def blank(*shape):
         return torch.zeros(shape, dtype=torch.float16)
@@ -62,8 +65,14 @@ def main(capability):
     ops.geglu(blank(4, 640), blank(256, 640), blank(256))
     ops.conv_over_frames(blank(2, 2, 2, 320), blank(320, 320, 3, 1, 1), None, 2)
     ops.upsample_conv(blank(1, 2, 2, 64), blank(320, 64, 3, 3), blank(320))
+    x, norm = blank(1, 4, 640), blank(640)
+    ops.adaptive_norm(x, ops.Norm(None, None, 1e-6), out_format=ops.INT8)
+    if capability == 86:  # These are alike on every GPU.
+        ops.adaptive_rms_norm(x, ops.Norm(norm, None, 1e-6), out_format=ops.INT8)
+        ops.layer_norm(x, norm, norm, 1e-5, x, out_format=ops.INT8)
+        ops.quantize(blank(1, 3072), blank(1, 12288), ops.INT8)
     if capability >= 89:
-        x, weight, norm = blank(1, 4, 640), ops.quantize(blank(256, 640)), blank(640)
+        weight = ops.quantize(blank(256, 640))
         ops.quantize(blank(1, 3072), blank(1, 12288))
         ops.adaptive_norm(x, ops.Norm(None, None, 1e-6), out=ops.Quantized.empty(x.shape, x))
         ops.geglu(ops.layer_norm(x, norm, norm, 1e-5, x, out_format=ops.FP8)[1][0], weight, blank(256))

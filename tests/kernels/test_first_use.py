@@ -12,10 +12,11 @@ from tiny_models import CASES, Twins, add_lora, noise
 
 import surestep
 from surestep import ops
-from surestep.ops import fp8, op, selfcheck
+from surestep.ops import fp8, int8, op, selfcheck
 from surestep.ops.forms import example_of, form_of
 from surestep.runtime import dispatch, quantizing
 from surestep.utils import torch_private
+from surestep.utils.metrics import distance
 
 SMALL = (1, 4, 4)
 
@@ -87,6 +88,7 @@ def every_implementation(device, unchecked, monkeypatch):
             )
             monkeypatch.setattr(each, "implementations", [stand_in])
         monkeypatch.setattr(quantizing, "has_fp8_matmuls", lambda *_: True)
+        monkeypatch.setattr(quantizing, "has_int8_matmuls", lambda *_: True)
 
 
 def break_implementation(monkeypatch, name, is_faulty):
@@ -167,11 +169,35 @@ def test_no_op_runs_in_a_form_that_was_not_checked(name, device, every_implement
     model = CASES[name].build(device, torch.float16 if device.type == "cuda" else torch.float32)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "surestep: quantize=.* has no effect")
-        for fp8_is_on in (False, True):
-            fast = surestep.accelerate(copy.deepcopy(model), fp8=fp8_is_on)
+        for quantize in (None, "fp8", *["int8"] * (name in ("sdxl", "flux"))):
+            fast = surestep.accelerate(copy.deepcopy(model), quantize=quantize)
             for size in (SMALL, SMALL, (2, 6, 4), (2, 6, 4)):
                 CASES[name].run(fast, size)
     assert len(op._sound) > 5 and (unchecked, op.failures) == ([], {})
+
+
+@pytest.mark.parametrize("form", ["bias", "gates", "few_rows", "columns"])
+def test_a_fault_in_one_form_of_the_int8_matmul_is_caught(form, new_machine, monkeypatch):
+    from surestep.kernels import int8_matmul
+
+    def faulty(*args, right=int8_matmul.matmul, **how):
+        right(*args, **how)
+        *_, bias, out = args
+        if (how | {"bias": bias is None, "columns": not out.is_contiguous()}).get(form):
+            out.neg_()
+
+    monkeypatch.setattr(int8_matmul, "matmul", faulty)
+    monkeypatch.setattr(int8, "has_tma", lambda device: False)
+    x, weight, bias = (noise(*shape).to(new_machine).half() for shape in ((3, 64), (32, 64), (32,)))
+    rows, matrix = (ops.quantize(each, None, ops.INT8) for each in (x, weight))
+    expected, wide = ops.linear(rows, matrix, bias), x.new_zeros(3, 64)
+    assert not op.failures and distance(expected, x @ weight.T + bias) < 0.02
+    with pytest.warns(UserWarning, match="in place of the kernel for a matmul in INT8, which is off by"):
+        assert distance(ops.linear(rows, matrix) + bias, expected) < 2e-3
+        assert distance(ops.geglu(rows, matrix, bias), ops.gate(expected)) < 2e-3
+        assert distance(ops.linear(rows, matrix, bias, few_rows=True), expected) < 2e-3
+        ops.linear_into(wide[:, 32:], rows, matrix, bias)
+    assert distance(wide[:, 32:], expected) < 2e-3 and not int8.has_int8_matmuls(new_machine, x.dtype)
 
 
 def test_a_kernel_that_is_wrong_without_a_bias_is_caught_at_that_call(new_machine, monkeypatch, launches):
@@ -216,11 +242,7 @@ def test_the_doctor_reaches_every_implementation(kernel_device, monkeypatch):
     assert all(check.ok for check in selfcheck.check_kernels(kernel_device, (torch.float16,)))
     missed = {own.name for each in op.OPS for own in each.implementations} - reached
     if kernel_device.type == "cpu":
-        missed = {
-            name
-            for name in missed
-            if not any(word in name for word in ("cuBLAS", "cuDNN", "FP8", "quantizes"))
-        }
+        missed = {name for name in missed if not any(word in name for word in ("cuBLAS", "cuDNN", "FP8"))}
     elif torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("only Hopper runs every implementation")
     assert missed == set()

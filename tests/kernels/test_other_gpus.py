@@ -19,8 +19,10 @@ EVERYWHERE |= {
     "swiglu",
     "split_head_norm",
     "pad_clip",
+    "quantize",
+    "int8_matmul",
 }
-ONLY_ON = {89: {"quantize"}, 90: {"quantize", "fp8_conv", "conv", "geglu"}}
+ONLY_ON = {90: {"int8_tma_matmul", "fp8_conv", "conv", "geglu"}}
 
 
 @pytest.fixture(scope="module")

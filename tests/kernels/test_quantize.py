@@ -49,7 +49,7 @@ def assert_quantized(quantized, expected):
     )
 
 
-@pytest.mark.parametrize(("plain", "raw"), [(48, 0), (0, 80), (3072, 12288)])
+@pytest.mark.parametrize(("plain", "raw"), [(48, 0), (0, 80), (3072, 12288), (18432, 0)])
 def test_rows_of_any_size_are_quantized(plain, raw, draw, launches):
     sizes = draw(2, 3, 1).sign() * draw(1).new_tensor([1e-3, 1, 5e3])[:, None]
     x, before = (draw(2, 3, width) * sizes if width else None for width in (plain, raw))

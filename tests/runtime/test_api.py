@@ -90,6 +90,7 @@ def test_the_report_names_what_was_left_alone():
         {"fp8": "yes"},
         {"quantize": "int4"},
         {"quantize": True},
+        {"quantize": "int8", "fp8": True},
         *({"step_cache": bad} for bad in (0, -1, True, 2.0, "3")),
     ],
 )

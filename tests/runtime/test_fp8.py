@@ -1,4 +1,4 @@
-"""`fp8=True`: what it computes, and what becomes of the weights."""
+"""What FP8 computes, and what becomes of quantized weights in either format."""
 
 import copy
 import pickle
@@ -6,6 +6,7 @@ import pickle
 import pytest
 import tiny_pipelines
 import torch
+from quantized_models import Rounded, quantized_names
 from tiny_loras import has_weights, peft_layout, weights_of
 from tiny_models import CASES, add_lora
 
@@ -14,53 +15,9 @@ from surestep import lora, ops
 from surestep.ops import fp8
 from surestep.runtime import quantizing
 from surestep.utils.metrics import distance
-from surestep.weights.tensor import QuantizedWeight
 
 MODELS = ["sdxl", "controlnet", "svd", "flux", "sd3.5", "wan-from-image", "cogvideox-5b"]
-# Sides that FP8 matmuls take.
-WIDER = {
-    "wan-from-image": {
-        "attention_head_dim": 16,
-        "added_kv_proj_dim": 48,
-        "ffn_dim": 64,
-        "cross_attn_norm": True,
-    }
-}
-
-
-def quantized_names(model):
-    return [name for name, weight in model.named_parameters() if isinstance(weight, QuantizedWeight)]
-
-
-class Rounded:
-    """A model in FP8, and a plain one that stands for its exact weights."""
-
-    def __init__(self, name, device="cpu", dtype=torch.float32):
-        self.case = CASES[name]._replace(settings=CASES[name].settings | WIDER.get(name, {}))
-        self.plain = self.case.build(device, dtype)
-        self.fast = surestep.accelerate(copy.deepcopy(self.plain), fp8=True, strict=True)
-
-    def oracle(self):
-        """diffusers' own forward, on weights rounded here."""
-        model, names = copy.deepcopy(self.plain), quantized_names(self.fast)
-        for name, weight in model.named_parameters():
-            if name in names:
-                scale = weight.float().abs().amax(tuple(range(1, weight.dim())), keepdim=True) / 448
-                weight.copy_((weight / scale).to(torch.float8_e4m3fn).float() * scale)
-        return self.case.run(model)
-
-    def agree(self):
-        """In fp32 only the weights are rounded. A third call is a graph's first replay."""
-        results, expected = [self.case.run(self.fast) for _ in range(3)], self.oracle()
-        assert all(distance(result, expected) < 2e-5 for result in results)
-        assert quantized_names(self.fast) and distance(expected, self.case.run(self.plain)) > 1e-4
-        return expected
-
-    def follow(self, change):
-        before = self.agree()
-        change(self.plain)
-        change(self.fast)
-        assert distance(self.agree(), before) > 1e-3
+FORMATS = pytest.mark.parametrize("quantize", ["fp8", "int8"])
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -187,11 +144,12 @@ def test_a_change_of_weights_takes_effect_and_survives_restore(change, device, c
     )
 
 
-def test_restoring_gives_back_the_same_parameters_with_the_same_bits(device):
+@FORMATS
+def test_restoring_gives_back_the_same_parameters_with_the_same_bits(quantize, device):
     model = CASES["flux"].build(device, torch.bfloat16)
     weights, values = list(model.parameters()), copy.deepcopy(model.state_dict())
     for undo in (surestep.restore, surestep.accelerate):
-        CASES["flux"].run(surestep.accelerate(model, fp8=True, strict=True))
+        CASES["flux"].run(surestep.accelerate(model, quantize=quantize, strict=True))
         assert quantized_names(model) and not quantized_names(undo(model))
         assert all(
             old is new and new.device == device for old, new in zip(weights, model.parameters(), strict=True)
@@ -199,8 +157,9 @@ def test_restoring_gives_back_the_same_parameters_with_the_same_bits(device):
         assert all(torch.equal(values[name], weight) for name, weight in model.state_dict().items())
 
 
-def test_saved_copied_and_pickled_models_have_the_exact_weights(device, tmp_path):
-    pair = Rounded("flux", device)
+@FORMATS
+def test_saved_copied_and_pickled_models_have_the_exact_weights(quantize, device, tmp_path):
+    pair = Rounded("flux", device, quantize=quantize)
     expected, exact = pair.agree(), pair.case.run(pair.plain)
     pair.fast.save_pretrained(tmp_path)
     assert distance(pair.case.run(pair.case.cls.from_pretrained(tmp_path).to(device)), exact) < 1e-6
@@ -209,22 +168,24 @@ def test_saved_copied_and_pickled_models_have_the_exact_weights(device, tmp_path
         assert distance(pair.case.run(surestep.restore(other)), exact) < 1e-6
 
 
-def test_moving_and_casting_keep_the_form(device):
-    pair = Rounded("sd15", "cpu", torch.float16)
+@FORMATS
+def test_moving_and_casting_keep_the_form(quantize, device):
+    pair = Rounded("sd15", "cpu", torch.float16, quantize)
     for target in (torch.float32, device, "cpu", device):
         pair.plain.to(target)
         assert quantized_names(pair.fast.to(target))
         pair.agree()
 
 
-def test_switching_loras_leaves_the_same_bits(device):
+@FORMATS
+def test_switching_loras_leaves_the_same_bits(quantize, device):
     pipe = tiny_pipelines.sd().to(device)
     base, adapter = weights_of(pipe), peft_layout(pipe)
-    bare = tiny_pipelines.draw(surestep.accelerate(pipe, fp8=True, strict=True))
+    bare = tiny_pipelines.draw(surestep.accelerate(pipe, quantize=quantize, strict=True))
     lora.load(pipe, adapter)
     merged = tiny_pipelines.sd().to(device)
     lora.load(merged, adapter)
-    expected = tiny_pipelines.draw(surestep.accelerate(merged, fp8=True))
+    expected = tiny_pipelines.draw(surestep.accelerate(merged, quantize=quantize))
     assert distance(tiny_pipelines.draw(pipe), expected) < 1e-5 < 1e-2 < distance(bare, expected)
     lora.activate(pipe, [])
     assert (
@@ -248,7 +209,7 @@ def test_hooks_gradients_and_group_offloading(device):
     pair.fast.enable_group_offload(device, num_blocks_per_group=1)
     inputs = {key: value.to(device) for key, value in pair.case.inputs(2, 4, 4).items()}
     assert distance(pair.fast(**inputs).sample, pair.plain(**inputs).sample) < 1e-5
-    assert "no FP8: its layers are offloaded" in str(surestep.report(pair.fast))
+    assert "not quantized: its layers are offloaded" in str(surestep.report(pair.fast))
 
 
 def test_ignored_layers_and_models_with_nothing_to_hold():
@@ -259,8 +220,9 @@ def test_ignored_layers_and_models_with_nothing_to_hold():
             surestep.accelerate(CASES[name].build(), fp8=True)
 
 
-def test_a_weight_that_is_not_finite_is_named(device):
-    pair = Rounded("flux", device)
+@FORMATS
+def test_a_weight_that_is_not_finite_is_named(quantize, device):
+    pair = Rounded("flux", device, quantize=quantize)
     large_weights(pair.fast)[0][0, 0] = torch.nan
     with pytest.raises(surestep.NonFiniteError, match=r"its weight .*proj\.weight"):
         pair.case.run(pair.fast)

@@ -174,7 +174,9 @@ def test_what_pickles_of_each_format_hold_can_still_be_built(path, version, argu
     layer = torch.nn.Identity()
     forward = pkgutil.resolve_name(path)(layer, version, *arguments)
     defaults = {"capturable": (), "step_cache": None, "quantize": None}
-    renamed = (OPTIONS | {"quantize": "fp8"} if value == OPTIONS | {"fp8": True} else value for value in arguments)
+    renamed = (
+        OPTIONS | {"quantize": "fp8"} if value == OPTIONS | {"fp8": True} else value for value in arguments
+    )
     completed = (defaults | value if isinstance(value, dict) else value for value in renamed)
     assert forward.__reduce__()[1] == (layer, 5, *completed)
 

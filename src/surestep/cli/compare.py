@@ -28,7 +28,7 @@ def compare(
         list[int] | None, typer.Option(help="A setting to try. Repeat it for more. Default: 2, 3 and 5.")
     ] = None,
     quantize: Annotated[
-        list[str] | None, typer.Option(help="Also try fp8.")
+        list[str] | None, typer.Option(help="Also try fp8, int8 or auto. Repeat it for more.")
     ] = None,
     fp8: Annotated[bool, typer.Option("--fp8", help="Also try FP8.")] = False,
     out: Annotated[Path, typer.Option(help="The page to write.")] = Path("surestep-compare.html"),
@@ -44,7 +44,7 @@ def compare(
     if min(intervals) < 1:
         raise SurestepError(f"--step-cache must be at least 1, not {min(intervals)}")
     if unknown := [name for name in quantize or () if name not in get_args(Quantize)]:
-        raise SurestepError(f"--quantize must be fp8, not {unknown[0]!r}")
+        raise SurestepError(f"--quantize must be fp8, int8 or auto, not {unknown[0]!r}")
     if out.suffix.lower() not in (".html", ".htm"):
         raise SurestepError(f"cannot write {out}: name an .html file")
     require_writable(out)

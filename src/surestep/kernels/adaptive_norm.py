@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from surestep.kernels.launch import Kernel, await_inputs, given, next_power_of_two, row_strides
-from surestep.kernels.quantize import scale_for
+from surestep.kernels.quantize import quantize_rows, rotation_for
 
 
 @Kernel
@@ -44,6 +44,7 @@ def adaptive_norm_kernel(
     ADDS: tl.constexpr,
     NORMS: tl.constexpr,
     QUANTIZES: tl.constexpr,
+    GROUP: tl.constexpr,
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
@@ -71,9 +72,8 @@ def adaptive_norm_kernel(
             value += value * tl.load(scale + channel, exists) + tl.load(shift + channel, exists)
         place = sample * out_stride + row * out_row_stride
         if QUANTIZES:
-            out_scale = scale_for(tl.max(tl.where(exists, tl.abs(value), 0.0)))
+            value, out_scale = quantize_rows(value, exists, GROUP)
             tl.store(out_scales + place, out_scale)
-            value *= 1.0 / out_scale
         tl.store(out + place * channels + channel, value, exists)
 
 
@@ -91,7 +91,7 @@ def adaptive_norm(
 ) -> Tensor:
     """Returns `x + update × gate`, and writes its modulated norm to `out` if that is given.
 
-    With `out_scales`, which are laid out as its rows are, `out` is in FP8.
+    With `out_scales`, which are laid out as its rows are, `out` is quantized.
     """
     samples, rows, channels = x.shape
     total = x if update is None else x.new_empty(x.shape)
@@ -106,7 +106,15 @@ def adaptive_norm(
             rows,
             *given(gate, scale, gamma, beta),
         ),
-        (channels, eps, update is not None, out is not None, out_scales is not None, block),
+        (
+            channels,
+            eps,
+            update is not None,
+            out is not None,
+            out_scales is not None,
+            rotation_for(out),
+            block,
+        ),
         warps=4 if block <= 4096 else 8,
     )
     return total

@@ -11,7 +11,7 @@ _SMALL_DEPTH = 384
 
 
 @triton.jit
-def _gelu(x: tl.tensor) -> tl.tensor:
+def gelu(x: tl.tensor) -> tl.tensor:
     # A polynomial fitted to log2 of the normal distribution's tail: within 7e-7 at half the cost of erf.
     size = tl.abs(x)
     log2_tail = -0.000496818707 * size + 0.00725774694
@@ -58,7 +58,7 @@ def geglu_kernel(
         index = column + tl.arange(0, COLUMNS)[None, :]
         value += tl.load(bias + index, index < columns).to(tl.float32)
         gate += tl.load(bias + columns + index, index < columns).to(tl.float32)
-        out.store([row, column], (value * _gelu(gate)).to(out.dtype))
+        out.store([row, column], (value * gelu(gate)).to(out.dtype))
 
 
 @Kernel

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from surestep.kernels.launch import Kernel, await_inputs, ceil_div, given, next_power_of_two
-from surestep.kernels.quantize import scale_for
+from surestep.kernels.quantize import quantize_rows, rotation_for
 
 
 @Kernel
@@ -28,6 +28,7 @@ def layer_norm_kernel(
     eps: float,
     ADDS: tl.constexpr,
     QUANTIZES: tl.constexpr,
+    GROUP: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -50,9 +51,8 @@ def layer_norm_kernel(
     value = deviation * tl.rsqrt(tl.sum(deviation * deviation, 1, keep_dims=True) / channels + eps)
     value = value * scale + shift
     if QUANTIZES:
-        out_scale = scale_for(tl.max(tl.where(exists, tl.abs(value), 0.0), 1, keep_dims=True))
+        value, out_scale = quantize_rows(value, exists, GROUP)
         tl.store(out_scales + row, out_scale, row < rows)
-        value *= 1.0 / out_scale
     tl.store(out + offset, value, live)
 
 
@@ -67,7 +67,7 @@ def layer_norm(
     out: Tensor,
     out_scales: Tensor | None = None,
 ) -> Tensor:
-    """See `ops.layer_norm`. Returns its first result. With `out_scales`, `out` is in FP8."""
+    """See `ops.layer_norm`. Returns its first result. With `out_scales`, `out` is quantized."""
     channels = x.shape[-1]
     rows, block = x.numel() // channels, next_power_of_two(channels)
     flags = given(update, bias, next_bias)
@@ -90,7 +90,7 @@ def layer_norm(
             out if out_scales is None else out_scales,
         ),
         (rows, 1 if bias is None else x.numel() // bias.numel(), *flags),
-        (channels, eps, adds, out_scales is not None, block, block_rows),
+        (channels, eps, adds, out_scales is not None, rotation_for(out), block, block_rows),
         warps,
     )
     return total

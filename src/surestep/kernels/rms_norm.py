@@ -4,7 +4,7 @@ import triton.language as tl
 from torch import Tensor
 
 from surestep.kernels.launch import Kernel, await_inputs, given, next_power_of_two, row_strides
-from surestep.kernels.quantize import scale_for
+from surestep.kernels.quantize import quantize_rows, rotation_for
 
 
 @Kernel
@@ -47,6 +47,7 @@ def rms_norm_kernel(
     NORMS_UPDATE: tl.constexpr,
     NORMS: tl.constexpr,
     QUANTIZES: tl.constexpr,
+    GROUP: tl.constexpr,
     HAS_OFFSETS: tl.constexpr,
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -83,9 +84,8 @@ def rms_norm_kernel(
         if HAS_OFFSETS:
             value += tl.load(shift_offset + channel, exists & (has_shift_offset > 0), 0.0)
         if QUANTIZES:
-            out_scale = scale_for(tl.max(tl.abs(value)))
+            value, out_scale = quantize_rows(value, exists, GROUP)
             tl.store(out_scales + place, out_scale)
-            value *= 1.0 / out_scale
         tl.store(out + place * channels + channel, value, exists)
 
 
@@ -103,7 +103,7 @@ def rms_norm(
     out: Tensor | None = None,
     out_scales: Tensor | None = None,
 ) -> Tensor:
-    """See `ops.adaptive_rms_norm`. `out` is contiguous, and with `out_scales` it is in FP8."""
+    """See `ops.adaptive_rms_norm`. `out` is contiguous, and with `out_scales` it is quantized."""
     samples, rows, channels = x.shape
     total = x if update is None else x.new_empty(x.shape)
     tokens = [x if tensor is None else tensor for tensor in (x, update, gate, scale, shift)]
@@ -122,7 +122,7 @@ def rms_norm(
             rows,
             *given(gate, scale, shift, gamma, *offsets),
         ),
-        (channels, update_eps, eps, *switches, any(given(*offsets)), block),
+        (channels, update_eps, eps, *switches, rotation_for(out), any(given(*offsets)), block),
         warps=4 if block <= 4096 else 8,
     )
     return total

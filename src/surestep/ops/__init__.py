@@ -8,7 +8,6 @@ from surestep.ops.adaptive_norm import Norm, Rope, adaptive_norm, gated_sum, hea
 from surestep.ops.attention import attention
 from surestep.ops.clips import conv_over_clip, pixel_norm
 from surestep.ops.conv import bias_is_free, conv, conv_over_frames
-from surestep.ops.fp8 import quantize
 from surestep.ops.fp8_conv import fp8_conv, has_fp8_convolutions
 from surestep.ops.gating import gate, geglu
 from surestep.ops.groups import group_affine, group_norm
@@ -17,13 +16,15 @@ from surestep.ops.masked_attention import masked_attention
 from surestep.ops.modulation import modulate, modulation_gradients, unmodulate
 from surestep.ops.moments import group_statistics, take_moments
 from surestep.ops.norms import add_biases, add_terms, finish, layer_norm
+from surestep.ops.quantizing import quantize
 from surestep.ops.rms_norm import adaptive_rms_norm
 from surestep.ops.swiglu import swiglu
 from surestep.ops.upsample import upsample_conv
-from surestep.ops.values import FP8, FeatureMap, Format, Quantized, empty_tokens
+from surestep.ops.values import FP8, INT8, FeatureMap, Format, Quantized, empty_tokens
 
 __all__ = [
     "FP8",
+    "INT8",
     "FeatureMap",
     "Format",
     "Norm",

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from surestep.ops.backend import kernels, shape_error
 from surestep.ops.forms import TOKENS
-from surestep.ops.fp8 import quantize_into
 from surestep.ops.op import op
+from surestep.ops.quantizing import quantize_into
 from surestep.ops.tokens import check_terms, in_rows, suits_kernels, upcast
 from surestep.ops.values import Format, Quantized, buffers_of, dense, empty_tokens
 

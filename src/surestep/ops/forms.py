@@ -99,4 +99,7 @@ def _noise(layout: _Layout, generator: torch.Generator, deviation: float) -> Ten
     dtype, shape, strides, offset = layout
     length = offset + 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     drawn = torch.empty(length, dtype=torch.float32 if dtype in FORMATS else dtype, device=generator.device)
-    return drawn.normal_(0, deviation, generator=generator).to(dtype).as_strided(shape, strides, offset)
+    drawn.normal_(0, deviation, generator=generator)
+    if dtype in FORMATS:
+        drawn.clamp_(-FORMATS[dtype].largest, FORMATS[dtype].largest)
+    return drawn.to(dtype).as_strided(shape, strides, offset)

@@ -5,11 +5,12 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
+from surestep.ops import int8
 from surestep.ops.backend import has_kernels, kernels, own_matmuls, shape_error
-from surestep.ops.fp8 import quantize
 from surestep.ops.linear import linear
 from surestep.ops.op import op
-from surestep.ops.values import Quantized
+from surestep.ops.quantizing import quantized_rows
+from surestep.ops.values import INT8, Quantized
 
 
 def geglu(x: Any, weight: Any, bias: Tensor | None) -> Tensor:
@@ -20,7 +21,9 @@ def geglu(x: Any, weight: Any, bias: Tensor | None) -> Tensor:
     if bias is not None and bias.shape != (outputs,):
         raise shape_error("geglu", "bias", bias, (outputs,))
     if type(weight) is Quantized:
-        return _geglu(x if type(x) is Quantized else quantize(x), weight, bias)
+        if weight.format is INT8:
+            return int8.matmul(x, weight, bias, gates=True)
+        return _geglu(quantized_rows(x, weight), weight, bias)
     return _geglu(x.contiguous(), weight.contiguous(), bias)
 
 

@@ -1,4 +1,4 @@
-"""Matmuls over the last dimension. Where a weight may be in FP8, so may the input.
+"""Matmuls over the last dimension. Where a weight may be quantized, so may the input.
 
 The ops here call cuBLAS in ways that diffusers' own code does not.
 """
@@ -9,18 +9,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from surestep.ops import fp8
+from surestep.ops import fp8, int8
 from surestep.ops.backend import DTYPES
 from surestep.ops.forms import MATMUL
 from surestep.ops.op import op
-from surestep.ops.values import Quantized
+from surestep.ops.values import INT8, Quantized
 from surestep.utils import torch_private
 
 _MIN_ROWS_AS_CONV = 64
 
 
-def linear(x: Any, weight: Any, bias: Tensor | None = None) -> Tensor:
+def linear(x: Any, weight: Any, bias: Tensor | None = None, *, few_rows: bool = False) -> Tensor:
+    """`few_rows` says that `x` has a row for each sample, and not for each token. It only picks a kernel."""
     if type(weight) is Quantized:
+        if weight.format is INT8:
+            return int8.matmul(x, weight, bias, few_rows=few_rows)
         return fp8.matmul(x, weight, bias)
     if x.is_cuda or not _is_faster_as_conv(x):
         return F.linear(x, weight, bias)
@@ -36,7 +39,7 @@ def has_cublas(x: Tensor, *_: object) -> bool:
 def linear_into(out: Tensor, x: Any, weight: Any, bias: Tensor | None) -> None:
     """`x` and `out` are [rows, channels]. `out` may be some columns of a wider matrix."""
     if type(weight) is Quantized:
-        fp8.matmul(x, weight, bias, out)
+        (int8 if weight.format is INT8 else fp8).matmul(x, weight, bias, out)
     else:
         _linear_into(x, weight, bias, out)
 

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from surestep.ops.backend import has_kernels, kernels, shape_error
 from surestep.ops.forms import IMAGE, SAMPLES, TOKENS
-from surestep.ops.fp8 import quantize
 from surestep.ops.op import op
+from surestep.ops.quantizing import quantize
 from surestep.ops.values import FeatureMap, Format, buffers_of, dense, empty_tokens
 
 _MAX_CHANNELS = 8192

@@ -2,17 +2,18 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from surestep import ops
 from surestep.errors import one_line
-from surestep.ops.backend import small_images
+from surestep.ops.backend import HALVES, small_images, why_no_kernels
 from surestep.ops.clips import Activation, Padding, pad_clip
 from surestep.ops.fp8 import has_fp8_matmuls, quantize_images
 from surestep.ops.op import checking
+from surestep.utils import hadamard
 from surestep.utils.metrics import distance
 from surestep.utils.tolerances import tolerance
 
@@ -82,6 +83,20 @@ def _in_fp8(matmul: Callable[..., Tensor], x: Tensor, weight: Tensor, bias: Tens
     return matmul(rows, matrix, bias)
 
 
+def _in_int8(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """On numbers that INT8 holds exactly once they are rotated, and half precision before."""
+    levels = [
+        tensor.round().clamp(-1, 1).index_fill_(1, x.new_zeros(1).long(), 1) / 4 for tensor in (x, weight)
+    ]
+    rows: Any
+    matrix: Any
+    rows, matrix = map(hadamard.rotate, levels)
+    if x.dtype in HALVES and not why_no_kernels(x.device):
+        rows, matrix = (ops.quantize(tensor, None, ops.INT8) for tensor in (rows, matrix))
+    results = (ops.linear(rows, matrix, bias, few_rows=are_few) for are_few in (False, True))
+    return torch.cat([*results, ops.geglu(rows, matrix, bias)], 1)
+
+
 def _convolved_in_fp8(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """As `_in_fp8`."""
     x, weight = (tensor.round().clamp(-2, 2) for tensor in (x, weight))
@@ -146,6 +161,7 @@ _CASES: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
     "self-attention": (partial(ops.attention, heads=2), [_TOKENS] * 3),
     "matmuls": (_matmuls, [(19, 64), (48, 64), (48,)]),
     "matmul in FP8": (partial(_in_fp8, ops.linear), [(19, 64), (48, 64), (48,)]),
+    "matmuls in INT8": (_in_int8, [(19, 256), (96, 256), (96,)]),
     "wide attention": (partial(ops.attention, heads=1), [(1, 19, 512)] * 3),
 }
 

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from surestep.utils import hadamard
+
 
 @dataclass(frozen=True)
 class Format:
@@ -19,7 +21,9 @@ class Format:
 
 
 FP8 = Format("FP8", torch.float8_e4m3fn, largest=448.0, alignment=16)
-FORMATS = {FP8.dtype: FP8}
+# Its steps are even, so one large channel would coarsen all the others. Rows are therefore rotated first.
+INT8 = Format("INT8", torch.int8, largest=127.0, alignment=16)
+FORMATS = {each.dtype: each for each in (FP8, INT8)}
 
 
 class FeatureMap(NamedTuple):
@@ -34,7 +38,10 @@ class FeatureMap(NamedTuple):
 
 @dataclass(frozen=True)
 class Quantized:
-    """Stands for `values × scales` in `dtype`. It has those of a tensor's methods that leave rows whole."""
+    """Stands for `values × scales` in `dtype`, rotated back if they are INT8.
+
+    It has those of a tensor's methods that leave rows whole.
+    """
 
     values: Tensor
     scales: Tensor
@@ -71,6 +78,7 @@ class Quantized:
 
     def dequantize(self) -> Tensor:
         upcast = self.values.to(self.dtype)
+        upcast = hadamard.rotate(upcast) if self.format is INT8 else upcast
         return torch.mul(upcast, self.scales[..., None], out=upcast)
 
 

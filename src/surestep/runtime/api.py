@@ -37,7 +37,7 @@ def accelerate(
     fall back to diffusers' own code. `capturable` names your own classes of attention processor that a graph
     may replay: they only compute, from their arguments and their own attributes. `step_cache=3` runs the
     full denoiser only at every third step, which changes the image. So does `quantize`, which stores large
-    matrices in `"fp8"`. `fp8=True` means `quantize="fp8"`.
+    matrices in `"fp8"` or `"int8"`; `"auto"` picks by the GPU. `fp8=True` means `quantize="fp8"`.
     """
     if os.environ.get("SURESTEP_DISABLE", "") not in ("", "0"):
         return target
@@ -111,7 +111,7 @@ def _checked_format(quantize: Any, fp8: Any) -> Quantize | None:
     if fp8 not in (True, False, None):
         raise SurestepError(f"fp8 must be True or False, not {fp8!r}")
     if quantize not in (None, *get_args(Quantize)):
-        raise SurestepError(f'quantize must be "fp8" or None, not {quantize!r}')
+        raise SurestepError(f'quantize must be "fp8", "int8", "auto" or None, not {quantize!r}')
     if fp8 and quantize not in (None, "fp8"):
         raise SurestepError(f"fp8=True contradicts quantize={quantize!r}: give only one of them")
     return "fp8" if fp8 else quantize

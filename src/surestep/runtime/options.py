@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-Quantize = Literal["fp8"]
+Quantize = Literal["fp8", "int8", "auto"]
 
 
 @dataclass(frozen=True)
@@ -20,4 +20,4 @@ class Options:
     @classmethod
     def from_pickle(cls, fp8: bool = False, **fields: Any) -> "Options":
         """Format 4 has `fp8` in place of `quantize`."""
-        return cls(**fields | ({"quantize": "fp8"} if fp8 else {}))
+        return cls(quantize="fp8", **fields) if fp8 else cls(**fields)

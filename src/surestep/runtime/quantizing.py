@@ -1,14 +1,17 @@
-"""Which of a model's layers `fp8=True` quantizes, and why there may be none."""
+"""Which of a model's layers are quantized, in which format, and why there may be none."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import nn
 
 from surestep.models import spec_for
-from surestep.ops import FP8, Format
+from surestep.ops import FP8, INT8, Format
 from surestep.ops.backend import DTYPES
-from surestep.ops.fp8 import has_fp8_matmuls
+from surestep.ops.fp8 import has_fp8_matmuls, has_scaled_mm
+from surestep.ops.int8 import has_int8_matmuls
 from surestep.runtime.options import Options
 from surestep.runtime.stats import Stats
 from surestep.utils.hooks import has_library_hook, moves_weights
@@ -20,9 +23,28 @@ from surestep.weights.tensor import QuantizedWeight
 
 def settle(model: nn.Module, options: Options) -> int:
     """Quantize the layers that `options` ask for, and no others. Returns their number."""
-    wanted = set(chosen_layers(model, options.ignored)) if options.quantize and not why_not(model) else set()
+    wanted = _formats(model, options) if options.quantize and not why_not(model) else {}
     quantize.quantize_only(model, wanted)
     return len(wanted)
+
+
+def _formats(model: nn.Module, options: Options) -> dict[nn.Module, Format]:
+    layers: list[Any] = chosen_layers(model, options.ignored)
+    return {
+        layer: chosen
+        for layer in layers
+        # No convolution runs in INT8, and theirs are a small part of a UNet's weights.
+        if (chosen := format_for(options, layer.weight.device)) is FP8 or type(layer) is nn.Linear
+    }
+
+
+def format_for(options: Options, device: torch.device) -> Format:
+    """A model that still waits on the host is bound for the current GPU."""
+    if options.quantize != "auto":
+        return FP8 if options.quantize == "fp8" else INT8
+    if device.type == "cpu" and torch.cuda.is_available():
+        device = torch.device("cuda", torch.cuda.current_device())
+    return FP8 if has_scaled_mm(device) else INT8
 
 
 def chosen_layers(model: nn.Module, ignored: tuple[str, ...]) -> list[nn.Module]:
@@ -57,13 +79,19 @@ def matmul_format(
     weights: Sequence[QuantizedWeight], device: torch.device, dtype: torch.dtype
 ) -> Format | None:
     """That of a model's quantized weights, if the device can multiply in it."""
-    return FP8 if weights and has_fp8_matmuls(device, dtype) else None
+    if not weights:
+        return None
+    stored = weights[0].stored.format
+    return stored if (has_fp8_matmuls if stored is FP8 else has_int8_matmuls)(device, dtype) else None
 
 
 def notes(model: nn.Module, options: Options, stats: Stats) -> Iterator[str]:
     """For the report."""
-    if count := sum(map(quantize.is_quantized, model.modules())):
-        how = "multiplied in FP8" if stats.matmul_format else "dequantized for each matmul"
-        yield f"{count} weights are stored in FP8" + (f", and {how}" if stats.fast_calls else "")
-    elif options.quantize and (obstacle := why_not(model)):
-        yield f"no FP8: {obstacle}"
+    counts = Counter(filter(None, map(quantize.format_of, model.modules())))
+    for stored, count in counts.most_common():
+        how = (
+            f"multiplied in {stored.name}" if stored is stats.matmul_format else "dequantized for each matmul"
+        )
+        yield f"{count} weights are stored in {stored.name}" + (f", and {how}" if stats.fast_calls else "")
+    if not counts and options.quantize and (obstacle := why_not(model)):
+        yield f"not quantized: {obstacle}"

@@ -8,11 +8,17 @@ from torch import Tensor
 
 from surestep.utils.metrics import distance
 
-# An op may be off by a few roundings of its dtype, and FP8 by two independent ones. A block or a model may be
-# off by several times that, which is still far below what a wrong formula does. fp32 leaves room for TF32,
+# An op may be off by a few roundings of its dtype, and 8 bits by two independent ones. A block or a model may
+# be off by several times that, which is still far below what a wrong formula does. fp32 leaves room for TF32,
 # and fp64 for the layers that round to fp32 whatever they are given.
 TOLERANCES = {
-    "op": {torch.float8_e4m3fn: 8e-2, torch.bfloat16: 1.6e-2, torch.float16: 2e-3, torch.float32: 2e-3},
+    "op": {
+        torch.float8_e4m3fn: 8e-2,
+        torch.int8: 1.6e-2,
+        torch.bfloat16: 1.6e-2,
+        torch.float16: 2e-3,
+        torch.float32: 2e-3,
+    },
     "block": {torch.bfloat16: 6e-2, torch.float16: 1e-2, torch.float32: 5e-3, torch.float64: 1e-5},
 }
 

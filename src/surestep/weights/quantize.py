@@ -1,11 +1,12 @@
-"""Change layers' weights to FP8, and back."""
+"""Change layers' weights to 8 bits, and back."""
 
-from collections.abc import Collection
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from surestep.ops import Format
 from surestep.ops.backend import DTYPES
 from surestep.utils.interrupts import uninterrupted
 from surestep.weights.channels_last import is_plain_tensor
@@ -20,12 +21,12 @@ def can_quantize(layer: Any) -> bool:
     return is_ours and weight.dtype in DTYPES and not weight.is_meta
 
 
-def quantize_only(model: nn.Module, wanted: Collection[nn.Module]) -> None:
+def quantize_only(model: nn.Module, wanted: Mapping[nn.Module, Format]) -> None:
     """All of the model's other layers get their exact weights back."""
     with torch.inference_mode(False), torch.no_grad():
         for layer in model.modules():
-            if layer in wanted and not is_quantized(layer):
-                _quantize(layer)
+            if layer in wanted and format_of(layer) is not wanted[layer]:
+                _quantize(layer, wanted[layer])
             elif layer not in wanted and (is_quantized(layer) or _has_hook(layer)):
                 _release(layer)
 
@@ -34,11 +35,16 @@ def is_quantized(layer: nn.Module) -> bool:
     return isinstance(layer._parameters.get("weight"), QuantizedWeight)
 
 
-def _quantize(layer: Any) -> None:
+def format_of(layer: Any) -> Format | None:
+    return layer.weight.stored.format if is_quantized(layer) else None
+
+
+def _quantize(layer: Any, weight_format: Format) -> None:
     weight = layer.weight
+    exact = weight.stored.original if is_quantized(layer) else weight
     if not _has_hook(layer):
         layer.register_state_dict_post_hook(_give_original)
-    _replace_weight(layer, as_parameter(Stored(weight, weight.device), weight.requires_grad))
+    _replace_weight(layer, as_parameter(Stored(exact, weight.device, weight_format), weight.requires_grad))
 
 
 def _release(layer: Any) -> None:

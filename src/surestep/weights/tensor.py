@@ -1,8 +1,8 @@
-"""A weight that its device holds only in FP8, while its exact values wait in the host's memory.
+"""A weight that its device holds only in 8 bits, while its exact values wait in the host's memory.
 
 To everything else it is the tensor that it was. A read gives the exact values, and a write changes them and
-their FP8 form, so no way of changing a weight goes unseen. Only matmuls take the rounded values.
-A convolution's FP8 form has a row for each filter, with the channels last.
+their 8-bit form, so no way of changing a weight goes unseen. Only matmuls take the rounded values.
+A convolution's 8-bit form has a row for each filter, with the channels last.
 """
 
 from collections.abc import Sequence
@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from surestep.ops import fp8
+from surestep.ops import Format, Quantized
+from surestep.ops.quantizing import quantize_into
 from surestep.utils.interrupts import run_to_completion
 from surestep.utils.torch_private import make_wrapper_subclass, no_torch_function, tree_leaves, tree_map
 
@@ -24,21 +25,21 @@ _serials = count()
 class Stored:
     """What a weight and its views share."""
 
-    def __init__(self, values: Tensor, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, values: Tensor, device: torch.device, weight_format: Format) -> None:
+        self.device, self.format = device, weight_format
         self._quantized: Any = None
         self.assign(values)
 
     def assign(self, values: Tensor) -> None:
-        """Into the same FP8 buffers, which a graph may be reading."""
-        self._seen = -1  # First, so that no interrupt leaves an old FP8 form in use.
+        """Into the same 8-bit buffers, which a graph may be reading."""
+        self._seen = -1  # First, so that no interrupt leaves an old 8-bit form in use.
         with torch.inference_mode(False), torch.no_grad():
             self.original = values.detach().to("cpu", copy=values.is_inference()).contiguous()
-        if self.device.type != "cpu":  # A model that only waits on the host needs no FP8 form.
+        if self.device.type != "cpu":  # A model that only waits on the host needs no 8-bit form.
             self._round(values)
 
     @property
-    def quantized(self) -> fp8.Quantized:
+    def quantized(self) -> Quantized:
         if self._seen != self.original._version:  # A `state_dict` hands the original out.
             self._round(self.original)
         return self._quantized
@@ -48,7 +49,7 @@ class Stored:
         """Changes whenever a graph would go on reading the wrong numbers."""
         return -1 if self._quantized is None else self._serial, self._seen, self.original._version
 
-    def move_into(self, place: fp8.Quantized) -> None:
+    def move_into(self, place: Quantized) -> None:
         self._serial, self._quantized = next(_serials), place
 
     def exact(self) -> Tensor:
@@ -62,8 +63,8 @@ class Stored:
         with torch.inference_mode(False), torch.no_grad():
             values = values.to(self.device).movedim(1, -1).flatten(1)
             if self._quantized is None:
-                self.move_into(fp8.Quantized.empty(values.shape, values))
-            fp8.quantize_into(self._quantized, values)
+                self.move_into(Quantized.empty(values.shape, values, self.format))
+            quantize_into(self._quantized, values)
         self._seen = self.original._version
 
 
@@ -88,9 +89,8 @@ class QuantizedWeight(Tensor):
     @data.setter
     def data(self, values: Tensor) -> None:
         if not (isinstance(values, QuantizedWeight) and values._is_whole()):
-            values = QuantizedWeight(
-                Stored(values.clone() if isinstance(values, QuantizedWeight) else values, values.device)
-            )
+            exact = values.clone() if isinstance(values, QuantizedWeight) else values
+            values = QuantizedWeight(Stored(exact, values.device, self.stored.format))
 
         def rebind() -> None:
             Tensor.data.__set__(self, values)  # type: ignore[attr-defined]
@@ -99,7 +99,7 @@ class QuantizedWeight(Tensor):
         run_to_completion(rebind)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"stored in FP8: {self.detach().clone()!r}"
+        return f"stored in {self.stored.format.name}: {self.detach().clone()!r}"
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """A copy is a plain weight, until its model's next call."""
@@ -113,7 +113,9 @@ class QuantizedWeight(Tensor):
     def __deepcopy__(self, memo: Any) -> Tensor:
         if not isinstance(self, nn.Parameter):
             return self.detach().clone()
-        return as_parameter(Stored(self.stored.original.clone(), self.device), self.requires_grad)
+        return as_parameter(
+            Stored(self.stored.original.clone(), self.device, self.stored.format), self.requires_grad
+        )
 
     def _is_whole(self) -> bool:
         original = self.stored.original
@@ -140,7 +142,9 @@ class QuantizedWeight(Tensor):
             device = kwargs.get("device") or first.device
             if device.type != "meta":  # A model that moves to the GPU never needs room for 16 bits.
                 original = first.stored.original.to(kwargs.get("dtype") or first.dtype)
-                return QuantizedWeight(Stored(original, torch.empty(0, device=device).device))
+                return QuantizedWeight(
+                    Stored(original, torch.empty(0, device=device).device, first.stored.format)
+                )
         return _run_on_values(func, args, kwargs)
 
 
@@ -173,18 +177,18 @@ def as_parameter(stored: Stored, requires_grad: bool) -> QuantizedWeight:
 
 
 def join(weights: Sequence[QuantizedWeight]) -> None:
-    """Lay their FP8 forms end to end, so that one matmul serves them all."""
+    """Lay their 8-bit forms end to end, so that one matmul serves them all."""
     parts = [weight.stored.quantized for weight in weights]
-    if joined(parts) is None:
+    if joined(parts) is None and len({part.format for part in parts}) == 1:
         values = torch.cat([part.values.view(torch.uint8) for part in parts])
-        whole = fp8.Quantized(
+        whole = Quantized(
             values.view(parts[0].values.dtype), torch.cat([part.scales for part in parts]), parts[0].dtype
         )
         for weight, place in zip(weights, whole.chunk(len(parts)), strict=True):
             weight.stored.move_into(place)
 
 
-def joined(parts: Sequence[fp8.Quantized]) -> fp8.Quantized | None:
+def joined(parts: Sequence[Quantized]) -> Quantized | None:
     first, rows = parts[0], len(parts[0])
     scales = first.scales._base
     if scales is None or len(scales) != rows * len(parts):
@@ -193,4 +197,4 @@ def joined(parts: Sequence[fp8.Quantized]) -> fp8.Quantized | None:
         if part.scales._base is not scales or part.scales.storage_offset() != index * rows:
             return None
     depth = first.shape[1]
-    return fp8.Quantized(first.values.as_strided((len(scales), depth), (depth, 1)), scales, first.dtype)
+    return Quantized(first.values.as_strided((len(scales), depth), (depth, 1)), scales, first.dtype)
