@@ -9,11 +9,12 @@ import torch
 from child_processes import quick_context, serve_small_benchmark
 
 import surestep
-from surestep.bench import extras, models, training, workloads
+from surestep.bench import catalogue, extras, models, training, workloads
 from surestep.bench.catalogue import TRAINING, peers_of
 from surestep.bench.measuring import build_job, steady_state_metrics
 from surestep.bench.methods import apply_method
 from surestep.bench.models import build_model, default_dtype, noise
+from surestep.bench.streaming import StreamingBenchmark
 from surestep.bench.switching import SwitchingBenchmark
 from surestep.bench.tables import describe_workload
 from surestep.bench.worker import Worker, _benchmark_class
@@ -261,3 +262,10 @@ def test_a_failed_method_is_shown_beside_the_others(tmp_path, forked_workers):
     worker.close()
     table = describe_workload("some", {"surestep": {"ms": 2.0}, "eager": {"ms": 5.0}, "compile": failure})
     assert "2.50×" in table and "compile failed: KeyError" in table
+
+
+def test_streaming_and_its_peers_make_the_same_image(simulated_gpu):
+    methods = ("surestep", *catalogue.peers_of("small-flux-image", ["eager"]))
+    figures = {method: StreamingBenchmark("small-flux-image", "cpu").measure(method) for method in methods}
+    assert simulated_gpu.uploaded and all(metrics["ms"] > 0 for metrics in figures.values())
+    assert "equals the resident" in describe_workload("small-flux-image", figures)

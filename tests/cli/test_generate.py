@@ -1,5 +1,7 @@
 import pickle
+from contextlib import nullcontext
 from dataclasses import replace
+from pathlib import Path
 
 import diffusers
 import huggingface_hub
@@ -150,6 +152,17 @@ def test_on_a_gpu_each_part_gets_its_dtype_and_is_offloaded_if_vram_is_short(
     assert ((pipe.unet if name == "sd" else pipe.transformer).dtype, pipe.vae.dtype) == (denoiser, vae)
     assert placed == [("resident" if fits else "offloaded", gpu)]
     assert list(map(str, notices)) == ([] if fits else ["not enough VRAM; enabling model CPU offload"])
+
+
+def test_a_pipeline_that_does_not_fit_is_streamed(command, models, simulated_gpu, monkeypatch):
+    words = "generate", "--model", models / "flux", "--prompt", "a cat", "--size", "16x16", "--steps", 2
+    assert command(*words, "--out", "resident.png")[0] == 0
+    monkeypatch.setattr(loading, "fits", lambda *_: False)
+    monkeypatch.setattr(torch.cuda, "device", lambda _: nullcontext())
+    simulated_gpu.size = 2**22
+    status, _, errors = command(*words, "--out", "streamed.png")
+    assert status == 0 and "streaming the rest" in errors and simulated_gpu.uploaded
+    assert Path("streamed.png").read_bytes() == Path("resident.png").read_bytes()
 
 
 @pytest.mark.parametrize("byte_order", "<>")

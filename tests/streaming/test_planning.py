@@ -214,8 +214,10 @@ def test_a_controlnet_and_its_denoiser_share_the_room(simulated_gpu):
         )[0]
 
     expected = generate(surestep.accelerate(copy.deepcopy(pipe)))
-    assert torch.equal(generate(place(pipe, 0.7, strict=True)), expected)
-    blocks = [component_of(model).blocks for model in (pipe.transformer, pipe.controlnet)]
+    both = [component_of(model) for model in (place(pipe, 0.5, strict=True).transformer, pipe.controlnet)]
+    both[0].planner.budget = int(0.85 * sum(own.total for own in both))
+    assert torch.equal(generate(pipe), expected)
+    blocks = [own.blocks for own in both]
     assert all(0 < len(own.streamed) < len(own.groups) for own in blocks)
     each_step = sum(own.sizes[index] for own in blocks for index in own.streamed)
     assert [after - before for before, after in pairwise(copied[-3:])] == [each_step] * 2
@@ -280,6 +282,15 @@ def test_with_no_gpu_it_does_nothing(monkeypatch):
     monkeypatch.setattr(gpu, "default_gpu", lambda: None)
     model = surestep.accelerate(deep("flux", 1).build(), vram="1MiB", strict=True)
     assert all(type(weight) is torch.nn.Parameter for weight in model.parameters())
+
+
+def test_when_surestep_is_disabled_diffusers_places_the_pipeline(monkeypatch):
+    pipe, offloaded = deep_flux(), []
+    monkeypatch.setenv("SURESTEP_DISABLE", "1")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 1)
+    monkeypatch.setattr(type(pipe), "enable_model_cpu_offload", lambda _, gpu_id: offloaded.append(gpu_id))
+    assert surestep.accelerate(pipe, vram="auto") is pipe and offloaded == [1]
 
 
 def test_diffusers_own_offloading_is_refused(simulated_gpu):

@@ -14,7 +14,7 @@ from tiny_models import add_lora, first_cases
 from tiny_streaming import SMALL, Pair, component_of, deep, place
 
 import surestep
-from surestep.runtime.executors import rewritten
+from surestep.runtime import quantizing
 from surestep.runtime.step_cache import scope
 from surestep.utils.metrics import distance
 from surestep.weights.host import OffloadedWeight
@@ -125,7 +125,7 @@ def test_a_merged_lora_comes_and_goes(streaming_device, fp8):
 @pytest.mark.parametrize("share", [0, 3])
 def test_quantized_weights_stream_in_eight_bits(streaming_device, cpu_graphs, monkeypatch, name, share):
     if streaming_device.type == "cpu":
-        monkeypatch.setattr(rewritten, "has_fp8_matmuls", lambda *_: True)
+        monkeypatch.setattr(quantizing, "has_fp8_matmuls", lambda *_: True)
     pair = Pair(name, streaming_device, share, torch.bfloat16, fp8=True)
     pair.agree(calls=4)
     assert "multiplied in FP8" in str(surestep.report(pair.streamed))

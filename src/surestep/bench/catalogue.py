@@ -1,6 +1,6 @@
 """The names of the workloads and methods. Imports nothing heavy, so that a typo is caught at once."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from surestep.errors import SurestepError
 
@@ -10,6 +10,12 @@ class Training(NamedTuple):
     side: int
     has_full_loss: bool = True
     cap_gib: int | None = None
+
+
+class Streaming(NamedTuple):
+    workload: str
+    cap_gib: int
+    quantize: Literal["fp8"] | None = None
 
 
 MAIN = ("sd15-unet", "sdxl-unet", "svd-unet", "sdxl-vae", "svd-vae")
@@ -55,11 +61,23 @@ TRAINING = {
     "small-train": Training(9, 32),
 }
 SWITCHING = ("lora-switch", "small-lora-switch")
-WORKLOADS = tuple(dict.fromkeys((*MAIN, *_OTHER_CALLS, *PIPELINES, *EXTRAS, *SMALL, *TRAINING, *SWITCHING)))
+STREAMING = {
+    "flux-20gib": Streaming("flux-transformer", 20),
+    "flux-fp8-11gib": Streaming("flux-transformer", 11, "fp8"),
+    "flux-image-22gib": Streaming("flux-image", 22),
+    "qwen-image-fp8-20gib": Streaming("qwen-image-transformer", 20, "fp8"),
+    "wan-14b-20gib": Streaming("wan-14b-transformer", 20),
+    "wan-14b-11gib": Streaming("wan-14b-transformer", 11),
+    "small-flux-image": Streaming("small-flux-image", 1),
+}
+# Each method of these has the GPU to itself.
+EXCLUSIVE = (*TRAINING, *SWITCHING, *STREAMING)
+WORKLOADS = tuple(dict.fromkeys((*MAIN, *_OTHER_CALLS, *PIPELINES, *EXTRAS, *SMALL, *EXCLUSIVE)))
 PRESETS = {
     "main": MAIN,
     "small": SMALL,
     "extras": EXTRAS,
+    "vram": tuple(name for name in STREAMING if not name.startswith("small")),
     "train-vae": tuple(name for name in TRAINING if not name.startswith("small")),
 }
 PEERS = ("eager", "compile", "no-graphs", "step-cache", "fp8", "torchao")
@@ -80,6 +98,8 @@ def peers_of(workload: str, asked: list[str]) -> list[str]:
     """Those of `asked` that can run it."""
     if workload in TRAINING and TRAINING[workload].has_full_loss:
         return []
+    if workload in STREAMING:
+        return ["resident", *["group-offload"] * ("eager" in asked)]
     if workload in (*TRAINING, *SWITCHING, *TEXT):
         return [peer for peer in asked if peer == "eager"]
     unsupported = ["compile"] * (workload in WITH_USER_CODE) + [

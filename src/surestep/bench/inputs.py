@@ -152,6 +152,7 @@ _TRANSFORMERS = {
     "qwen-image-transformer": _qwen_image,
     "z-image-transformer": _z_image,
     "wan-transformer": _wan,
+    "wan-14b-transformer": _wan,
     "wan-vace-transformer": _wan_vace,
     "ltx2-transformer": _ltx2,
     "hunyuan-video15-transformer": _hunyuan_video15,

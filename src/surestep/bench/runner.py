@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from surestep.bench.catalogue import LARGE, SWITCHING, TRAINING, peers_of
+from surestep.bench.catalogue import EXCLUSIVE, LARGE, peers_of
 from surestep.bench.worker import Worker
 
 RESULTS_FORMAT = 1
@@ -31,7 +31,7 @@ def run_benchmarks(
         "jobs": jobs,
         "workloads": {},
     }
-    exclusive = [name for name in workloads if name in (*TRAINING, *SWITCHING)]
+    exclusive = [name for name in workloads if name in EXCLUSIVE]
     large = [name for name in workloads if name in LARGE]
     workloads = [name for name in workloads if name not in exclusive + large]
     for start in range(0, len(workloads), jobs):

@@ -32,6 +32,11 @@ def describe_workload(name: str, methods: dict[str, Any]) -> str:
         lines.append(
             f"  a new size: {ours['new_size_s']:.2f} s extra, {ours['new_size_kernels']} kernels compiled"
         )
+    if "checksum" in ours and "checksum" in methods.get("resident", ()):
+        is_same = ours["checksum"] == methods["resident"]["checksum"]
+        lines.append(f"  the output {'equals' if is_same else 'DIFFERS from'} the resident model's")
+    if "copy_gib_per_s" in ours:
+        lines.append(f"  copies to the GPU run at {ours['copy_gib_per_s']:.1f} GiB/s")
     lines += [f"  {ms:9.3f} ms  {count:5}×  {kernel}" for kernel, count, ms in ours.get("profile", ())]
     lines += [
         f"  {method} failed: {metrics['error']}" for method, metrics in methods.items() if "error" in metrics

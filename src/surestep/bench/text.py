@@ -21,6 +21,7 @@ _T5_XXL = {
     "num_heads": 64,
     "feed_forward_proj": "gated-gelu",
 }
+_SMALL_T5 = {"d_ff": 64, "num_layers": 2, "num_heads": 2, "vocab_size": 128}
 
 
 def build_encoder(name: str, device: torch.device, dtype: torch.dtype) -> Job:
@@ -34,9 +35,11 @@ def build_encoder(name: str, device: torch.device, dtype: torch.dtype) -> Job:
                 77,
             )
         else:
-            model, length = transformers.T5EncoderModel(transformers.T5Config.from_dict(_T5_XXL)), 512
+            config = _T5_XXL | (_SMALL_T5 if name.startswith("small") else {})
+            model, length = transformers.T5EncoderModel(transformers.T5Config.from_dict(config)), 512
     model.to(device, dtype).eval().requires_grad_(False)
-    tokens = torch.randint(32_000, (1, length), generator=torch.Generator().manual_seed(0)).to(device)
+    words = min(32_000, model.config.vocab_size)
+    tokens = torch.randint(words, (1, length), generator=torch.Generator().manual_seed(0)).to(device)
 
     def run() -> torch.Tensor:
         return model(tokens)[0]

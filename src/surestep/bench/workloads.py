@@ -45,6 +45,7 @@ _SHAPES = {
     "wan-vae": _Shape("wan-vae", (1, 16, 21), (60, 104), (45, 67)),
     "flux-transformer": _Shape("flux-transformer", (1, 64), (64, 64), (51, 77)),
     "wan-transformer": _Shape("wan-transformer", (1, 16, 21), (60, 104), (46, 70)),
+    "wan-14b-transformer": _Shape("wan-14b-transformer", (1, 16, 21), (60, 104), (46, 70)),
     "wan-vae-fp32": _Shape("wan-vae", (1, 16, 21), (60, 104), (45, 67)),
     "ltx2-vae": _Shape("ltx2-vae", (1, 128, 16), (16, 24), (13, 21)),
     "hunyuan-video15-vae": _Shape("hunyuan-video15-vae", (1, 32, 5), (30, 53), (23, 41)),

@@ -39,17 +39,29 @@ def parameters_of(cls: Any) -> dict[str, inspect.Parameter]:
 
 
 def load(cls: Any, model: str, device: torch.device, notify: Notify) -> Any:
+    """Placed by diffusers' own means."""
+    pipe = load_on_cpu(cls, model, device)
+    if fits(pipe, device):
+        return pipe.to(device)
+    notify(Message("not enough VRAM; enabling model CPU offload"))
+    pipe.enable_model_cpu_offload(device=device)
+    return pipe
+
+
+def load_on_cpu(cls: Any, model: str, device: torch.device) -> Any:
+    """In the dtypes that suit `device`."""
     dtype = _gpu_dtypes(_read_index(model)) if device.type == "cuda" else torch.float32
     folder = model if Path(model).exists() else _fetch(partial(cls.download, model), f"cannot load {model}")
     try:
-        pipe = cls.from_pretrained(folder, dtype=dtype, variant=_only_variant(model))
+        return cls.from_pretrained(folder, dtype=dtype, variant=_only_variant(model))
     except (OSError, ValueError) as error:
         raise SurestepError(f"cannot load {model}: {one_line(error)}") from error
-    if device.type == "cuda" and _bytes_of(pipe) > _MAX_WEIGHTS_FRACTION * torch.cuda.mem_get_info(device)[0]:
-        notify(Message("not enough VRAM; enabling model CPU offload"))
-        pipe.enable_model_cpu_offload(device=device)
-        return pipe
-    return pipe.to(device)
+
+
+def fits(pipe: Any, device: torch.device) -> bool:
+    return (
+        device.type != "cuda" or _bytes_of(pipe) <= _MAX_WEIGHTS_FRACTION * torch.cuda.mem_get_info(device)[0]
+    )
 
 
 def _gpu_dtypes(index: dict[str, Any]) -> Any:

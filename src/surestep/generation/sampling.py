@@ -34,8 +34,12 @@ def sample(request: Request, out: Path | None, notify: Notify) -> Path:
 
 
 def load_accelerated(cls: Any, request: Request, device: torch.device, notify: Notify) -> Any:
-    pipe = loading.load(cls, request.model, device, notify)
-    return surestep.accelerate(pipe, step_cache=request.step_cache)
+    pipe = loading.load_on_cpu(cls, request.model, device)
+    if loading.fits(pipe, device):
+        return surestep.accelerate(pipe.to(device), step_cache=request.step_cache)
+    notify(Message("not enough VRAM for all weights; streaming the rest from host RAM"))
+    with torch.cuda.device(device):
+        return surestep.accelerate(pipe, step_cache=request.step_cache, vram="auto")
 
 
 def run_pipeline(pipe: Any, request: Request, arguments: dict[str, Any], notify: Notify) -> Any:

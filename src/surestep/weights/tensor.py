@@ -1,6 +1,6 @@
-"""A weight that its device holds only in FP8, while its exact values wait in the host's memory.
+"""A weight that its device holds only in 8 bits, while its exact values wait in the host's memory.
 
-Only matmuls take the rounded values. A convolution's FP8 form has a row for each filter, with the
+Only matmuls take the rounded values. A convolution's 8-bit form has a row for each filter, with the
 channels last.
 """
 
@@ -11,38 +11,41 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from surestep.ops import fp8
+from surestep.ops import Format, Quantized
+from surestep.ops.quantizing import quantize_into
 from surestep.weights.host import HostValues, HostWeight
 
 _serials = count()
 
 
 class Stored(HostValues):
-    def __init__(self, values: Tensor, device: torch.device, is_offloaded: bool = False) -> None:
-        self.device, self.is_offloaded = device, is_offloaded
+    def __init__(
+        self, values: Tensor, device: torch.device, weight_format: Format, is_offloaded: bool = False
+    ) -> None:
+        self.device, self.format, self.is_offloaded = device, weight_format, is_offloaded
         # In host RAM too if it is offloaded. Then `on_gpu` is its copy while its block runs.
         self._quantized: Any = None
-        self.on_gpu: fp8.Quantized | None = None
+        self.on_gpu: Quantized | None = None
         self._roundings = 0
         self.assign(values)
 
     def assign(self, values: Tensor) -> None:
-        """Into the same FP8 buffers, which a graph may be reading."""
-        self._seen = -1  # First, so that no interrupt leaves an old FP8 form in use.
+        """Into the same 8-bit buffers, which a graph may be reading."""
+        self._seen = -1  # First, so that no interrupt leaves an old 8-bit form in use.
         with torch.inference_mode(False), torch.no_grad():
             self.original = values.detach().to("cpu", copy=values.is_inference()).contiguous()
-        # A model that only waits on the host needs no FP8 form.
+        # A model that only waits on the host needs no 8-bit form.
         if self.device.type != "cpu" and not self.is_offloaded:
             self._round(values)
 
     def like(self, values: Tensor, device: torch.device) -> "Stored":
-        return Stored(values, device, self.is_offloaded)
+        return Stored(values, device, self.format, self.is_offloaded)
 
     def offloaded_from(self, device: torch.device) -> "Stored":
-        return Stored(self.original, device, is_offloaded=True)
+        return Stored(self.original, device, self.format, is_offloaded=True)
 
     @property
-    def quantized(self) -> fp8.Quantized:
+    def quantized(self) -> Quantized:
         if self._seen != self.original._version:  # A `state_dict` hands the original out.
             self._round(self.original)
         if not self.is_offloaded:
@@ -50,7 +53,7 @@ class Stored(HostValues):
         if self.on_gpu is not None:
             return self.on_gpu
         own = self._quantized
-        return fp8.Quantized(own.values.to(self.device), own.scales.to(self.device), own.dtype)
+        return Quantized(own.values.to(self.device), own.scales.to(self.device), own.dtype)
 
     def version(self) -> int:
         """Bring the quantized form up to date, and count how often it has changed."""
@@ -63,10 +66,10 @@ class Stored(HostValues):
         """Changes whenever a graph would go on reading the wrong numbers."""
         return -1 if self._quantized is None else self._serial, self._seen, self.original._version
 
-    def move_into(self, place: fp8.Quantized) -> None:
+    def move_into(self, place: Quantized) -> None:
         self._serial, self._quantized = next(_serials), place
 
-    def quantize_into(self, place: fp8.Quantized) -> None:
+    def quantize_into(self, place: Quantized) -> None:
         self._seen = -1
         self.move_into(place)
         self._round(self.original)
@@ -75,10 +78,10 @@ class Stored(HostValues):
         shape = self.original.movedim(1, -1).shape
         return self.quantized.dequantize().view(shape).movedim(-1, 1).contiguous()
 
-    def empty_form(self, device: torch.device | str) -> fp8.Quantized:
+    def empty_form(self, device: torch.device | str) -> Quantized:
         rows = len(self.original)
         like = self.original.new_empty(0, device=device)
-        return fp8.Quantized.empty((rows, self.original.numel() // rows), like)
+        return Quantized.empty((rows, self.original.numel() // rows), like, self.format)
 
     def _round(self, values: Tensor) -> None:
         with torch.inference_mode(False), torch.no_grad():
@@ -86,7 +89,7 @@ class Stored(HostValues):
             if self._quantized is None:
                 self.move_into(self.empty_form(self.original.device if self.is_offloaded else self.device))
             rounded = self.empty_form(self.device) if self.is_offloaded else self._quantized
-            fp8.quantize_into(rounded, values)
+            quantize_into(rounded, values)
             if self.is_offloaded:
                 self._quantized.values.copy_(rounded.values)
                 self._quantized.scales.copy_(rounded.scales)
@@ -99,22 +102,22 @@ class QuantizedWeight(HostWeight):
     stored: Stored
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"stored in FP8: {self.detach().clone()!r}"
+        return f"stored in {self.stored.format.name}: {self.detach().clone()!r}"
 
 
 def join(weights: Sequence[QuantizedWeight]) -> None:
-    """Lay their FP8 forms end to end, so that one matmul serves them all."""
+    """Lay their 8-bit forms end to end, so that one matmul serves them all."""
     parts = [weight.stored.quantized for weight in weights]
-    if joined(parts) is None:
+    if joined(parts) is None and len({part.format for part in parts}) == 1:
         values = torch.cat([part.values.view(torch.uint8) for part in parts])
-        whole = fp8.Quantized(
+        whole = Quantized(
             values.view(parts[0].values.dtype), torch.cat([part.scales for part in parts]), parts[0].dtype
         )
         for weight, place in zip(weights, whole.chunk(len(parts)), strict=True):
             weight.stored.move_into(place)
 
 
-def joined(parts: Sequence[fp8.Quantized]) -> fp8.Quantized | None:
+def joined(parts: Sequence[Quantized]) -> Quantized | None:
     first, rows = parts[0], len(parts[0])
     scales = first.scales._base
     if scales is None or len(scales) != rows * len(parts):
@@ -123,4 +126,4 @@ def joined(parts: Sequence[fp8.Quantized]) -> fp8.Quantized | None:
         if part.scales._base is not scales or part.scales.storage_offset() != index * rows:
             return None
     depth = first.shape[1]
-    return fp8.Quantized(first.values.as_strided((len(scales), depth), (depth, 1)), scales, first.dtype)
+    return Quantized(first.values.as_strided((len(scales), depth), (depth, 1)), scales, first.dtype)

@@ -42,7 +42,7 @@ def _form_of(weight: Any) -> tuple[Any, ...]:
     if is_plain(weight):
         return PlainEntry, weight.shape, weight.dtype
     if type(weight) is QuantizedWeight:
-        return QuantizedEntry, weight.shape, weight.dtype, weight.stored.empty_form("meta").values.dtype
+        return QuantizedEntry, weight.shape, weight.dtype, weight.stored.format
     return (foreign.ForeignEntry if foreign.can_stream(weight) else None,)
 
 
