@@ -155,7 +155,7 @@ def test_on_a_gpu_each_part_gets_its_dtype_and_is_offloaded_if_vram_is_short(
 
 
 def test_a_pipeline_that_does_not_fit_is_streamed(command, models, simulated_gpu, monkeypatch):
-    words = "generate", "--model", models / "flux", "--prompt", "a cat", "--size", "16x16", "--steps", 2
+    words = "generate", models / "flux", "--prompt", "a cat", "--size", "16x16", "--steps", 2
     assert command(*words, "--out", "resident.png")[0] == 0
     monkeypatch.setattr(loading, "fits", lambda *_: False)
     monkeypatch.setattr(torch.cuda, "device", lambda _: nullcontext())

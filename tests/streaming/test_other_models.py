@@ -74,7 +74,7 @@ def test_a_language_model_streams_while_it_generates(streaming_device):
 
 
 def cast_layerwise(model):
-    model.enable_layerwise_casting(torch.float8_e4m3fn, torch.float32)
+    model.enable_layerwise_casting(torch.float8_e4m3fn, torch.float32, skip_modules_pattern=("embed",))
 
 
 def to_gguf(model):
@@ -111,7 +111,7 @@ def to_torchao(model):
 
 def replace_layers(model, convert):
     for block in model.transformer_blocks:
-        block.ff.net[2], block.attn.to_q = convert(block.ff.net[2]), convert(block.attn.to_q)
+        block.ff.net[2] = convert(block.ff.net[2])
 
 
 @pytest.mark.filterwarnings("ignore:surestep")

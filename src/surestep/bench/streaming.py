@@ -77,7 +77,7 @@ def _flux_image(device: torch.device, dtype: torch.dtype, small: bool) -> Job:
     encoder = build_encoder("small-t5-text" if small else "t5-text", device, dtype)
     config = build_model("sdxl-vae", torch.device("meta"), dtype, small).config
     with seeded_init(dtype, device):
-        vae = AutoencoderKL.from_config(dict(config) | {"latent_channels": 16, "shift_factor": 0.1159})
+        vae = AutoencoderKL.from_config(config, latent_channels=16, shift_factor=0.1159)
     pipe = FluxPipeline(
         transformer=build_model("flux-transformer", device, dtype, small),
         text_encoder_2=encoder.target,
