@@ -25,7 +25,7 @@ def test_without_fp8_matmuls_only_the_weights_are_rounded(name, device):
     pair = Rounded(name, device)
     pair.agree()
     assert "dequantized for each matmul" in str(surestep.report(pair.fast))
-    assert not any("norm" in key or "emb" in key or "conv_" in key for key in quantized_names(pair.fast))
+    assert not any("norm_" in key or "emb" in key or "conv_" in key for key in quantized_names(pair.fast))
     levels = {key.partition(".resnets")[0] for key in quantized_names(pair.fast) if "conv" in key}
     assert levels == ({"down_blocks.1", "mid_block", "up_blocks.0"} if name == "svd" else set())
 

@@ -7,7 +7,7 @@ import torch
 from tiny_models import noise
 
 import surestep
-from surestep.bench.measuring import cap_memory
+from surestep.bench.measuring import cap_memory, seconds_of
 from surestep.bench.pipelines import build_pipeline
 from surestep.bench.workloads import build_call
 from surestep.utils.metrics import distance
@@ -111,6 +111,19 @@ def test_a_pipeline_is_usable_after_running_out_under_a_cap(svd, cap):
     with pytest.raises(torch.OutOfMemoryError):
         video(svd, 2400, 1080, 25)
     assert torch.equal(video(svd, 512, 256, 8), before)
+
+
+@pytest.mark.parametrize("quantize", ["fp8", "int8"])
+def test_flux_in_8_bits_is_resident_in_12_and_a_half_gib(quantize):
+    step = build_call("flux-transformer", torch.device("cuda", 0), torch.bfloat16)
+    exact = step.result().cpu()
+    seconds = seconds_of(
+        lambda: surestep.accelerate(step.target, quantize=quantize, strict=True), step.target.device
+    )
+    results = [step.result().cpu() for _ in range(3)]
+    torch.cuda.empty_cache()
+    print(f"quantized in {seconds:.1f} s, {torch.cuda.memory_reserved() / GIB:.2f} GiB reserved")
+    assert distance(results[2], exact) < 0.2 and torch.cuda.memory_reserved() < 12.5 * GIB
 
 
 def test_flux_in_fp8_and_its_vae_fit_in_22_gib(cap):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from quantized_models import Rounded, quantized_names
-from tiny_models import CASES, add_lora
+from tiny_models import CASES, add_lora, noise
 
 import surestep
 from surestep import ops
@@ -11,6 +11,7 @@ from surestep.ops import int8
 from surestep.runtime import quantizing
 from surestep.runtime.step_cache import scope
 from surestep.utils.metrics import distance
+from surestep.weights import transfer
 
 SMALL = (1, 4, 4)
 
@@ -72,6 +73,31 @@ def test_an_unmerged_lora_and_the_step_cache(device, matmul_dtype, inputs):
         results = [pair.case.run(pair.fast, SMALL, **step) for step in steps]
     assert max(map(distance, results, expected)) < 0.015 < distance(expected[0], before)
     assert inputs and "calls from the step cache: 2" in str(surestep.report(pair.fast))
+
+
+@pytest.mark.parametrize(
+    ("name", "count"), [("flux", 6), ("qwen-image", 4), ("z-image", 3), ("sd3", 4), ("wan", 0), ("sdxl", 0)]
+)
+def test_modulation_layers_take_int8_beside_fp8(name, count, device, matmul_dtype, monkeypatch):
+    pair, calls, matmul = Rounded(name, device, matmul_dtype), [], int8.matmul
+    monkeypatch.setattr(
+        int8, "matmul", lambda x, *rest, **how: calls.append((len(x), how)) or matmul(x, *rest, **how)
+    )
+    assert distance(pair.case.run(pair.fast, SMALL), pair.case.run(pair.plain, SMALL)) < 0.05
+    assert calls == [(1, {"few_rows": True})] * count
+    assert (f"{count} weights are stored in INT8, and multiplied" in str(surestep.report(pair.fast))) == bool(
+        count
+    )
+
+
+@pytest.mark.parametrize("quantize", ["fp8", "int8"])
+def test_a_large_weight_is_moved_and_quantized_in_pieces(quantize, device, monkeypatch):
+    monkeypatch.setattr(transfer, "_PIECE_ELEMENTS", 100)
+    monkeypatch.setattr(transfer, "_SMALL_ELEMENTS", 100)
+    Rounded("flux", device, quantize=quantize).agree()
+    values = noise(7, 5, 3, 3).to(device, memory_format=torch.channels_last)
+    copy = transfer.copy_through(torch.empty(100), values)
+    assert torch.equal(copy, values.cpu()) and copy.is_contiguous()
 
 
 def test_another_format_starts_from_the_exact_weights(device, cpu_graphs):

@@ -54,7 +54,7 @@ class Rewrite(NamedTuple):
     applies: Callable[[Any], bool] = lambda block: True
     # Whether it hands images straight to the modules within it, and not through `layers`.
     calls_blocks: bool = False
-    # Matches the names, within the block, of the layers that `fp8=True` quantizes.
+    # Matches the names, within the block, of the layers to quantize. Modulation layers need no mention.
     quantizes: re.Pattern[str] | None = None
     # The block's groups of linear layers that read the same input. Each group's weights are packed together.
     packs: Callable[[Any], Iterable[Sequence[nn.Module]]] = lambda block: ()
@@ -82,8 +82,8 @@ class Call:
     slice_elements: int = 0
     # Attention layers whose processor the user has declared safe to capture. Calling one is no fallback.
     capturable: Collection[nn.Module] = ()
-    # Weights that are stored in this format are also multiplied in it. Others are dequantized first.
-    matmul_format: Format | None = None
+    # Weights that are stored in one of these formats are also multiplied in it. Others are dequantized first.
+    matmul_formats: Collection[Format] = ()
     # Whether a cache of frames is never read again by the code that handed it to a block.
     owns_caches: bool = False
     # Whether half-precision weights are read in fp32, after an overflow.
@@ -126,17 +126,22 @@ class Call:
 
     def input_format(self, *layers: Any) -> Format | None:
         """The quantized format in which all of these linear layers take their input, if there is one."""
-        if self.matmul_format and all(type(each) is nn.Linear and self.is_quantized(each) for each in layers):
-            return self.matmul_format
-        return None
+        if not self.matmul_formats:
+            return None
+        first, *others = (self._format_of(each) if type(each) is nn.Linear else None for each in layers)
+        return first if all(other is first for other in others) else None
 
-    def is_quantized(self, layer: Any) -> bool:
-        """Whether it is plain and stored in `matmul_format`, with channels that such matmuls take."""
+    def conv_format(self, layer: Any) -> Format | None:
+        """As `input_format`, for a convolution."""
+        return self._format_of(layer) if self.matmul_formats else None
+
+    def _format_of(self, layer: Any) -> Format | None:
+        """If it is plain and stored in one of `matmul_formats`, with channels that such matmuls take."""
         weight = None if layer in self.opaque else self.source.get(layer, "weight")
+        if not isinstance(weight, Quantized) or (stored := weight.format) not in self.matmul_formats:
+            return None
         return (
-            isinstance(weight, Quantized)
-            and weight.format is self.matmul_format
-            and not any(side % weight.format.alignment for side in layer._parameters["weight"].shape[:2])
+            None if any(side % stored.alignment for side in layer._parameters["weight"].shape[:2]) else stored
         )
 
     def require_plain(self, *layers: nn.Module) -> None:

@@ -18,8 +18,10 @@ _RESNET_FILTERS: dict[type, Any] = {
 
 
 def linear(call: Call, layer: Any, x: Tensor) -> Tensor:
-    found = lora.projection(call, layer)
-    return found.add_terms(ops.linear(x, found.weight, found.bias), x) if found else layer(x)
+    """`x` is tokens, or else it has two axes and a row for each sample."""
+    if (found := lora.projection(call, layer)) is None:
+        return layer(x)
+    return found.add_terms(ops.linear(x, found.weight, found.bias, few_rows=len(x.shape) == 2), x)
 
 
 def linear_apart(call: Call, layer: Any, x: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -84,7 +86,7 @@ def has_resnet_filter(layer: Any) -> bool:
 
 def conv_input_format(call: Call, layer: Any) -> ops.Format | None:
     """The quantized format in which `conv` or `conv_over_frames` takes its `x`, if there is one."""
-    if call.matmul_format is not ops.FP8 or not has_resnet_filter(layer) or not call.is_quantized(layer):
+    if not has_resnet_filter(layer) or call.conv_format(layer) is not ops.FP8:
         return None
     return ops.FP8 if ops.has_fp8_convolutions(_quantized_weight(call, layer).values.device) else None
 

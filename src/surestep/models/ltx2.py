@@ -224,7 +224,7 @@ def _understands(call: Call, attn: Any) -> bool:
 
 def _input_format(call: Call, attn: Any, letters: str) -> ops.Format | None:
     """The quantized format in which these projections take their input. The gate reads what `q` does."""
-    if not (call.matmul_format and _understands(call, attn)):
+    if not (call.matmul_formats and _understands(call, attn)):
         return None
     readers = [getattr(attn, f"to_{letter}") for letter in letters]
     if "q" in letters and attn.to_gate_logits is not None:

@@ -78,7 +78,7 @@ def _understands(call: Call, attn: Any, extras: dict[str, Any]) -> bool:
 
 
 def _input_format(call: Call, attn: Any, extras: dict[str, Any], with_added: bool) -> ops.Format | None:
-    is_ours = call.matmul_format and _understands(call, attn, extras)
+    is_ours = call.matmul_formats and _understands(call, attn, extras)
     return attention.input_format(call, attn, with_added=with_added) if is_ours else None
 
 

@@ -52,7 +52,7 @@ class ModelSpec:
     has_integer_timesteps: bool = False
     # Whether the model was made for images so small that its launches cost the host more than the GPU.
     has_small_images: Callable[[Any], bool] = lambda model: False
-    # Layers for `fp8=True` beyond those that the rewrites name.
+    # Layers to quantize beyond those that the rewrites name.
     also_quantizes: Callable[[Any], Iterable[nn.Module]] = lambda model: ()
     step_cache: Literal["deep_cache", "taylorseer"] | None = None
     # What `--parallel` shards. "batch" needs samples that do not affect each other.

@@ -32,14 +32,14 @@ def run_block(
     table = call.parameter(block, "scale_shift_table") + (temb if temb.dim() == 4 else temb[:, None]).float()
     shift, scale, gate, *terms = table.unbind(2)
 
-    is_ours = call.matmul_format and _understands(call, block.attn1, family)
+    is_ours = call.matmul_formats and _understands(call, block.attn1, family)
     out_format = attention.input_format(call, block.attn1) if is_ours else None
     x, hidden = ops.adaptive_norm(hidden_states, first, scale, shift, out_format=out_format)
     update = _attend_to_itself(call, block.attn1, hidden, rotary_emb, family)
     if middle is None:
         x = hidden = ops.gated_sum(x, update, gate)
     else:
-        is_ours = call.matmul_format and _understands(call, block.attn2, family)
+        is_ours = call.matmul_formats and _understands(call, block.attn2, family)
         out_format = call.input_format(block.attn2.to_q) if is_ours else None
         x, hidden = ops.adaptive_norm(x, middle, update=update, gate=gate, out_format=out_format)
     del update

@@ -1,5 +1,6 @@
 """Which of a model's layers are quantized, in which format, and why there may be none."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -20,6 +21,9 @@ from surestep.weights import quantize
 from surestep.weights.channels_last import is_plain_tensor
 from surestep.weights.tensor import QuantizedWeight
 
+# Within a transformer's block.
+_MODULATION = re.compile(r"norm|mod(ulation|\b|_)|ada_?ln", re.IGNORECASE)
+
 
 def settle(model: nn.Module, options: Options) -> int:
     """Quantize the layers that `options` ask for, and no others. Returns their number."""
@@ -29,13 +33,27 @@ def settle(model: nn.Module, options: Options) -> int:
 
 
 def _formats(model: nn.Module, options: Options) -> dict[nn.Module, Format]:
-    layers: list[Any] = chosen_layers(model, options.ignored)
-    return {
-        layer: chosen
-        for layer in layers
-        # No convolution runs in INT8, and theirs are a small part of a UNet's weights.
-        if (chosen := format_for(options, layer.weight.device)) is FP8 or type(layer) is nn.Linear
-    }
+    formats, modulations = {}, set(_modulation_layers(model))
+    for layer in chosen_layers(model, options.ignored):
+        # A modulation's error shifts every token alike, and INT8's is a third of FP8's.
+        chosen = INT8 if layer in modulations else format_for(options, layer.weight.device)
+        if chosen is FP8 or type(layer) is nn.Linear:  # No convolution runs in INT8.
+            formats[layer] = chosen
+    return formats
+
+
+def _modulation_layers(model: nn.Module) -> Iterator[nn.Module]:
+    spec = spec_for(model)
+    for block in model.modules() if spec.is_transformer else ():
+        if (rewrite := spec.rewrites.get(type(block))) and rewrite.quantizes:
+            yield from (layer for name, layer in _linears_in(block) if _MODULATION.search(name))
+
+
+def _linears_in(block: nn.Module) -> Iterator[tuple[str, nn.Linear]]:
+    """With their names. An adapter's own matrices are left out."""
+    for name, layer in block.named_modules():
+        if type(layer) is nn.Linear and ".lora_" not in name:
+            yield name, layer
 
 
 def format_for(options: Options, device: torch.device) -> Format:
@@ -47,8 +65,8 @@ def format_for(options: Options, device: torch.device) -> Format:
     return FP8 if has_scaled_mm(device) else INT8
 
 
-def chosen_layers(model: nn.Module, ignored: tuple[str, ...]) -> list[nn.Module]:
-    named = set(spec_for(model).quantizable_layers(model))
+def chosen_layers(model: nn.Module, ignored: tuple[str, ...]) -> list[Any]:
+    named = {*spec_for(model).quantizable_layers(model), *_modulation_layers(model)}
     return [
         layer
         for name, layer in model.named_modules()
@@ -75,14 +93,12 @@ def why_not(model: nn.Module) -> str | None:
     return None
 
 
-def matmul_format(
+def matmul_formats(
     weights: Sequence[QuantizedWeight], device: torch.device, dtype: torch.dtype
-) -> Format | None:
-    """That of a model's quantized weights, if the device can multiply in it."""
-    if not weights:
-        return None
-    stored = weights[0].stored.format
-    return stored if (has_fp8_matmuls if stored is FP8 else has_int8_matmuls)(device, dtype) else None
+) -> tuple[Format, ...]:
+    """Those in which the device can multiply, if the model has any quantized weights."""
+    tests = ((FP8, has_fp8_matmuls), (INT8, has_int8_matmuls))
+    return tuple(each for each, has_matmuls in tests if weights and has_matmuls(device, dtype))
 
 
 def notes(model: nn.Module, options: Options, stats: Stats) -> Iterator[str]:
@@ -90,7 +106,9 @@ def notes(model: nn.Module, options: Options, stats: Stats) -> Iterator[str]:
     counts = Counter(filter(None, map(quantize.format_of, model.modules())))
     for stored, count in counts.most_common():
         how = (
-            f"multiplied in {stored.name}" if stored is stats.matmul_format else "dequantized for each matmul"
+            f"multiplied in {stored.name}"
+            if stored in stats.matmul_formats
+            else "dequantized for each matmul"
         )
         yield f"{count} weights are stored in {stored.name}" + (f", and {how}" if stats.fast_calls else "")
     if not counts and options.quantize and (obstacle := why_not(model)):

@@ -34,8 +34,8 @@ class Stats:
     device: torch.device | None = None
     # Whether these weights have overflowed half precision.
     overflows: bool = False
-    # The 8-bit format in which the latest call's matmuls ran.
-    matmul_format: Format | None = None
+    # The 8-bit formats in which the latest call's matmuls ran.
+    matmul_formats: tuple[Format, ...] = ()
     # Weakly, by name: what other code had put in place of the model's methods when a call last reached us.
     entry_points: dict[str, Any] = field(default_factory=dict)
     # The outline of one call at each of the latest sizes.

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from surestep.ops import Format, Quantized
-from surestep.ops.quantizing import quantize_into
 from surestep.utils.interrupts import run_to_completion
 from surestep.utils.torch_private import make_wrapper_subclass, no_torch_function, tree_leaves, tree_map
+from surestep.weights import transfer
 
 aten = torch.ops.aten
 _MATMULS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.convolution.default)
@@ -34,7 +34,7 @@ class Stored:
         """Into the same 8-bit buffers, which a graph may be reading."""
         self._seen = -1  # First, so that no interrupt leaves an old 8-bit form in use.
         with torch.inference_mode(False), torch.no_grad():
-            self.original = values.detach().to("cpu", copy=values.is_inference()).contiguous()
+            self.original = transfer.to_host(values.detach())
         if self.device.type != "cpu":  # A model that only waits on the host needs no 8-bit form.
             self._round(values)
 
@@ -61,10 +61,9 @@ class Stored:
 
     def _round(self, values: Tensor) -> None:
         with torch.inference_mode(False), torch.no_grad():
-            values = values.to(self.device).movedim(1, -1).flatten(1)
             if self._quantized is None:
-                self.move_into(Quantized.empty(values.shape, values, self.format))
-            quantize_into(self._quantized, values)
+                self.move_into(transfer.allocate(values, self.device, self.format))
+            transfer.quantize_weight(self._quantized, values)
         self._seen = self.original._version
 
 

@@ -49,7 +49,7 @@ def understands(call: Call, attn: Any, cls: type, processors: tuple[type, ...], 
 
 def input_format(call: Call, attn: Any, *others: Any, with_added: bool = False) -> ops.Format | None:
     """The quantized format in which a layer that we understand, and `others` too, take their streams."""
-    if not call.matmul_format:
+    if not call.matmul_formats:
         return None
     added = joint_layers(attn, True, _is_fused(attn)) if with_added else ()
     return call.input_format(*joint_layers(attn, False, _is_fused(attn)), *added, *others)

@@ -16,7 +16,6 @@ from surestep.blocks import layers, projections
 from surestep.blocks.call import Call, Example, NotUnderstoodError, Rewrite
 
 _CHUNKS = 16
-# All but the modulation, where an error would shift every token alike.
 _QUANTIZED_LAYERS = re.compile(r"attn\d?\.(to|add)_\w+(\.0)?|ff\w*\.net\.(0\.proj|2)|proj_mlp|proj_out")
 
 
@@ -104,7 +103,7 @@ def feed_forward(call: Call, ff: Any, x: Tensor, in_chunks: bool = False) -> Ten
 
 def feed_forward_format(call: Call, ff: Any) -> ops.Format | None:
     """The quantized format in which `feed_forward` takes its `x`, if there is one."""
-    linears = _usual_layers(call, ff) if call.matmul_format else None
+    linears = _usual_layers(call, ff) if call.matmul_formats else None
     return call.input_format(linears[0]) if linears else None
 
 

@@ -58,7 +58,7 @@ def attend(
 
 def input_format(call: Call, attn: Any, context: Any) -> ops.Format | None:
     """The quantized format in which `attend` takes its `x`, if there is one."""
-    if not call.matmul_format or type(attn.processor) is FusedAttnProcessor2_0:
+    if not call.matmul_formats or type(attn.processor) is FusedAttnProcessor2_0:
         return None
     return call.input_format(attn.to_q, *((attn.to_k, attn.to_v) if context is None else ()))
 

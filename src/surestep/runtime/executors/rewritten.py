@@ -221,7 +221,7 @@ class Rewritten(Executor[RewriteScan]):
         if trusted or not scan.spec.is_transformer:
             invocation = invocation.mapped()
         loops = (getattr(type(model), name, None) for name in scan.spec.chunk_loops)
-        self._stats.matmul_format = quantizing.matmul_format(scan.snapshot.quantized, device, dtype)
+        self._stats.matmul_formats = quantizing.matmul_formats(scan.snapshot.quantized, device, dtype)
         call = Call(
             scan.opaque,
             failed_probe,
@@ -232,7 +232,7 @@ class Rewritten(Executor[RewriteScan]):
             side_stream=side_stream(device),
             slice_elements=slice_elements,
             capturable=scan.capturable,
-            matmul_format=self._stats.matmul_format,
+            matmul_formats=self._stats.matmul_formats,
             # A subclass's loop may go back to an earlier cache.
             owns_caches=trusted and bool(scan.spec.chunk_loops) and all(map(is_from_library, loops)),
             upcasts=upcasts,
