@@ -238,7 +238,7 @@ def test_it_says_once_that_it_is_compiling(level, notices, tracer, caplog):
     assert caplog.text.count("compiling the blocks of Stack") == notices
 
 
-def test_a_kind_that_stops_compiling_runs_eagerly(tracer, monkeypatch):
+def test_a_class_that_stops_compiling_runs_eagerly(tracer, monkeypatch):
     plain, fast = twins()
     fast(noise(2, 5, 8))
     monkeypatch.setattr(Tracer, "__call__", lambda *_: 1 / 0)

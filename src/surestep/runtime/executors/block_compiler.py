@@ -26,7 +26,7 @@ _TOO_MANY_GRAPHS = "FailOnRecompileLimitHit"
 _CONSTANTS = (bool, int, float, str, type(None), torch.Size, torch.dtype, torch.device, Enum)
 
 
-class _Kind:
+class _BlockClass:
     """What is known of one class of block, in one dtype on one device."""
 
     def __init__(self, forward: Callable[..., Any], model_call: int) -> None:
@@ -60,11 +60,11 @@ class BlockCompiler:
 
     def __init__(self) -> None:
         self.model_calls = 0
-        self._kinds: dict[Any, _Kind] = {}
+        self._classes: dict[Any, _BlockClass] = {}
 
     def forget_checks(self) -> None:
-        for kind in self._kinds.values():
-            kind.checked.clear()
+        for known in self._classes.values():
+            known.checked.clear()
 
     def run(
         self, block: nn.Module, args: Any, kwargs: Any, scales: Iterable[float], announce: Callable[[], None]
@@ -78,74 +78,74 @@ class BlockCompiler:
         except TypeError as error:  # Such as a cache, which the check would advance twice.
             return Result(own(block, *args, **kwargs), Reason(str(error)))
         key = (own, tensors[0].dtype, tensors[0].device) if tensors else own
-        kind = self._kinds.get(key) or self._kinds.setdefault(key, _Kind(own, self.model_calls))
-        if kind.failure:
-            return Result(own(block, *args, **kwargs), kind.failure)
+        known = self._classes.get(key) or self._classes.setdefault(key, _BlockClass(own, self.model_calls))
+        if known.failure:
+            return Result(own(block, *args, **kwargs), known.failure)
         sizes = tuple([tensor.shape for tensor in tensors])
         form = key, sizes, tuple(constants)
-        if kind.first_call == self.model_calls and len(kind.static) < _MOST_STATIC_FORMS:
-            kind.static.add(form)
+        if known.first_call == self.model_calls and len(known.static) < _MOST_STATIC_FORMS:
+            known.static.add(form)
         # A first block often gets other strides than the rest, and so another graph.
         layout = sizes, tuple([tensor.stride() for tensor in tensors])
-        if (layout, form in kind.static) in kind.checked:
-            return Result(_run(kind, form, block, args, kwargs), kind.failure)
+        if (layout, form in known.static) in known.checked:
+            return Result(_run(known, form, block, args, kwargs), known.failure)
         announce()
-        output, is_proven = _check(kind, form, block, args, kwargs)
+        output, is_proven = _check(known, form, block, args, kwargs)
         if is_proven:
-            if len(kind.checked) == _MOST_CHECKED:
-                kind.checked.clear()
-            kind.checked.add((layout, form in kind.static))
-        return Result(output, kind.failure)
+            if len(known.checked) == _MOST_CHECKED:
+                known.checked.clear()
+            known.checked.add((layout, form in known.static))
+        return Result(output, known.failure)
 
 
-def _run(kind: _Kind, form: Any, block: nn.Module, args: Any, kwargs: Any) -> Any:
+def _run(known: _BlockClass, form: Any, block: nn.Module, args: Any, kwargs: Any) -> Any:
     try:
-        return kind.compiled(form)(block, *args, **kwargs)
+        return known.compiled(form)(block, *args, **kwargs)
     except compiler_errors() as error:
-        if not kind.is_one_graph:  # Part of the block may have run, so only the engine can start again.
-            kind.give_up(block, f"{_FAILED} {one_line(error)}")
+        if not known.is_one_graph:  # Part of the block may have run, so only the engine can start again.
+            known.give_up(block, f"{_FAILED} {one_line(error)}")
             raise
     # If eager raises too, the compiler was not at fault.
-    return _check(kind, form, block, args, kwargs)[0]
+    return _check(known, form, block, args, kwargs)[0]
 
 
-def _check(kind: _Kind, form: Any, block: nn.Module, args: Any, kwargs: Any) -> tuple[Any, bool]:
+def _check(known: _BlockClass, form: Any, block: nn.Module, args: Any, kwargs: Any) -> tuple[Any, bool]:
     """Make one call both ways, and say whether they agree. No example can be built of an unknown block."""
     spare = _copied((args, kwargs))  # A block may write into its arguments.
     processors = [inner.processor for inner in block.modules() if hasattr(inner, "processor")]
     before, writes = Snapshot(block, watches_weights=False, processors=processors), _writes_to(block)
-    expected = kind.forward(block, *args, **kwargs)
+    expected = known.forward(block, *args, **kwargs)
     if not before.holds(block, every_weight=False) or writes != _writes_to(block):
-        kind.give_up(block, "changes its own state")
+        known.give_up(block, "changes its own state")
     elif arguments.is_finite(expected):  # Otherwise nothing is proven, and the engine will see to it.
         try:
-            result = _run_first(kind, form, block, *spare)
+            result = _run_first(known, form, block, *spare)
         except compiler_errors() as error:
-            kind.give_up(block, f"{_FAILED} {one_line(error)}")
+            known.give_up(block, f"{_FAILED} {one_line(error)}")
             return expected, False
         if not (reason := probe.why_different(result, expected)):
             return result, True  # So that the first call gives the same bits as later ones.
-        kind.give_up(block, f"{reason} when compiled")
+        known.give_up(block, f"{reason} when compiled")
     return expected, False
 
 
-def _run_first(kind: _Kind, form: Any, block: nn.Module, args: Any, kwargs: Any) -> Any:
+def _run_first(known: _BlockClass, form: Any, block: nn.Module, args: Any, kwargs: Any) -> Any:
     """As one graph if it can be, since a failure then comes before any of the block has run."""
     try:
-        return kind.compiled(form)(block, *args, **kwargs)
+        return known.compiled(form)(block, *args, **kwargs)
     except compiler_errors() as error:
         cause = type(error).__name__
-        if not kind.is_one_graph:
+        if not known.is_one_graph:
             raise
         if cause in _GRAPH_BREAKS:
-            kind.is_one_graph = False
-        elif cause == _TOO_MANY_GRAPHS and form in kind.static:
-            kind.static.remove(form)  # Something else keeps changing, such as an attribute.
-        elif cause == _TOO_MANY_GRAPHS and not kind.dynamic:
-            kind.dynamic = True
+            known.is_one_graph = False
+        elif cause == _TOO_MANY_GRAPHS and form in known.static:
+            known.static.remove(form)  # Something else keeps changing, such as an attribute.
+        elif cause == _TOO_MANY_GRAPHS and not known.dynamic:
+            known.dynamic = True
         else:
             raise
-    return _run_first(kind, form, block, args, kwargs)
+    return _run_first(known, form, block, args, kwargs)
 
 
 def _split(value: Any, tensors: list[Tensor], constants: list[Any]) -> None:

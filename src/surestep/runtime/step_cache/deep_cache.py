@@ -28,10 +28,10 @@ _REGULAR_BLOCKS = {
         for way in ("Down", "Up")
     ),
     *(
-        f"{prefix}{way}Block{kind}"
+        f"{prefix}{way}Block{suffix}"
         for prefix in ("", "CrossAttn")
         for way in ("Down", "Up")
-        for kind in ("SpatioTemporal", "Motion")
+        for suffix in ("SpatioTemporal", "Motion")
     ),
     *("ResnetDownsampleBlock2D", "ResnetUpsampleBlock2D"),
 }
