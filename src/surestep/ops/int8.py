@@ -26,7 +26,7 @@ def matmul(
     gates: bool = False,
     few_rows: bool = False,
 ) -> Tensor:
-    """`linear`, or with `gates` `geglu`. `out` is [rows, channels], perhaps some columns of a wider matrix."""
+    """`linear`, or with `gates` `geglu`. `out` is [rows, channels], perhaps some columns of a wider one."""
     rows = quantized_rows(x, weight)
     shape = len(rows), len(weight) // 2 if gates else len(weight)
     if gates and len(weight) % 2:

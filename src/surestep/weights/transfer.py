@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from surestep.ops import Format, Quantized
+from surestep.ops import Quantized
 from surestep.ops.quantizing import quantize_into
 
 # Bounds the pinned buffer and the fp32 temporaries, which for one of FLUX.2's weights would take 2.5 GiB.
@@ -36,13 +36,10 @@ def copy_through(buffer: Tensor, values: Tensor) -> Tensor:
     return out
 
 
-def allocate(values: Tensor, device: torch.device, weight_format: Format) -> Quantized:
-    """Room for the 8-bit form of a weight."""
+def release_cache_for(values: Tensor, device: torch.device) -> None:
+    """In part of a freed 16-bit weight's segment, an 8-bit weight would keep all of that reserved."""
     if device.type == "cuda" and values.numel() > _SMALL_ELEMENTS:
-        # In part of a freed 16-bit weight's segment, it would keep all of that reserved.
         torch.cuda.empty_cache()
-    like = torch.empty(0, dtype=values.dtype, device=device)
-    return Quantized.empty((len(values), values.shape[1:].numel()), like, weight_format)
 
 
 def quantize_weight(out: Quantized, values: Tensor) -> None:
