@@ -121,14 +121,16 @@ def test_a_merged_lora_comes_and_goes(streaming_device, fp8):
     assert torch.equal(pair.agree(), before)
 
 
-@pytest.mark.parametrize("name", ["flux", "sdxl"])
+@pytest.mark.parametrize(("name", "quantize"), [("flux", "fp8"), ("sdxl", "fp8"), ("flux", "int8")])
 @pytest.mark.parametrize("share", [0, 3])
-def test_quantized_weights_stream_in_eight_bits(streaming_device, cpu_graphs, monkeypatch, name, share):
+def test_quantized_weights_stream_in_eight_bits(
+    streaming_device, cpu_graphs, monkeypatch, name, quantize, share
+):
     if streaming_device.type == "cpu":
-        monkeypatch.setattr(quantizing, "has_fp8_matmuls", lambda *_: True)
-    pair = Pair(name, streaming_device, share, torch.bfloat16, fp8=True)
+        monkeypatch.setattr(quantizing, f"has_{quantize}_matmuls", lambda *_: True)
+    pair = Pair(name, streaming_device, share, torch.bfloat16, quantize=quantize)
     pair.agree(calls=4)
-    assert "multiplied in FP8" in str(surestep.report(pair.streamed))
+    assert f"multiplied in {quantize.upper()}" in str(surestep.report(pair.streamed))
     assert sum(pair.blocks.sizes) < sum(Pair(name, streaming_device, dtype=torch.bfloat16).blocks.sizes)
     assert bool(surestep.report(pair.streamed).graphs_captured) == bool(share)
 

@@ -42,9 +42,8 @@ def format_of(layer: Any) -> Format | None:
 
 def _quantize(layer: Any, weight_format: Format) -> None:
     weight = layer.weight
-    exact = weight.stored.original if is_quantized(layer) else weight
+    stored = Stored(weight.stored.original if is_quantized(layer) else weight, weight.device, weight_format)
     add_state_dict_hook(layer)
-    stored = Stored(exact, weight.device, weight_format)
     _replace_weight(layer, QuantizedWeight.parameter(stored, weight.requires_grad))
 
 

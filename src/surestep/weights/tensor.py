@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from surestep.ops import Format, Quantized
-from surestep.ops.quantizing import quantize_into
+from surestep.weights import transfer
 from surestep.weights.host import HostValues, HostWeight
 
 _serials = count()
@@ -33,7 +33,7 @@ class Stored(HostValues):
         """Into the same 8-bit buffers, which a graph may be reading."""
         self._seen = -1  # First, so that no interrupt leaves an old 8-bit form in use.
         with torch.inference_mode(False), torch.no_grad():
-            self.original = values.detach().to("cpu", copy=values.is_inference()).contiguous()
+            self.original = transfer.to_host(values.detach())
         # A model that only waits on the host needs no 8-bit form.
         if self.device.type != "cpu" and not self.is_offloaded:
             self._round(values)
@@ -85,11 +85,12 @@ class Stored(HostValues):
 
     def _round(self, values: Tensor) -> None:
         with torch.inference_mode(False), torch.no_grad():
-            values = values.to(self.device).movedim(1, -1).flatten(1)
             if self._quantized is None:
-                self.move_into(self.empty_form(self.original.device if self.is_offloaded else self.device))
+                device = self.original.device if self.is_offloaded else self.device
+                transfer.release_cache_for(values, device)
+                self.move_into(self.empty_form(device))
             rounded = self.empty_form(self.device) if self.is_offloaded else self._quantized
-            quantize_into(rounded, values)
+            transfer.quantize_weight(rounded, values)
             if self.is_offloaded:
                 self._quantized.values.copy_(rounded.values)
                 self._quantized.scales.copy_(rounded.scales)
