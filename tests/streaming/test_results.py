@@ -135,11 +135,12 @@ def test_quantized_weights_stream_in_eight_bits(
     assert bool(surestep.report(pair.streamed).graphs_captured) == bool(share)
 
 
-def test_the_step_cache_serves_a_streamed_model(streaming_device):
-    pair, outputs = Pair("flux", streaming_device, step_cache=2), []
+@pytest.mark.parametrize(("name", "start"), [("flux", 1), ("sdxl", 900)])
+def test_the_step_cache_serves_a_streamed_model(streaming_device, name, start):
+    pair, outputs = Pair(name, streaming_device, share=0, step_cache=2, graphs=False), []
     for model in (pair.resident, pair.streamed):
         with scope.generation():
-            steps = [torch.full((2,), 1 - step / 10) for step in range(8)]
+            steps = [torch.full((2,), start * (1 - step / 10)) for step in range(8)]
             outputs.append(torch.stack([pair.case.run(model, SMALL, timestep=step) for step in steps]))
     assert torch.equal(*outputs) and "calls from the step cache" in str(surestep.report(pair.streamed))
 

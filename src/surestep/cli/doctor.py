@@ -4,18 +4,49 @@ import os
 import platform
 import shutil
 from importlib import metadata
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
 from surestep.cli.onediff_variables import explain_variables
-from surestep.runtime.support import why_unsupported
+from surestep.errors import SurestepError
+from surestep.runtime.support import require_support, why_unsupported
+from surestep.utils.sizes import parse_size
 
 _PACKAGES = ("surestep", "torch", "triton", "diffusers", "transformers", "accelerate", "av")
 
 
-def doctor() -> None:
-    """Show the GPU and versions, check each kernel on this machine, and say what to do about problems."""
+def doctor(
+    model: Annotated[
+        str | None, typer.Argument(help="A diffusers pipeline, to see what fits. Only its configs are read.")
+    ] = None,
+    vram: Annotated[str | None, typer.Option(help="With MODEL: the VRAM to plan for, such as 24GiB.")] = None,
+) -> None:
+    """Check each kernel on this machine and say what to do about problems, or say how MODEL fits the GPU."""
+    if model is not None:
+        _explain_fit(model, vram)
+    elif vram is not None:
+        raise SurestepError("--vram needs a model: surestep doctor MODEL --vram 24GiB")
+    else:
+        _check_machine()
+
+
+def _explain_fit(model: str, vram: str | None) -> None:
+    nbytes = None if vram is None else parse_size(vram)
+    if vram is not None and not nbytes:
+        raise SurestepError(f"--vram must be a size such as 24GiB, not {vram!r}")
+    require_support("doctor MODEL")
+    from surestep.generation.fitting import explain
+    from surestep.weights.streaming.gpu import default_gpu
+
+    if not nbytes:
+        if (gpu := default_gpu()) is None:
+            raise SurestepError("there is no CUDA GPU here; say what to plan for, as in --vram 24GiB")
+        nbytes = gpu.capacity()
+    print(*explain(model, nbytes), sep="\n")
+
+
+def _check_machine() -> None:
     import torch
 
     from surestep.ops.backend import why_no_kernels

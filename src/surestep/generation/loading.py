@@ -22,7 +22,7 @@ _MAX_WEIGHTS_FRACTION = 0.8
 
 
 def pipeline_class(model: str, from_image: bool) -> Any:
-    name = _read_index(model).get("_class_name")
+    name = read_index(model).get("_class_name")
     # DDIM samples the same model in a fiftieth of the steps.
     cls = getattr(diffusers, "DDIMPipeline" if name in _UNCONDITIONAL else str(name), None)
     if cls is None:
@@ -50,8 +50,8 @@ def load(cls: Any, model: str, device: torch.device, notify: Notify) -> Any:
 
 def load_on_cpu(cls: Any, model: str, device: torch.device) -> Any:
     """In the dtypes that suit `device`."""
-    dtype = _gpu_dtypes(_read_index(model)) if device.type == "cuda" else torch.float32
-    folder = model if Path(model).exists() else _fetch(partial(cls.download, model), f"cannot load {model}")
+    dtype = gpu_dtypes(read_index(model)) if device.type == "cuda" else torch.float32
+    folder = model if Path(model).exists() else fetch(partial(cls.download, model), f"cannot load {model}")
     try:
         return cls.from_pretrained(folder, dtype=dtype, variant=_only_variant(model))
     except (OSError, ValueError) as error:
@@ -64,7 +64,7 @@ def fits(pipe: Any, device: torch.device) -> bool:
     )
 
 
-def _gpu_dtypes(index: dict[str, Any]) -> Any:
+def gpu_dtypes(index: dict[str, Any]) -> Any:
     """Transformers are trained in bf16, and overflow fp16. A part's spec may ask for another dtype."""
     from surestep.models.registry import spec_of_class
 
@@ -89,7 +89,7 @@ def _only_variant(model: str) -> str | None:
     return "fp16" if names and all(".fp16" in name for name in names) else None
 
 
-def _fetch(download: Callable[..., Any], problem: str) -> Any:
+def fetch(download: Callable[..., Any], problem: str) -> Any:
     """Use the local cache whatever the Hub's error is. The libraries do so only for some errors."""
     try:
         return download()
@@ -99,14 +99,14 @@ def _fetch(download: Callable[..., Any], problem: str) -> Any:
         raise SurestepError(f"{problem}; the Hub gave {one_line(error)}") from error
 
 
-def _read_index(model: str) -> dict[str, Any]:
+def read_index(model: str) -> dict[str, Any]:
     if Path(model).exists():
         index = Path(model, "model_index.json")
         if not index.is_file():
             raise SurestepError(f"{model} is not a diffusers pipeline; name a folder with a model_index.json")
     else:
         download = partial(huggingface_hub.hf_hub_download, model, "model_index.json")
-        index = Path(_fetch(download, f"no model {model}: it is not a folder"))
+        index = Path(fetch(download, f"no model {model}: it is not a folder"))
     try:
         return dict(json.loads(index.read_text(encoding="utf-8")))
     except (OSError, TypeError, ValueError) as error:

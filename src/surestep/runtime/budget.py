@@ -48,7 +48,7 @@ def parse_budget(vram: Any) -> int | None:
 
 
 def lay_out(parts: Mapping[str, nn.Module], limit: int, ignored: tuple[str, ...] = ()) -> Layout:
-    """Refuses a limit that cannot work. It reads only the weights' shapes."""
+    """It reads only the weights' shapes. If the limit cannot work, this is what needs the least."""
     divisions = {name: divide(part, blocks_in(part), _packs_in(part)) for name, part in parts.items()}
     sizes = {name: division.sizes() for name, division in divisions.items()}
     buffers = sum(buffer.nbytes for part in parts.values() for buffer in part.buffers())
@@ -63,9 +63,14 @@ def lay_out(parts: Mapping[str, nn.Module], limit: int, ignored: tuple[str, ...]
         fixed = sum(own.fixed if name in offloaded else own.total for name, own in sizes.items())
         return Layout(offloaded, sizes, fixed + buffers)
 
-    for small in (_SMALL * limit, 0):
-        if (layout := with_small_parts_up_to(small)).least <= limit:
-            return layout
+    layout = with_small_parts_up_to(_SMALL * limit)
+    return layout if layout.least <= limit else with_small_parts_up_to(0)
+
+
+def require_room(layout: Layout, limit: int) -> None:
+    if layout.least <= limit:
+        return
+    sizes = layout.sizes
     largest = max(
         sizes, key=lambda name: sizes[name].least if name in layout.offloaded else sizes[name].total
     )

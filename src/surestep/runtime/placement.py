@@ -71,6 +71,7 @@ def place(parts: Mapping[str, nn.Module], vram: int | None, ignored: tuple[str, 
     planner = Planner(gpu, vram)
     parts = {name: part for part, name in {part: name for name, part in parts.items()}.items()}
     layout = budget.lay_out(parts, planner.limit, ignored)
+    budget.require_room(layout, planner.limit)
     try:
         # First, since they may be on the GPU and in the way.
         for name, division in layout.offloaded.items():
