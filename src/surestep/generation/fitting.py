@@ -64,7 +64,9 @@ def empty_parts(model: str) -> tuple[dict[str, nn.Module], list[str]]:
                 if cls is None:
                     unknown.append(name)
                 elif isinstance(cls, type) and issubclass(cls, nn.Module):
-                    dtype = dtypes.get(name, dtypes["default"]) if isinstance(dtypes, dict) else dtypes
+                    dtype = (
+                        dtypes[name if name in dtypes else "default"] if isinstance(dtypes, dict) else dtypes
+                    )
                     parts[name] = _empty_part(cls, model, name, dtype)
     if not parts:
         raise SurestepError(f"{model} has no model of a class that diffusers or transformers knows")
