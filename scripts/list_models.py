@@ -10,7 +10,7 @@ from pathlib import Path
 from surestep.models import ModelSpec, registry
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "models.md"
-HEADER = ["Class", "Role", "How it runs", "CUDA graph", "FP8", "Step cache", "`--parallel` shards"]
+HEADER = ["Class", "Role", "How it runs", "CUDA graph", "Quantized", "Step cache", "`--parallel` shards"]
 ROLES = {"denoiser": "denoiser", "controlnet": "ControlNet", "vae": "VAE", "text_encoder": "text encoder"}
 EXECUTORS = {"rewritten": "rewritten", "compiled": "`torch.compile`", "graph_only": "unchanged"}
 STEP_CACHES = {"deep_cache": "DeepCache", "taylorseer": "TaylorSeer", None: "no"}
@@ -19,9 +19,14 @@ SHARDS = {"batch": "the batch", "sequence": "the tokens", None: "nothing"}
 
 def row_of(spec: ModelSpec) -> list[str]:
     graph = "no" if spec.graph_limit is None else "automatic" if spec.graph_limit else "with `graphs=True`"
-    # Without a prompt a UNet has no transformer blocks, which are what `fp8=True` quantizes.
+    # Without a prompt a UNet has no transformer blocks, which are what is quantized.
     quantizes = spec.inputs.prompt and any(rewrite.quantizes for rewrite in spec.rewrites.values())
-    cells = graph, "yes" if quantizes else "no", STEP_CACHES[spec.step_cache], SHARDS[spec.parallel]
+    cells = (
+        graph,
+        "if large" if spec.role == "text_encoder" else "yes" if quantizes else "no",
+        STEP_CACHES[spec.step_cache],
+        SHARDS[spec.parallel],
+    )
     return [f"`{spec.cls.__name__}`", ROLES[spec.role], EXECUTORS[spec.executor], *cells]
 
 

@@ -178,6 +178,28 @@ def uncompiled():
 
 
 @pytest.fixture
+def traced_graphs(device, monkeypatch):
+    """The graphs that torch.compile has traced. On a CPU it builds no code for them, which is slow."""
+    from surestep.runtime.executors import block_compiler
+
+    graphs, compile = [], torch.compile
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager" if device.type == "cpu" else "inductor")(
+            graph, inputs
+        )
+
+    torch.compiler.reset()
+    block_compiler._compiled.cache_clear()
+    monkeypatch.setattr(
+        torch, "compile", lambda function, **options: compile(function, backend=backend, **options)
+    )
+    yield graphs
+    block_compiler._compiled.cache_clear()
+
+
+@pytest.fixture
 def launches(monkeypatch):
     """The names of the kernels launched so far."""
     from surestep.kernels.launch import Kernel

@@ -2,7 +2,9 @@
 
 import copy
 
+import diffusers
 import torch
+from tiny_case import Case
 from tiny_models import CASES
 
 import surestep
@@ -71,3 +73,16 @@ def rounded_like(quantized, plain):
         weight, stored = model.get_parameter(name), quantized.get_parameter(name).stored
         weight.copy_({"FP8": in_fp8, "INT8": in_int8}[stored.format.name](weight))
     return model
+
+
+def without_rewrites():
+    """Ovis-Image is FLUX under other names."""
+
+    def without_guidance(named):
+        return {key: value for key, value in named.items() if not key.startswith(("pool", "guid"))}
+
+    flux = CASES["flux"]
+    settings = without_guidance(flux.settings) | {"num_layers": 0, "num_single_layers": 3}
+    return Case(
+        diffusers.OvisImageTransformer2DModel, settings, lambda *size: without_guidance(flux.inputs(*size))
+    )

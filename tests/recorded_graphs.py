@@ -26,7 +26,9 @@ class RecordedGraph(TorchDispatchMode):
             raise RuntimeError(f"{func} waits for the GPU, which a capture forbids")
         addresses = _addresses((args, kwargs or {}))
         result = func(*args, **kwargs or {})
-        if not (func.is_view or torch.Tag.inplace_view in func.tags or "empty" in func.__name__):
+        # Within a subclass's dispatch, `to` and `reshape` arrive whole. They count as views, but may copy.
+        is_view = func.is_view and not (isinstance(result, torch.Tensor) and _is_copy(result, args[0]))
+        if not (is_view or torch.Tag.inplace_view in func.tags or "empty" in func.__name__):
             self.launches.append((func, *addresses, _listed(_addresses(result))))
         return result
 
@@ -39,6 +41,10 @@ class RecordedGraph(TorchDispatchMode):
             for output, fresh in zip(outputs, _listed(func(*args, **kwargs)), strict=True):
                 if isinstance(output, torch.Tensor) and output.data_ptr() != fresh.data_ptr():
                     output.copy_(fresh)
+
+
+def _is_copy(result, source):
+    return result.untyped_storage().data_ptr() != source.untyped_storage().data_ptr()
 
 
 def _addresses(value):

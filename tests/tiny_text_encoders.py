@@ -11,7 +11,8 @@ PIPELINE_PARTS = {
     "umt5": ("wan", "text_encoder"),
 }
 LANGUAGE_MODELS = {"qwen3": "Qwen3Model", "qwen3 with its head": "Qwen3ForCausalLM"}
-PARTS = [*PIPELINE_PARTS, *LANGUAGE_MODELS]
+WITHOUT_GRAPH = ["Gemma2", "Gemma3Text", "Glm", "Llama", "Mistral", "Qwen2_5_VLText", "Qwen3VLText"]
+PARTS = [*PIPELINE_PARTS, *LANGUAGE_MODELS, *WITHOUT_GRAPH]
 QWEN3 = {
     "vocab_size": 32,
     "hidden_size": 32,
@@ -28,5 +29,10 @@ def build_text_encoder(name, **settings):
     if name in LANGUAGE_MODELS:
         config = transformers.Qwen3Config(**QWEN3 | settings)
         return seeded(getattr(transformers, LANGUAGE_MODELS[name]), config)
+    if name in WITHOUT_GRAPH:
+        rope = {"rope_scaling": {"rope_type": "default", "mrope_section": [2, 1, 1]}} if "VL" in name else {}
+        ids = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 1}
+        config = getattr(transformers, f"{name}Config")(**QWEN3 | ids | rope | settings)
+        return seeded(getattr(transformers, f"{name}Model"), config)
     pipeline, part = PIPELINE_PARTS[name]
     return getattr(getattr(tiny_pipelines, pipeline)(), part)

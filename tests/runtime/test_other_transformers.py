@@ -11,8 +11,8 @@ from torch import nn
 
 from surestep.models import find_spec
 from surestep.models.registry import GENERIC, spec_of_class
+from surestep.models.stacks import repeated_blocks
 from surestep.runtime.attachment import models_in
-from surestep.runtime.guards.regions import repeated_blocks
 
 CLASSES = [
     cls

@@ -179,11 +179,6 @@ def without_rewrites():
             "no speed-up.*fp8.* quantized already",
         ),
         (
-            lambda pipe: setattr(pipe, "transformer", without_rewrites()),
-            {"fp8": True},
-            "fp8.* only rewritten models",
-        ),
-        (
             lambda pipe: pipe.transformer.enable_group_offload(torch.device("cpu"), num_blocks_per_group=1),
             {"fp8": True},
             'quantize="fp8" has no effect.* offloaded',

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import surestep
-from surestep.runtime.guards.regions import repeated_blocks
+from surestep.models.stacks import repeated_blocks
 from surestep.utils.arguments import map_tensors, tensors_in
 from surestep.utils.torch_private import set_recompile_limit
 

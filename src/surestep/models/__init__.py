@@ -45,3 +45,6 @@ for _name in ("CLIPTextModel", "CLIPTextModelWithProjection", "T5EncoderModel", 
     register("transformers", _name, "surestep.models.text_encoders.TEXT_ENCODER")
 for _name in ("Qwen3Model", "Qwen3ForCausalLM"):
     register("transformers", _name, "surestep.models.text_encoders.LANGUAGE_MODEL")
+
+for _family in ("Gemma2", "Gemma3Text", "Glm", "Llama", "Mistral", "Qwen2_5_VLText", "Qwen3VLText"):
+    register("transformers", f"{_family}Model", "surestep.models.text_encoders.WITHOUT_GRAPH")

@@ -1,4 +1,4 @@
-"""Find the stacks of blocks in a transformer that does not declare them."""
+"""Find a transformer's repeated blocks, also where it does not declare them."""
 
 import re
 from collections import Counter
@@ -10,6 +10,20 @@ from surestep.utils.names import join_names
 
 _ATTENTION = re.compile(r"attn|attention|qkv|q_proj|to_q", re.IGNORECASE)
 _CONTAINERS = (nn.ModuleList, nn.Sequential)
+
+
+def repeated_blocks(model: nn.Module) -> dict[nn.Module, str]:
+    """The outermost ones, each with its name. If it declares none that it has, those in its lists."""
+    class_names = getattr(model, "_repeated_blocks", None) or ()
+
+    def search(module: nn.Module, prefix: str) -> Iterator[tuple[nn.Module, str]]:
+        for name, child in module.named_children():
+            if type(child).__name__ in class_names:
+                yield child, join_names(prefix, name)
+            else:
+                yield from search(child, join_names(prefix, name))
+
+    return dict(search(model, "")) or dict(stacked_blocks(model))
 
 
 def stacked_blocks(

@@ -8,9 +8,8 @@ from torch import nn
 
 from surestep.errors import SurestepError
 from surestep.models import spec_for
-from surestep.models.stacks import stacked_blocks
+from surestep.models.stacks import repeated_blocks, stacked_blocks
 from surestep.runtime.attachment import models_in
-from surestep.runtime.guards.regions import repeated_blocks
 from surestep.utils.names import is_within
 from surestep.utils.sizes import format_size, parse_size
 from surestep.weights.streaming.division import Division, Sizes, divide

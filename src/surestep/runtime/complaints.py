@@ -29,17 +29,21 @@ def complain(
         for name, (model, _) in attached.items()
         if (cause := spec_for(model).why_disabled)
     ]
+    encoders = {name: pair for name, pair in attached.items() if spec_for(pair[0]).role == "text_encoder"}
     errors = []
     if options.step_cache and not denoisers:
         errors.append("step_cache has no effect: no denoiser that surestep knows is being accelerated")
     if options.quantize and not quantized_layers:
-        errors.append(f'quantize="{options.quantize}" has no effect: {_why_not_quantized(denoisers)}')
+        errors.append(
+            f'quantize="{options.quantize}" has no effect: {_why_not_quantized(denoisers or encoders)}'
+        )
     if errors and options.strict:
         raise SurestepError(f"strict mode: {errors[0]}")
     problems = [
         *disabled,
         *_slow_denoisers(parts, denoisers, options),
         *errors,
+        *(_unquantized(denoisers) if quantized_layers else ()),
         *_idle_options(attached, options),
     ]
     if problems:
@@ -59,9 +63,15 @@ def _slow_denoisers(parts: Mapping[str, nn.Module], denoisers: Attached, options
                 yield f"{name} gets no speed-up, since it is a {type(part).__name__}, {coverage.NO_BLOCKS}"
 
 
-def _why_not_quantized(denoisers: Attached) -> str:
-    causes = [f"{name or 'the model'} {quantizing.why_none(model)}" for name, (model, _) in denoisers.items()]
+def _why_not_quantized(models: Attached) -> str:
+    causes = [f"{name or 'the model'} {quantizing.why_none(model)}" for name, (model, _) in models.items()]
     return ", and ".join(causes) or "no denoiser that surestep knows is being accelerated"
+
+
+def _unquantized(denoisers: Attached) -> Iterator[str]:
+    for name, (model, _) in denoisers.items():
+        if obstacle := quantizing.why_not(model):
+            yield f"{name} cannot be quantized: {obstacle}"
 
 
 def _idle_options(attached: Attached, options: Options) -> Iterator[str]:

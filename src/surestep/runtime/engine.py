@@ -103,6 +103,9 @@ class Engine:
 
     def _run_unchecked(self, model: nn.Module, call: Invocation, input_name: str) -> Any:
         """The model's own kernels run, so there is nothing to recover from."""
+        if self.options.quantize:  # A copy of the model has 16-bit weights until now.
+            with self._lock:
+                self.executor(model).prepare(model)
         sample = call.args[0] if call.args else call.kwargs.get(input_name)
         if not isinstance(sample, Tensor):
             return call.run(model)

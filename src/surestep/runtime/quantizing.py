@@ -1,14 +1,13 @@
-"""Which of a model's layers are quantized, in which format, and why there may be none."""
+"""Quantize a model as its options ask, and say what has come of that."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import nn
 
 from surestep.models import spec_for
+from surestep.models.quantizable import chosen_layers, modulation_layers
 from surestep.ops import FP8, INT8, Format
 from surestep.ops.backend import DTYPES
 from surestep.ops.fp8 import has_fp8_matmuls, has_scaled_mm
@@ -16,13 +15,9 @@ from surestep.ops.int8 import has_int8_matmuls
 from surestep.runtime.options import Options
 from surestep.runtime.stats import Stats
 from surestep.utils.hooks import has_library_hook, moves_weights
-from surestep.utils.names import is_within
 from surestep.weights import quantize
 from surestep.weights.channels_last import is_plain_tensor
 from surestep.weights.tensor import QuantizedWeight
-
-# Within a transformer's block.
-_MODULATION = re.compile(r"norm|mod(ulation|\b|_)|ada_?ln", re.IGNORECASE)
 
 
 def settle(model: nn.Module, options: Options) -> int:
@@ -33,30 +28,16 @@ def settle(model: nn.Module, options: Options) -> int:
 
 
 def _formats(model: nn.Module, options: Options) -> dict[nn.Module, Format]:
-    formats, modulations = {}, set(_modulation_layers(model))
+    formats, modulations = {}, set(modulation_layers(model))
     for layer in chosen_layers(model, options.ignored):
         # A modulation's error shifts every token alike, and INT8's is a third of FP8's.
-        chosen = INT8 if layer in modulations else format_for(options, layer.weight.device)
+        chosen = INT8 if layer in modulations else _format_for(options, layer.weight.device)
         if chosen is FP8 or type(layer) is nn.Linear:  # No convolution runs in INT8.
             formats[layer] = chosen
     return formats
 
 
-def _modulation_layers(model: nn.Module) -> Iterator[nn.Module]:
-    spec = spec_for(model)
-    for block in model.modules() if spec.is_transformer else ():
-        if (rewrite := spec.rewrites.get(type(block))) and rewrite.quantizes:
-            yield from (layer for name, layer in _linears_in(block) if _MODULATION.search(name))
-
-
-def _linears_in(block: nn.Module) -> Iterator[tuple[str, nn.Linear]]:
-    """With their names. An adapter's own matrices are left out."""
-    for name, layer in block.named_modules():
-        if type(layer) is nn.Linear and ".lora_" not in name:
-            yield name, layer
-
-
-def format_for(options: Options, device: torch.device) -> Format:
+def _format_for(options: Options, device: torch.device) -> Format:
     """A model that still waits on the host is bound for the current GPU."""
     if options.quantize != "auto":
         return FP8 if options.quantize == "fp8" else INT8
@@ -65,24 +46,15 @@ def format_for(options: Options, device: torch.device) -> Format:
     return FP8 if has_scaled_mm(device) else INT8
 
 
-def chosen_layers(model: nn.Module, ignored: tuple[str, ...]) -> list[Any]:
-    named = {*spec_for(model).quantizable_layers(model), *_modulation_layers(model)}
-    return [
-        layer
-        for name, layer in model.named_modules()
-        if layer in named and quantize.can_quantize(layer) and not is_within(name, ignored)
-    ]
-
-
 def why_none(model: nn.Module) -> str:
     """Why `settle` has found nothing to quantize."""
-    if not spec_for(model).rewrites:
-        return f"is a {type(model).__name__}, and only rewritten models can be quantized"
     if obstacle := why_not(model):
         return f"cannot be quantized: {obstacle}"
     weights = (layer.weight for layer in model.modules() if isinstance(layer, nn.Linear))
     if not all(is_plain_tensor(weight) and weight.dtype in DTYPES for weight in weights):
         return "has weights that are quantized already"
+    if spec_for(model).role == "text_encoder":
+        return "is ignored, or has less than a billion weights"
     return "has no transformer block that is accelerated"
 
 
@@ -105,11 +77,8 @@ def notes(model: nn.Module, options: Options, stats: Stats) -> Iterator[str]:
     """For the report."""
     counts = Counter(filter(None, map(quantize.format_of, model.modules())))
     for stored, count in counts.most_common():
-        how = (
-            f"multiplied in {stored.name}"
-            if stored in stats.matmul_formats
-            else "dequantized for each matmul"
-        )
+        is_multiplied = stored in stats.matmul_formats
+        how = f"multiplied in {stored.name}" if is_multiplied else "dequantized for each matmul"
         yield f"{count} weights are stored in {stored.name}" + (f", and {how}" if stats.fast_calls else "")
     if not counts and options.quantize and (obstacle := why_not(model)):
         yield f"not quantized: {obstacle}"

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from surestep.errors import one_line
+from surestep.ops import traced
 from surestep.runtime.guards import probe
 from surestep.runtime.guards.snapshot import Snapshot
 from surestep.utils import arguments
@@ -112,6 +113,11 @@ def _run(known: _BlockClass, form: Any, block: nn.Module, args: Any, kwargs: Any
 def _check(known: _BlockClass, form: Any, block: nn.Module, args: Any, kwargs: Any) -> tuple[Any, bool]:
     """Make one call both ways, and say whether they agree. No example can be built of an unknown block."""
     spare = _copied((args, kwargs))  # A block may write into its arguments.
+    if traced.matmul_formats():
+        # Rounding inputs to 8 bits would blow up the least difference. Those matmuls are checked as ops.
+        with traced.multiplying_in(()):
+            output, is_proven = _check(known, form, block, args, kwargs)
+        return known.compiled(form)(block, *spare[0], **spare[1]) if is_proven else output, is_proven
     processors = [inner.processor for inner in block.modules() if hasattr(inner, "processor")]
     before, writes = Snapshot(block, watches_weights=False, processors=processors), _writes_to(block)
     expected = known.forward(block, *args, **kwargs)

@@ -9,10 +9,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from surestep.ops import traced
+from surestep.runtime import quantizing
 from surestep.runtime.dispatch import Invocation, detoured, running
 from surestep.runtime.executors.base import Attempt, Executor, Outcome
 from surestep.runtime.executors.block_compiler import BlockCompiler
 from surestep.runtime.executors.fp32 import InFp32
+from surestep.runtime.executors.stand_ins import run_with_stand_ins
 from surestep.runtime.guards.regions import RegionScan
 from surestep.runtime.options import Options
 from surestep.runtime.stats import Stats
@@ -33,11 +36,15 @@ class Compiled(Executor[RegionScan]):
         if scan is None or not scan.outline.holds(model, every_weight=False):
             scan = self.prepare(model)
         self._compiler.model_calls += 1
-        blocks = _BlockCalls(scan, self._compiler, type(model).__name__)
+        blocks = _BlockCalls(scan, self._compiler, self._source, type(model).__name__)
         detours = {block: partial(blocks.run, block) for block in scan.taken}
         precision = InFp32() if attempt.upcasts else nullcontext()
-        with torch.no_grad(), running(None), detoured(detours), without_duck_shapes(), precision:
+        dtype = torch.float32 if attempt.upcasts else attempt.sample.dtype
+        formats = quantizing.matmul_formats(scan.snapshot.quantized, attempt.sample.device, dtype)
+        eight_bits = traced.multiplying_in(formats)
+        with torch.no_grad(), running(None), detoured(detours), without_duck_shapes(), precision, eight_bits:
             outcome = Outcome.of(call.run(model))
+        self._stats.matmul_formats = formats
         if blocks.saw_change and self.prepare(model) is scan:
             scan.take_partial_snapshots(model)
         self._stats.was_fast = any(block not in blocks.fallbacks for block in scan.taken)
@@ -49,7 +56,12 @@ class Compiled(Executor[RegionScan]):
     def reset(self) -> None:
         self._compiler.forget_checks()
 
+    def _prepare_weights(self, model: nn.Module, scan: RegionScan) -> None:
+        if self._options.quantize:
+            quantizing.settle(model, self._options)
+
     def notes(self, model: nn.Module, scan: RegionScan) -> Iterator[str]:
+        yield from quantizing.notes(model, self._options, self._stats)
         how = "its repeated blocks go through torch.compile" if scan.taken else "its output is only checked"
         yield f"no rewrite for {type(model).__name__}: {how}"
 
@@ -60,7 +72,10 @@ class Compiled(Executor[RegionScan]):
 class _BlockCalls:
     """Those within one call of a model."""
 
-    def __init__(self, scan: RegionScan, compiler: BlockCompiler, model_name: str) -> None:
+    def __init__(
+        self, scan: RegionScan, compiler: BlockCompiler, source: WeightSource, model_name: str
+    ) -> None:
+        self._source = source
         self._scan, self._compiler, self._announce = scan, compiler, partial(_announce, model_name)
         self.fallbacks: dict[nn.Module, Reason] = dict(scan.unreachable)
         self.saw_change = False
@@ -74,7 +89,10 @@ class _BlockCalls:
                 self.fallbacks[block] = reason
                 return type(block).forward(block, *args, **kwargs)
         scales = self._scan.lora_scales[block].values()
-        output, reason = self._compiler.run(block, args, kwargs, scales, self._announce)
+        work = partial(self._compiler.run, block, args, kwargs, scales, self._announce)
+        output, reason = (
+            run_with_stand_ins(block, self._source, work) if self._scan.needs_stand_ins else work()
+        )
         if reason:
             self.fallbacks[block] = reason
         return output

@@ -14,6 +14,7 @@ from surestep.blocks.lora import is_lora
 from surestep.errors import one_line
 from surestep.models import spec_for
 from surestep.models.text_encoders import LanguageModelSpec
+from surestep.runtime import quantizing
 from surestep.runtime.dispatch import Invocation
 from surestep.runtime.executors import graphs, kv_cache
 from surestep.runtime.executors.base import Attempt, Executor, Outcome
@@ -63,14 +64,18 @@ class GraphOnly(Executor[_GraphScan]):
 
     def notes(self, model: nn.Module, scan: _GraphScan) -> Iterator[str]:
         note = f"no rewrite for {type(model).__name__}"
-        if obstacle := self._prepared and (scan.obstacle or self._failure):
+        takes_graphs = spec_for(model).graph_limit is not None
+        yield from quantizing.notes(model, self._options, self._stats)
+        if obstacle := takes_graphs and self._prepared and (scan.obstacle or self._failure):
             yield f"{note}, and no CUDA graph: {obstacle}"
+        elif self._stats.graphs_captured:
+            yield f"{note}: it runs in a CUDA graph"
         else:
-            yield (
-                f"{note}: it runs in a CUDA graph"
-                if self._stats.graphs_captured
-                else f"left as it was: {note}"
-            )
+            yield note if scan.snapshot.quantized else f"left as it was: {note}"
+
+    def _prepare_weights(self, model: nn.Module, scan: _GraphScan) -> None:
+        if self._options.quantize:
+            quantizing.settle(model, self._options)
 
     def _new_scan(self, model: nn.Module) -> _GraphScan:
         return _GraphScan(model, self._options)
@@ -81,7 +86,7 @@ class GraphOnly(Executor[_GraphScan]):
         if self._options.graphs is False or tokens.device.type not in graphs.FACTORIES:
             return None
         spec, is_automatic = spec_for(model), self._options.graphs == "auto"
-        if is_automatic and tokens.numel() > (spec.graph_limit or 0):
+        if spec.graph_limit is None or (is_automatic and tokens.numel() > spec.graph_limit):
             return None
         # An offloaded model would have to be captured anew for each prompt.
         is_offloaded = has_library_hook(model) or not self._is_resident
@@ -119,7 +124,7 @@ class GraphOnly(Executor[_GraphScan]):
 
         expected = type(model).forward(model, **named)
         # transformers adds its hooks when it is first asked for hidden states.
-        weights = self.prepare(model, every_weight=True).snapshot.tensors
+        weights = self.prepare(model, every_weight=True).snapshot.buffers()
         try:
             # First, since a cache that we do not know may copy to the GPU, which would break the capture.
             reference = kv_cache.take_apart(expected)

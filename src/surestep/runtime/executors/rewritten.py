@@ -12,7 +12,6 @@ from surestep.errors import one_line
 from surestep.models import ModelSpec, spec_for
 from surestep.ops.backend import pinned_backend, small_images, why_no_kernels
 from surestep.ops.op import checking, failures
-from surestep.ops.values import buffers_of
 from surestep.runtime import quantizing
 from surestep.runtime.dispatch import Invocation, Running, run_model
 from surestep.runtime.executors import graphs
@@ -179,11 +178,7 @@ class Rewritten(Executor[RewriteScan]):
             return self._run_blocks(model, scan, scales, call._replace(kwargs=named), attempt)[0]
 
         if self._graphs.is_warm(key):
-            forms = (
-                each.stored.quantized for each in scan.snapshot.quantized if not each.stored.is_offloaded
-            )
-            buffers = (buffer for form in forms for buffer in buffers_of(form))
-            weights = [*scan.snapshot.tensors, *buffers]
+            weights = scan.snapshot.buffers()
             try:
                 graph = self._graphs.capture(key, run, call.kwargs, attempt.sample.device, weights)
             except Exception as error:

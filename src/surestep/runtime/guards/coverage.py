@@ -3,7 +3,8 @@
 from torch import nn
 
 from surestep.models import spec_for
-from surestep.runtime.guards.regions import RegionScan, repeated_blocks
+from surestep.models.stacks import repeated_blocks
+from surestep.runtime.guards.regions import RegionScan
 from surestep.runtime.guards.scan import RewriteScan
 from surestep.runtime.options import Options
 from surestep.utils.reasons import Code

@@ -1,35 +1,20 @@
 """A model with no rewrites: its repeated blocks, and which of them torch.compile may take."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
 
 from surestep.blocks.lora import is_lora
-from surestep.models.stacks import stacked_blocks
+from surestep.models.stacks import repeated_blocks
 from surestep.runtime.dispatch import can_patch
 from surestep.runtime.guards.calls import is_parallel
 from surestep.runtime.guards.opaque import why_altered, why_untraceable
 from surestep.runtime.guards.scan import Scan
 from surestep.runtime.guards.snapshot import Snapshot
 from surestep.runtime.options import Options
-from surestep.utils.names import is_within, join_names
+from surestep.utils.names import is_within
 from surestep.utils.reasons import IGNORED, REPLACED, Reason
 from surestep.utils.torch_private import is_compiled_in_place
-
-
-def repeated_blocks(model: nn.Module) -> dict[nn.Module, str]:
-    """The outermost ones, each with its name. If it declares none that it has, those in its lists."""
-    class_names = getattr(model, "_repeated_blocks", None) or ()
-
-    def search(module: nn.Module, prefix: str) -> Iterator[tuple[nn.Module, str]]:
-        for name, child in module.named_children():
-            if type(child).__name__ in class_names:
-                yield child, join_names(prefix, name)
-            else:
-                yield from search(child, join_names(prefix, name))
-
-    return dict(search(model, "")) or dict(stacked_blocks(model))
 
 
 class RegionScan(Scan):
@@ -49,6 +34,7 @@ class RegionScan(Scan):
                 self.taken.append(block)
             else:
                 self.unreachable[block] = REPLACED
+        self.needs_stand_ins = bool(options.quantize)
         # The live scales of each block's first LoRA layer, by adapter.
         self.lora_scales: dict[nn.Module, Any] = {
             block: next((inner.scaling for inner in block.modules() if is_lora(inner)), {})

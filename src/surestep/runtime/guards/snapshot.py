@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from surestep.blocks.projections import ATTENTION
 from surestep.blocks.strengths import strength_attribute
+from surestep.ops.values import buffers_of
 from surestep.utils import torch_private
 from surestep.weights.channels_last import ChannelsLastWeight, is_plain_tensor
 from surestep.weights.tensor import QuantizedWeight
@@ -107,6 +108,11 @@ class Snapshot:
         if every_weight:
             return _placement(self.tensors) == self._placement
         return _placement(self.tensors[::_SAMPLING]) == self._sampled_placement
+
+    def buffers(self) -> list[Tensor]:
+        """The memory of all the weights that a graph reads."""
+        forms = (each.stored.quantized for each in self.quantized if not each.stored.is_offloaded)
+        return [*self.tensors, *chain.from_iterable(map(buffers_of, forms))]
 
     def has_lost_layout(self) -> bool:
         """Whether other code has used a weight that was channels-last."""
