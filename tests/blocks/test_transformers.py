@@ -132,8 +132,7 @@ def test_offloading_and_fp8_weights(saving, name, device):
     inputs = map_tensors(lambda tensor: tensor.to(device), twins.case.inputs(2, 4, 4))
     expected, result = (model(**inputs).sample for model in both(twins))
     assert distance(result, expected) < 1e-5
-    # Casting skips some layers, by names that Wan's blocks do not have.
-    has_no_fast_layer = saving == "leaf_level" or (saving, name) == ("casting", "wan-from-image")
+    has_no_fast_layer = saving == "leaf_level"
     assert (twins.report.fast_calls, twins.report.plain_calls) == ((1, 1) if has_no_fast_layer else (2, 0))
     assert "rerun" not in str(twins.report)
 

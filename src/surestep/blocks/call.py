@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from surestep.blocks.side_stream import Result, SideStream
 from surestep.ops import FeatureMap, Format, Quantized
 from surestep.ops.backend import HALVES
-from surestep.utils.reasons import Reason
+from surestep.utils.reasons import Code, Reason
 from surestep.weights.source import Resident, WeightSource
 
 ScaleKey = tuple[nn.Module, Any]
@@ -98,7 +98,8 @@ class Call:
     def owns(self, layer: nn.Module, cls: type) -> bool:
         """Whether `layer` is a plain `cls`, whose work we may do ourselves instead of calling it."""
         if layer in self.opaque:
-            self.fallbacks[layer] = self.opaque[layer]
+            if self.opaque[layer].code is not Code.PREQUANTIZED:
+                self.fallbacks[layer] = self.opaque[layer]
             return False
         return type(layer) is cls
 

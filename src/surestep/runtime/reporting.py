@@ -1,5 +1,7 @@
 """Gather a `Report` from the engines. Nothing here changes a model."""
 
+from collections import Counter
+
 from torch import nn
 
 from surestep.models import spec_for
@@ -7,6 +9,7 @@ from surestep.runtime import placement
 from surestep.runtime.attachment import bypassed_entry_point, engine_of, models_in
 from surestep.runtime.engine import Engine
 from surestep.runtime.guards.coverage import count_blocks
+from surestep.runtime.guards.prequantized import quantizer_of
 from surestep.runtime.report import Fallback, Report
 from surestep.utils.names import join_names
 
@@ -48,6 +51,8 @@ def _add_model(report: Report, model: nn.Module, engine: Engine) -> list[tuple[s
         return [("", spec.why_disabled)]
     scan = engine.scan(model)
     report._notes |= dict.fromkeys(executor.notes(model, scan))
+    for quantizer, count in Counter(filter(None, map(quantizer_of, model.modules()))).items():
+        report._notes[f"{count} layers are quantized by {quantizer}"] = None
     if stats.cached_calls:
         report._notes[f"calls from the step cache: {stats.cached_calls}"] = None
     fallbacks = [(scan.names[block], reason.text) for block, reason in (scan.unreachable | scan.slow).items()]

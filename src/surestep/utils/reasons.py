@@ -9,6 +9,8 @@ class Code(Enum):
     IGNORED = auto()
     HOOKED = auto()
     PROCESSOR = auto()
+    # Another library has quantized the layer. Calling it is no fallback.
+    PREQUANTIZED = auto()
     NEEDS_GRADIENTS = auto()
     NOT_FINITE = auto()
 

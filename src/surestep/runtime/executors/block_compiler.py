@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from surestep.errors import one_line
 from surestep.ops import traced
 from surestep.runtime.guards import probe
+from surestep.runtime.guards.prequantized import quantizer_of
 from surestep.runtime.guards.snapshot import Snapshot
 from surestep.utils import arguments
 from surestep.utils.reasons import Reason
@@ -119,7 +120,9 @@ def _check(known: _BlockClass, form: Any, block: nn.Module, args: Any, kwargs: A
             output, is_proven = _check(known, form, block, args, kwargs)
         return known.compiled(form)(block, *spare[0], **spare[1]) if is_proven else output, is_proven
     processors = [inner.processor for inner in block.modules() if hasattr(inner, "processor")]
-    before, writes = Snapshot(block, watches_weights=False, processors=processors), _writes_to(block)
+    quantized = set(filter(quantizer_of, block.modules()))  # They set themselves up in their first call.
+    before = Snapshot(block, watches_weights=False, processors=processors, unread=quantized)
+    writes = _writes_to(block)
     expected = known.forward(block, *args, **kwargs)
     if not before.holds(block, every_weight=False) or writes != _writes_to(block):
         known.give_up(block, "changes its own state")

@@ -236,6 +236,7 @@ class Rewritten(Executor[RewriteScan]):
             owns_caches=trusted and bool(scan.spec.chunk_loops) and all(map(is_from_library, loops)),
             upcasts=upcasts,
             is_watched=scan.is_watched or invocation.is_replaced,
+            why_no_graph=scan.why_no_graph,
         )
         state = Running(call, rewrites, set())
         form = _form_of(invocation), slice_elements, trusted, len(failures), graphs.read_settings()

@@ -9,6 +9,7 @@ from torch import nn
 
 from surestep.blocks import lora
 from surestep.blocks.projections import ATTENTION
+from surestep.runtime.guards.prequantized import quantizer_of
 from surestep.runtime.patching import Patch, is_wrapped
 from surestep.utils.hooks import has_library_hook
 from surestep.utils.reasons import REPLACED, Code, Reason, has_processor
@@ -23,6 +24,8 @@ def why_opaque(
     heeds_hooks: bool = True,
 ) -> Reason | None:
     """We know `processors`. The user answers for `capturable` ones, but not for hooks around them."""
+    if quantizer := quantizer_of(module):
+        return Reason(f"is quantized by {quantizer}", Code.PREQUANTIZED)
     if type(module) not in capturable and (reason := why_altered(module)):
         return reason
     if reason := why_unsteady(module, heeds_hooks):
@@ -37,6 +40,8 @@ def why_opaque(
 
 def why_untraceable(module: nn.Module, capturable: tuple[type, ...]) -> Reason | None:
     """torch.compile follows any class's code, but not what is added to a module later."""
+    if quantizer_of(module):
+        return None
     processor = getattr(module, "processor", None)
     cls = type(processor)
     code = cls.forward if issubclass(cls, nn.Module) else cls.__call__

@@ -9,6 +9,7 @@ from surestep.models.stacks import repeated_blocks
 from surestep.runtime.dispatch import can_patch
 from surestep.runtime.guards.calls import is_parallel
 from surestep.runtime.guards.opaque import why_altered, why_untraceable
+from surestep.runtime.guards.prequantized import quantizer_of
 from surestep.runtime.guards.scan import Scan
 from surestep.runtime.guards.snapshot import Snapshot
 from surestep.runtime.options import Options
@@ -34,7 +35,7 @@ class RegionScan(Scan):
                 self.taken.append(block)
             else:
                 self.unreachable[block] = REPLACED
-        self.needs_stand_ins = bool(options.quantize)
+        self.needs_stand_ins = bool(options.quantize) or any(map(quantizer_of, model.modules()))
         # The live scales of each block's first LoRA layer, by adapter.
         self.lora_scales: dict[nn.Module, Any] = {
             block: next((inner.scaling for inner in block.modules() if is_lora(inner)), {})

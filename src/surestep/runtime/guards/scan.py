@@ -86,8 +86,15 @@ class RewriteScan(Scan):
             self.slow = {block: reason for block in self.taken if (reason := self._why_slow(block))}
         self.model_alteration = why_altered(model)
         self.is_watched = bool(self.model_alteration) or any(self._sees_images(model, m) for m in self.opaque)
-        # Whether all code is ours, diffusers' or declared capturable.
-        self.is_trusted = not self.opaque and not self.model_alteration
+        self._unknown = {
+            module: reason
+            for module, reason in self.opaque.items()
+            if not (spec.is_denoiser and reason.code is Code.PREQUANTIZED)
+        }
+        # Whether all code is ours, diffusers', a known quantizer's or declared capturable.
+        self.is_trusted = not self._unknown and not self.model_alteration
+        # Those layers may wait for the GPU, or allocate their weights anew.
+        self.why_no_graph = next((f"{self.names[layer]} {why}" for layer, why in self.opaque.items()), None)
         self.runs_only_known_code = self.is_trusted and not self.capturable
         self.has_small_images = spec.has_small_images(model)
         # Offloading hooks keep copies of weights, and move them on other streams.
@@ -105,7 +112,7 @@ class RewriteScan(Scan):
     def why_untrusted(self) -> str | None:
         if self.model_alteration:
             return f"it {self.model_alteration}"
-        return next((f"{self.names[module]} {reason}" for module, reason in self.opaque.items()), None)
+        return next((f"{self.names[module]} {reason}" for module, reason in self._unknown.items()), None)
 
     def _why_slow(self, block: nn.Module) -> Reason | None:
         """A block does not count as fast if all its matmuls and convolutions run other code."""
@@ -120,7 +127,9 @@ class RewriteScan(Scan):
         for child in module.children():
             # A hook around an inner block leaves its layers to us.
             if child in self.opaque and not self.spec.is_block(child):
-                if any(weight.dim() > 1 for weight in child.parameters()):
+                if self.opaque[child].code is Code.PREQUANTIZED:
+                    yield None
+                elif any(weight.dim() > 1 for weight in child.parameters()):
                     yield self.opaque[child]
             elif isinstance(child, nn.Linear | nn.Conv2d | nn.Conv3d):
                 yield None
