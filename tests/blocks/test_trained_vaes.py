@@ -8,8 +8,10 @@ import pytest
 import torch
 from matplotlib import cbook
 from PIL import Image, ImageOps
+from tf32 import Tf32Convolutions, allow_tf32
 
 import surestep
+from surestep.ops.backend import is_hopper
 from surestep.utils.metrics import distance
 
 
@@ -40,6 +42,18 @@ def test_a_photograph_comes_back_as_from_diffusers(name, device):
     if device.type == "cuda":  # Many CPUs take a minute in half precision.
         ours = distance(round_trip(vae.bfloat16(), image), reference)
         assert ours <= 1.25 * distance(round_trip(surestep.restore(vae), image), reference)
+
+
+def test_sdxls_vae_in_fp32_is_as_close_on_fp16_operands_as_diffusers_in_tf32(device, monkeypatch):
+    """With weights that were cast from fp16, as its pipeline has them, TF32 rounds only the activations."""
+    vae = load("stabilityai/sdxl-vae", device).half().float()
+    latents = vae.encode(photograph(64, device)).latent_dist.mode()
+    exact, inputs = vae.decode(latents).sample, allow_tf32(monkeypatch, device)
+    with Tf32Convolutions():
+        theirs = vae.decode(latents).sample
+        ours = surestep.accelerate(vae, strict=True).decode(latents).sample
+    assert distance(ours, exact) < 1.25 * distance(theirs, exact)
+    assert bool(inputs) == (device.type == "cpu" or is_hopper(device))
 
 
 def test_sdxls_vae_overflows_fp16_and_then_runs_fast_in_fp32(device):

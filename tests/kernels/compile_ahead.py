@@ -49,6 +49,7 @@ def main(capability):
     backend._unfit_device = lambda device: None
     for name in ("clips", "conv", "gating"):
         sys.modules[f"surestep.ops.{name}"].own_matmuls = lambda *tensors: is_hopper
+    sys.modules["surestep.ops.fp16_conv"].has_tma = lambda x: is_hopper
 
     def blank(*shape):
         return torch.zeros(shape, dtype=torch.float16)

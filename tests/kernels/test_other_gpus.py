@@ -20,7 +20,7 @@ EVERYWHERE |= {
     "split_head_norm",
     "pad_clip",
 }
-ONLY_ON = {89: {"quantize"}, 90: {"quantize", "fp8_conv", "conv", "geglu"}}
+ONLY_ON = {89: {"quantize"}, 90: {"quantize", "fp8_conv", "conv", "geglu", "fp16_filters"}}
 
 
 @pytest.fixture(scope="module")

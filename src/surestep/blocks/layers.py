@@ -8,6 +8,7 @@ from surestep import ops
 from surestep.blocks import lora
 from surestep.blocks.call import Call, Rewrite, Weights
 from surestep.ops import FeatureMap
+from surestep.ops.backend import is_tf32_in_fp16
 from surestep.utils.reasons import Reason
 
 # The size, padding, stride and dilation of each class of convolution in a resnet.
@@ -55,6 +56,8 @@ def conv(call: Call, layer: Any, x: Any, residual: Tensor | None = None) -> Feat
     """`layer(x) + residual`."""
     if type(x) is ops.Quantized:
         return ops.fp8_conv(x, _quantized_weight(call, layer), call.parameter(layer, "bias"), residual)
+    if type(x) is ops.Gained:
+        return ops.fp16_conv(x, *call.weight_and_bias(layer), residual)
     if weights := conv_weights(call, layer):
         return ops.conv(x, *weights, layer.stride, layer.padding, residual)
     return ops.finish(_call_on_image(call, layer, x), None, residual)
@@ -62,7 +65,7 @@ def conv(call: Call, layer: Any, x: Any, residual: Tensor | None = None) -> Feat
 
 def conv_apart(call: Call, layer: Any, x: Any) -> tuple[FeatureMap, Tensor | None]:
     """The convolution, which is our own to overwrite, and the bias still to add."""
-    if type(x) is not ops.Quantized and not ops.bias_is_free(x) and (weights := conv_weights(call, layer)):
+    if isinstance(x, Tensor) and not ops.bias_is_free(x) and (weights := conv_weights(call, layer)):
         return ops.conv(x, weights[0], None, layer.stride, layer.padding), weights[1]
     return conv(call, layer, x), None
 
@@ -87,6 +90,11 @@ def conv_input_format(call: Call, layer: Any) -> ops.Format | None:
     if call.matmul_format is not ops.FP8 or not has_resnet_filter(layer) or not call.is_quantized(layer):
         return None
     return ops.FP8 if ops.has_fp8_convolutions(_quantized_weight(call, layer).values.device) else None
+
+
+def _fp16_gains(call: Call, reader: Any, gamma: Tensor, beta: Tensor) -> Tensor | None:
+    weights = is_tf32_in_fp16() and reader is not None and conv_weights(call, reader, size=3)
+    return ops.fp16_gains(weights[0], gamma, beta) if weights else None
 
 
 def _quantized_weight(call: Call, layer: Any) -> Any:
@@ -124,7 +132,7 @@ def group_norm(
     joined: FeatureMap | None = None,
     reader: nn.Module | None = None,
 ) -> Any:
-    """`activation(norm(x + bias + time))`, quantized where that suits the convolution that is its `reader`.
+    """`activation(norm(x + bias + time))`, in the form that suits the convolution that is its `reader`.
 
     Only a plain norm takes `joined`, as `ops.group_norm` does.
     """
@@ -132,6 +140,8 @@ def group_norm(
     if weights := affine_weights(call, norm, nn.GroupNorm):
         fused = activation is not None and call.owns(activation, nn.SiLU)
         settings = (*weights, norm.num_groups, norm.eps)
+        out_format = conv_input_format(call, reader) if fused else None
+        gains = _fp16_gains(call, reader, *weights) if fused and not out_format else None
         out = ops.group_norm(
             x,
             *settings,
@@ -140,8 +150,11 @@ def group_norm(
             silu=fused,
             overwrite=overwrite,
             joined=joined,
-            out_format=conv_input_format(call, reader) if fused else None,
+            out_format=out_format,
+            gains=gains,
         )
+        if gains is not None:
+            return ops.Gained(out, gains)
     else:
         channels, bias = x.values.shape[3], ops.add_biases(bias, time)
         out = _call_on_image(

@@ -19,6 +19,10 @@ class Tiling(NamedTuple):
     stages: int
 
 
+def square_tiling(in_channels: int) -> Tiling:
+    return Tiling(16, 16, 128, 32, 8, 6) if in_channels % 64 else Tiling(16, 16, 128, 64, 8, 4)
+
+
 @Kernel
 def conv_kernel(
     x: tl.tensor_descriptor,
@@ -43,6 +47,8 @@ def conv_kernel(
     has_scale: tl.int32,
     has_residual: tl.int32,
     SPANS_SAMPLES: tl.constexpr,
+    SCALES_FILTERS: tl.constexpr,
+    TAKES_MOMENTS: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     CHANNELS: tl.constexpr,
@@ -84,6 +90,8 @@ def conv_kernel(
 
     channel = first_channel + tl.arange(0, CHANNELS)
     exists = channel < channels
+    if SCALES_FILTERS:
+        total *= tl.load(scale + channel, exists, 0.0)[:, None]
     total += tl.load(bias + channel, exists & (has_bias > 0), 0.0).to(tl.float32)[:, None]
     if HEIGHT == 1:
         total *= tl.load(scale + sample * height + y, has_scale > 0, 1.0)
@@ -91,23 +99,24 @@ def conv_kernel(
         total += residual.load([sample, y, x_, first_channel]).reshape(PIXELS, CHANNELS).T.to(tl.float32)
     out.store([sample, y, x_, first_channel], total.to(out.dtype).T.reshape(1, HEIGHT, WIDTH, CHANNELS))
 
-    rows, columns = tl.minimum(height - y, HEIGHT), tl.minimum(width - x_, WIDTH)
-    count = (rows * columns).to(tl.float32)
-    if rows * columns == PIXELS:
-        mean = tl.sum(total, 1) / count
-        deviation = total - mean[:, None]
-        squares = tl.sum(deviation * deviation, 1)
-    else:
-        pixel = tl.arange(0, PIXELS)[None, :]
-        live = (pixel // WIDTH < rows) & (pixel % WIDTH < columns)
-        mean = tl.sum(tl.where(live, total, 0.0), 1) / count
-        deviation = tl.where(live, total - mean[:, None], 0.0)
-        squares = tl.sum(deviation * deviation, 1)
-    record = ((sample * tiles_high + tile_y).to(tl.int64) * tiles_wide + tile_x) * phases + phase
-    moments += record * (channels + PADDING) * 2
-    tl.store(moments + channel * 2, mean, exists)
-    tl.store(moments + channel * 2 + 1, squares, exists)
-    tl.store(moments + channels * 2, count)
+    if TAKES_MOMENTS:
+        rows, columns = tl.minimum(height - y, HEIGHT), tl.minimum(width - x_, WIDTH)
+        count = (rows * columns).to(tl.float32)
+        if rows * columns == PIXELS:
+            mean = tl.sum(total, 1) / count
+            deviation = total - mean[:, None]
+            squares = tl.sum(deviation * deviation, 1)
+        else:
+            pixel = tl.arange(0, PIXELS)[None, :]
+            live = (pixel // WIDTH < rows) & (pixel % WIDTH < columns)
+            mean = tl.sum(tl.where(live, total, 0.0), 1) / count
+            deviation = tl.where(live, total - mean[:, None], 0.0)
+            squares = tl.sum(deviation * deviation, 1)
+        record = ((sample * tiles_high + tile_y).to(tl.int64) * tiles_wide + tile_x) * phases + phase
+        moments += record * (channels + PADDING) * 2
+        tl.store(moments + channel * 2, mean, exists)
+        tl.store(moments + channel * 2 + 1, squares, exists)
+        tl.store(moments + channels * 2, count)
 
 
 def moments_for(x: Tensor, channels: int, tiling: Tiling, phases: int = 1) -> Tensor:
@@ -121,41 +130,48 @@ def conv(
     bias: Tensor | None,
     padding: tuple[int, int],
     out: Tensor,
-    moments: Tensor,
+    moments: Tensor | None,
     tiling: Tiling,
     residual: Tensor | None = None,
     scale: Tensor | None = None,
     phase: tuple[int, int] = (0, 1),
 ) -> None:
-    """Write `conv(x, weight, bias) × scale + residual` to `out`, which has `x`'s height and width.
+    """Write `conv(x, weight, bias) × scale + residual` to `out`, and its moments if there is room for them.
 
-    Channels come last in every tensor. `padding` is above and to the left. `scale` is fp32, one for each row
-    of each sample, and needs tiles one row high. Where several launches fill one image, `phase` is this
-    one's number and their count. A weight with a fifth axis also spans samples, which are then frames:
-    `x` has more of them than `out`.
+    Channels come last in every tensor. `padding` is above and to the left. `scale` is fp32. With tiles one
+    row high it has a factor for each row of each sample, and otherwise one for each filter, which spares the
+    bias. Where several launches fill one image, `phase` is this one's number and their count. A weight with a
+    fifth axis also spans samples, which are then frames: `x` has more of them than `out`.
     """
     samples, height, width, channels = out.shape
     spans_samples = weight.dim() == 5
     taps_deep, taps_high, taps_wide, in_channels = (1, *weight.shape[1:])[-4:]
     tile = (1, tiling.height, tiling.width)
+    spare = out if moments is None else moments
     out_tiles = tiles_of(out, (*tile, tiling.channels))
     conv_kernel(
         x.device,
-        samples * _count_tiles(x, tiling) * ceil_div(channels, tiling.channels),
+        samples * _count_tiles(out, tiling) * ceil_div(channels, tiling.channels),
         (
             tiles_of(x, (*tile, tiling.depth)),
             tiles_of(weight.view(channels, -1), (tiling.channels, tiling.depth)),
             out_tiles,
             out_tiles if residual is None else tiles_of(residual, (*tile, tiling.channels)),
-            weight if bias is None else bias,
-            moments if scale is None else scale,
-            moments,
+            out if bias is None else bias,
+            spare if scale is None else scale,
+            spare,
         ),
         (
             *(height, width, in_channels, channels, taps_deep, taps_high, taps_wide, *padding, *phase),
             *given(bias, scale, residual),
         ),
-        (spans_samples, *tiling[:4], MOMENT_PADDING),
+        (
+            spans_samples,
+            scale is not None and tiling.height > 1,
+            moments is not None,
+            *tiling[:4],
+            MOMENT_PADDING,
+        ),
         tiling.warps,
         tiling.stages,
     )

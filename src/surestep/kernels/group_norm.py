@@ -103,12 +103,14 @@ def affine_kernel(
     out: tl.tensor,
     peaks: tl.tensor,
     out_scales: tl.tensor,
+    gains: tl.tensor,
     rows: tl.int32,
     silu: tl.int32,
     groups: tl.int32,
     x_channels: int,
     channels: int,
     JOINS: tl.constexpr,
+    GAINS: tl.constexpr,
     PEAKS: tl.constexpr,
     ROWS: tl.constexpr,
     CHANNELS: tl.constexpr,
@@ -132,6 +134,8 @@ def affine_kernel(
     value = value.to(tl.float32) * scale + shift
     if silu:
         value = value / (1.0 + tl.exp(-value))
+    if GAINS:
+        value *= tl.load(gains + channel, channel < channels)
     if PEAKS:  # SiLU makes nothing larger.
         group = tl.arange(0, PEAKS)
         out_scale = scale_for(tl.max(tl.load(peaks + sample * groups + group, group < groups, 0.0)))
@@ -187,20 +191,23 @@ def apply_affine(
     affine: Tensor,
     peaks: Tensor | None,
     silu: bool,
+    gains: Tensor | None,
     out: Tensor,
     out_scales: Tensor | None = None,
 ) -> None:
     """Those of `out`'s channels that `x` lacks come from `joined`. `out` may be `x`.
 
-    With `peaks`, it is in FP8 and has a scale for each sample.
+    With `peaks`, it is in FP8 and has a scale for each sample. `gains` multiply its channels last of all.
     """
     groups = 0 if peaks is None else peaks.shape[1]
     samples, height, width, channels = out.shape
     rows, x_channels = height * width, x.shape[3]
+    scaling = (affine, affine) if peaks is None else (peaks, out_scales)
+    flags = x_channels < channels, gains is not None
     affine_kernel(
         x.device,
         samples * ceil_div(rows, _ROWS) * ceil_div(channels, _CHANNELS),
-        (x, joined, affine, out, *((affine, affine) if peaks is None else (peaks, out_scales))),
+        (x, joined, affine, out, *scaling, affine if gains is None else gains),
         (rows, int(silu), groups),
-        (x_channels, channels, x_channels < channels, groups and next_power_of_two(groups), _ROWS, _CHANNELS),
+        (x_channels, channels, *flags, groups and next_power_of_two(groups), _ROWS, _CHANNELS),
     )

@@ -12,12 +12,14 @@ def pixel_norm_kernel(
     x: tl.tensor,
     bias: tl.tensor,
     gamma: tl.tensor,
+    gains: tl.tensor,
     out: tl.tensor,
     pixels: tl.int32,
     has_bias: tl.int32,
     silu: tl.int32,
     channels: int,
     length: float,
+    GAINS: tl.constexpr,
     BLOCK: tl.constexpr,
     PIXELS: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -34,19 +36,29 @@ def pixel_norm_kernel(
     value *= tl.load(gamma + channel, exists, 0.0)
     if silu:
         value = value / (1.0 + tl.exp(-value))
+    if GAINS:
+        value *= tl.load(gains + channel, exists, 0.0)
     tl.store(out + pixel * channels + channel, value, live)
 
 
-def pixel_norm(x: Tensor, bias: Tensor | None, gamma: Tensor, length: float, silu: bool, out: Tensor) -> None:
+def pixel_norm(
+    x: Tensor,
+    bias: Tensor | None,
+    gamma: Tensor,
+    length: float,
+    silu: bool,
+    out: Tensor,
+    gains: Tensor | None,
+) -> None:
     channels = x.shape[-1]
     pixels, block = x.numel() // channels, next_power_of_two(channels)
     block_pixels = max(1, 4096 // block)
     pixel_norm_kernel(
         x.device,
         ceil_div(pixels, block_pixels),
-        (x, gamma if bias is None else bias, gamma, out),
+        (x, gamma if bias is None else bias, gamma, gamma if gains is None else gains, out),
         (pixels, *given(bias), int(silu)),
-        (channels, length, block, block_pixels),
+        (channels, length, gains is not None, block, block_pixels),
     )
 
 

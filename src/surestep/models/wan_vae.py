@@ -48,27 +48,39 @@ def _cache_of(feat_cache: Any, feat_idx: Any) -> _Cache:
     return _Cache(feat_cache, feat_idx)
 
 
-def _convolve(call: Call, conv: Any, prologue: Prologue, cache: _Cache, *added: Tensor) -> Tensor:
-    """With the bias, and then a residual, only if they are `added`. Zeros come before the first frame."""
-    weight, earlier = call.parameter(conv, "weight"), cache.peek()
+def _continued(prologue: Prologue, cache: _Cache) -> Tensor | ops.Gained:
+    """A convolution's input after the two frames before it. Zeros come before the first frame."""
+    earlier = cache.peek()
     known = earlier.shape[2] if isinstance(earlier, Tensor) else 0
     if not known and prologue.like.shape[1] == 1:  # Only the last tap sees anything: a third of the work.
-        frame = clips.with_room(prologue, 0)
-        cache.keep(from_clip(frame))
-        return ops.conv_over_clip(frame, weight[:, :, 2:], *added).values
-    padded = clips.with_room(prologue, 2)
-    if known < 2:
-        padded[:, : 2 - known] = 0
-    if known:
-        padded[:, 2 - known : 2] = earlier.permute(0, 2, 3, 4, 1)
-    del earlier
-    cache.keep(from_clip(padded[:, -2:].clone()))
-    return ops.conv_over_clip(padded, weight, *added).values
+        padded = clips.with_room(prologue, 0)
+        cache.keep(from_clip(padded))
+    else:
+        padded = clips.with_room(prologue, 2)
+        if known < 2:
+            padded[:, : 2 - known] = 0
+        if known:
+            padded[:, 2 - known : 2] = earlier.permute(0, 2, 3, 4, 1)
+        del earlier
+        cache.keep(from_clip(padded[:, -2:].clone()))
+    return padded if prologue.gains is None else ops.Gained(padded, prologue.gains)
 
 
-def _normalised(call: Call, norm: Any, x: Tensor, bias: Tensor | None = None, silu: bool = True) -> Prologue:
-    gamma = call.parameter(norm, "gamma").flatten()
-    return Prologue(x, lambda some, out: ops.pixel_norm(x[some], bias, gamma, float(norm.scale), silu, out))
+def _convolve(call: Call, conv: Any, padded: Any, *added: Tensor) -> Tensor:
+    """With the bias, and then a residual, only if they are `added`."""
+    weight = call.parameter(conv, "weight")
+    if type(padded) is ops.Gained:
+        return ops.fp16_conv(padded, weight[:, :, -padded.values.shape[1] :], *added).values
+    return ops.conv_over_clip(padded, weight[:, :, -padded.shape[1] :], *added).values
+
+
+def _normalised(call: Call, norm: Any, x: Tensor, reader: Any = None, bias: Tensor | None = None) -> Prologue:
+    """With SiLU if a convolution is its `reader`."""
+    gamma, length, silu = call.parameter(norm, "gamma").flatten(), float(norm.scale), reader is not None
+    gains = ops.fp16_gains(call.parameter(reader, "weight"), gamma) if silu else None
+    return Prologue(
+        x, lambda some, out: ops.pixel_norm(x[some], bias, gamma, length, silu, out, gains), gains
+    )
 
 
 def _resnet(call: Call, block: Any, x: Tensor, feat_cache: Any = None, feat_idx: Any = None) -> Tensor:
@@ -81,11 +93,11 @@ def _resnet(call: Call, block: Any, x: Tensor, feat_cache: Any = None, feat_idx:
     if is_projected:
         _require_conv(call, projection, _POINT)
     clip = as_clip(x)
-    hidden = _convolve(call, block.conv1, _normalised(call, block.norm1, clip), cache)
-    prologue = _normalised(call, block.norm2, hidden, call.parameter(block.conv1, "bias"))
+    first, second = block.conv1, block.conv2
+    hidden: Any = _convolve(call, first, _continued(_normalised(call, block.norm1, clip, first), cache))
+    hidden = _continued(_normalised(call, block.norm2, hidden, second, call.parameter(first, "bias")), cache)
     shortcut = clips.pointwise(call, projection, clip) if is_projected else clip
-    bias = call.parameter(block.conv2, "bias")
-    return clips.hand_on(call, _convolve(call, block.conv2, prologue, cache, bias, shortcut))
+    return clips.hand_on(call, _convolve(call, second, hidden, call.parameter(second, "bias"), shortcut))
 
 
 def _attention(call: Call, block: Any, x: Tensor) -> Tensor:
@@ -95,7 +107,7 @@ def _attention(call: Call, block: Any, x: Tensor) -> Tensor:
         if (conv.kernel_size, conv.stride, conv.padding, conv.groups) != ((1, 1), (1, 1), (0, 0), 1):
             raise NotUnderstoodError("has an unusual convolution")
     clip = as_clip(x)
-    tokens = clips.with_room(_normalised(call, block.norm, clip, silu=False), 0).flatten(2, 3).flatten(0, 1)
+    tokens = clips.with_room(_normalised(call, block.norm, clip), 0).flatten(2, 3).flatten(0, 1)
     q, k, v = clips.pointwise(call, block.to_qkv, tokens).chunk(3, 2)
     update = clips.pointwise(call, block.proj, ops.attention(q, k, v, heads=1))
     return clips.hand_on(call, update.view(clip.shape).add_(clip))
@@ -124,8 +136,8 @@ def _upsample(call: Call, block: Any, clip: Tensor, cache: _Cache | None) -> Ten
         if cache.peek() is None:
             cache.keep(_FIRST_PASSED)
         else:  # Each half of the channels becomes a frame.
-            halves = _convolve(call, block.time_conv, clips.unchanged(clip), cache).unflatten(4, (2, -1))
-            halves = halves.permute(0, 1, 4, 2, 3, 5)
+            halves = _convolve(call, block.time_conv, _continued(clips.unchanged(clip), cache))
+            halves = halves.unflatten(4, (2, -1)).permute(0, 1, 4, 2, 3, 5)
             bias = call.parameter(block.time_conv, "bias").view(2, 1, 1, -1)
             clip = torch.add(halves, bias, out=halves.new_empty(halves.shape)).flatten(1, 2)
     return clips.double(call, conv, clip)
@@ -220,11 +232,12 @@ def _enter(call: Call, model: Any, x: Tensor, cache: _Cache) -> Tensor:
         _require_conv(call, conv, _CUBE)
     prologue = clips.unchanged(x.permute(0, 2, 3, 4, 1))
     bias = call.parameter(model.conv_in, "bias")
-    return clips.hand_on(call, _convolve(call, model.conv_in, prologue, cache, bias))
+    return clips.hand_on(call, _convolve(call, model.conv_in, _continued(prologue, cache), bias))
 
 
 def _leave(call: Call, model: Any, x: Tensor, cache: _Cache) -> Tensor:
-    clip = _convolve(call, model.conv_out, _normalised(call, model.norm_out, as_clip(x)), cache)
+    padded = _continued(_normalised(call, model.norm_out, as_clip(x), model.conv_out), cache)
+    clip = _convolve(call, model.conv_out, padded)
     return clips.as_output(clip, call.parameter(model.conv_out, "bias"))
 
 

@@ -10,6 +10,7 @@ from surestep.ops.clips import conv_over_clip, pixel_norm
 from surestep.ops.conv import bias_is_free, conv, conv_over_frames
 from surestep.ops.fp8 import quantize
 from surestep.ops.fp8_conv import fp8_conv, has_fp8_convolutions
+from surestep.ops.fp16_conv import Gained, fp16_conv, fp16_gains
 from surestep.ops.gating import gate, geglu
 from surestep.ops.groups import group_affine, group_norm
 from surestep.ops.linear import add_linear, joined_linear, linear, linear_gelu, linear_into
@@ -26,6 +27,7 @@ __all__ = [
     "FP8",
     "FeatureMap",
     "Format",
+    "Gained",
     "Norm",
     "Quantized",
     "Rope",
@@ -42,6 +44,8 @@ __all__ = [
     "empty_tokens",
     "finish",
     "fp8_conv",
+    "fp16_conv",
+    "fp16_gains",
     "gate",
     "gated_sum",
     "geglu",

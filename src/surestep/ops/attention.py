@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from surestep.ops.backend import HALVES, has_kernels, is_hopper, kernels
+from surestep.ops.backend import HALVES, has_kernels, is_hopper, is_tf32_in_fp16, kernels
 from surestep.ops.op import op
 from surestep.utils import torch_private
 
@@ -61,22 +61,49 @@ def _short_attention(q: Tensor, k: Tensor, v: Tensor, heads: int, _: bool, lanes
 
 
 def _is_wide(q: Tensor, k: Tensor, v: Tensor, heads: int, _: bool, lanes: int | None) -> bool:
-    is_wide = heads == 1 and not lanes and q.shape[2] > _MAX_FUSED_HEAD_DIM
-    return is_wide and (torch_private.mm_takes_out_dtype or not q.is_cuda) and _suits_kernels(q, k, v)
+    is_wide = heads == 1 and not lanes and q.shape[2] > _MAX_FUSED_HEAD_DIM and k.numel() > 0
+    return is_wide and (torch_private.mm_takes_out_dtype or not q.is_cuda) and has_kernels(q, k, v)
 
 
-@_attention.implementation("the kernel for attention with one wide head", _is_wide)
+@_attention.implementation(
+    "the kernel for attention with one wide head", lambda q, *rest: q.dtype in HALVES and _is_wide(q, *rest)
+)
 def _wide_attention(q: Tensor, k: Tensor, v: Tensor, *_: object) -> Tensor:
+    return _attend_by_matmuls(q, k, v, q.new_empty(q.shape))
+
+
+@_attention.implementation(
+    "the kernel for fp32 attention on fp16 operands",
+    lambda q, *rest: q.dtype == torch.float32 and is_tf32_in_fp16() and _is_wide(q, *rest),
+)
+def _wide_attention_in_fp16(q: Tensor, k: Tensor, v: Tensor, *_: object) -> Tensor:
+    """The softmax magnifies an error in its scores, so each of q and k is the sum of two fp16 terms."""
+    q_peak, k_peak, v_peaks = _peaks(q, (1, 2)), _peaks(k, (1, 2)), _peaks(v, (1,))
+    balance = k_peak.sqrt() / q_peak.sqrt()
+    (q_high, q_low), (k_high, k_low) = _as_two_halves(q * balance), _as_two_halves(k / balance)
+    queries, keys = torch.cat([q_low, q_high, q_high], 2), torch.cat([k_high, k_low, k_high], 2)
+    return _attend_by_matmuls(queries, keys, (v / v_peaks).half(), q.new_empty(q.shape)).mul_(v_peaks)
+
+
+def _peaks(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    return torch.linalg.vector_norm(x, torch.inf, axes, keepdim=True).clamp_(min=1e-30)
+
+
+def _as_two_halves(x: Tensor) -> tuple[Tensor, Tensor]:
+    high = x.half()
+    return high, (x - high).half()
+
+
+def _attend_by_matmuls(q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> Tensor:
     """Two plain matmuls, a slice of the queries at a time: fused kernels are slow on one very wide head."""
     keys, softmax = k.shape[1], kernels().softmax
     if padding := -keys % softmax.ALIGNMENT:
         k, v = F.pad(k, (0, 0, 0, padding)), F.pad(v, (0, 0, 0, padding))
-    out = q.new_empty(q.shape)
     step = max(128, _MAX_SCORES // keys // 128 * 128)
     for sample in range(len(q)):
         for queries, mixed in zip(q[sample].split(step), out[sample].split(step), strict=True):
             scores = _matmul_in_fp32(queries, k[sample].T)
-            probabilities = softmax.softmax(scores, keys, q.shape[2] ** -0.5, q.dtype)
+            probabilities = softmax.softmax(scores, keys, v.shape[2] ** -0.5, q.dtype)
             del scores
             torch.div(_matmul_in_fp32(probabilities, v[sample]), softmax.GAIN, out=mixed)
     return out

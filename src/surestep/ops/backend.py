@@ -24,6 +24,8 @@ _OLDEST_TRITON = (3, 6)
 _pinned: ContextVar[str | None] = ContextVar("surestep_backend", default=None)
 _small: ContextVar[bool] = ContextVar("surestep_small_images", default=False)
 are_images_small = _small.get
+_tf32_in_fp16: ContextVar[bool] = ContextVar("surestep_tf32_in_fp16", default=False)
+is_tf32_in_fp16 = _tf32_in_fp16.get
 
 
 def forced_backend() -> str:
@@ -44,6 +46,13 @@ def pinned_backend(choice: str | None = None) -> AbstractContextManager[None]:
 def small_images(are_small: bool) -> Iterator[None]:
     """Choose kernels for a model that was made for tiny images. They are right at any size."""
     with set_to(_small, are_small):
+        yield
+
+
+@contextmanager
+def tf32_in_fp16(is_on: bool) -> Iterator[None]:
+    """Let fp32 work take fp16 operands, as `fp16_conv` does. It holds for a whole call of a model."""
+    with set_to(_tf32_in_fp16, is_on):
         yield
 
 

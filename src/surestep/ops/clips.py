@@ -18,7 +18,6 @@ _MAX_NORM_CHANNELS = 8192
 _MIN_SQUARES = 1e-24
 # cuDNN has no kernel for Hopper at Wan's 96 channels, and is faster than ours on wide layers.
 _OWN_CHANNELS = range(96, 129, 8)
-_TILING, _SMALL_DEPTH_TILING = (16, 16, 128, 64, 8, 4), (16, 16, 128, 32, 8, 6)
 _CLIP = (2, 2, 3, 5)
 
 
@@ -81,7 +80,7 @@ def _triton_conv(
 ) -> FeatureMap:
     (channels, depth, taps), conv = weight.shape[:3], kernels().conv
     out = x.new_empty((len(x), x.shape[1] - taps + 1, *x.shape[2:4], channels))
-    tiling = conv.Tiling(*(_SMALL_DEPTH_TILING if depth % 64 else _TILING))
+    tiling = conv.square_tiling(depth)
     moments = conv.moments_for(out.flatten(0, 1), channels, tiling)
     filters = weight.permute(0, 2, 3, 4, 1).contiguous()
     for clip, record in enumerate(moments.chunk(len(x))):
@@ -107,41 +106,67 @@ def _torch_conv(x: Tensor, weight: Tensor, frame_stride: int, is_padded: bool) -
     return (pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1)).contiguous()
 
 
-def pixel_norm(x: Tensor, bias: Tensor | None, gamma: Tensor, length: float, silu: bool, out: Tensor) -> None:
-    """Scale each pixel of `x + bias` to `length`, multiply by `gamma`, and write it or its SiLU to `out`."""
+def pixel_norm(
+    x: Tensor,
+    bias: Tensor | None,
+    gamma: Tensor,
+    length: float,
+    silu: bool,
+    out: Tensor,
+    gains: Tensor | None = None,
+) -> None:
+    """Scale each pixel of `x + bias` to `length`, multiply by `gamma`, and write it or its SiLU to `out`.
+
+    With `gains`, `out` is the fp16 input of `fp16_conv`.
+    """
     channels = x.shape[-1]
     if gamma.shape != (channels,):
         raise shape_error("pixel_norm", "gamma", gamma, (channels,))
-    if bias is not None and bias.shape != (channels,):
-        raise shape_error("pixel_norm", "bias", bias, (channels,))
+    for name, term in (("bias", bias), ("gains", gains)):
+        if term is not None and term.shape != (channels,):
+            raise shape_error("pixel_norm", name, term, (channels,))
     if out.shape != x.shape or not out.is_contiguous():
         raise ValueError(
             f"pixel_norm needs a contiguous out of shape {list(x.shape)}, "
             f"got {list(out.shape)} with strides {out.stride()}"
         )
-    _pixel_norm(x, bias, gamma, length, silu, out)
+    _pixel_norm(x, bias, gamma, length, silu, out, gains)
 
 
 @op(x=_CLIP, out=_CLIP, writes="out")
 def _pixel_norm(
-    x: Tensor, bias: Tensor | None, gamma: Tensor, length: float, silu: bool, out: Tensor
+    x: Tensor,
+    bias: Tensor | None,
+    gamma: Tensor,
+    length: float,
+    silu: bool,
+    out: Tensor,
+    gains: Tensor | None,
 ) -> None:
     dtype = torch.promote_types(x.dtype, torch.float32)
     value = x.to(dtype) if bias is None else x + bias.to(dtype)
     value = F.normalize(value, dim=-1).mul_(gamma.to(dtype) * length)
-    out.copy_(F.silu(value, inplace=True) if silu else value)
+    value = F.silu(value, inplace=True) if silu else value
+    out.copy_(value if gains is None else value.mul_(gains))
 
 
 @_pixel_norm.implementation(
     "the kernel for each pixel's norm",
-    lambda x, bias, gamma, length, silu, out: (
-        len(gamma) <= _MAX_NORM_CHANNELS and has_kernels(x, bias, gamma, out)
+    lambda x, bias, gamma, length, silu, out, gains: (
+        len(gamma) <= _MAX_NORM_CHANNELS and has_kernels(x, bias, gamma, out if gains is None else gains)
     ),
 )
 def _triton_pixel_norm(
-    x: Tensor, bias: Tensor | None, gamma: Tensor, length: float, silu: bool, out: Tensor
+    x: Tensor,
+    bias: Tensor | None,
+    gamma: Tensor,
+    length: float,
+    silu: bool,
+    out: Tensor,
+    gains: Tensor | None,
 ) -> None:
-    kernels().pixel_norm.pixel_norm(x.contiguous(), dense(bias), gamma.contiguous(), length, silu, out)
+    terms = dense(bias), gamma.contiguous(), length, silu
+    kernels().pixel_norm.pixel_norm(x.contiguous(), *terms, out, dense(gains))
 
 
 class Padding(NamedTuple):

@@ -29,11 +29,13 @@ def group_norm(
     overwrite: bool = False,
     joined: FeatureMap | None = None,
     out_format: Format | None = None,
+    gains: Tensor | None = None,
 ) -> Any:
     """Normalize `x + bias + time` over each group and each run of `frames` samples, then SiLU if asked.
 
     `joined`'s channels follow those of `x`. `bias` is [channels], and `time` [1 or samples, channels].
-    With `out_format`, the result is quantized for `fp8_conv`.
+    With `out_format`, the result is quantized for `fp8_conv`. With `gains`, it is the fp16 input of
+    `fp16_conv`.
     """
     values, others = x.values, None if joined is None else joined.values
     samples, height, width, channels = values.shape
@@ -44,7 +46,10 @@ def group_norm(
     _check_group_norm(samples, channels, gamma, beta, groups, bias, frames)
     if time is not None and time.shape not in ((1, channels), (samples, channels)):
         raise shape_error("group_norm", "time", time, (1, channels), (samples, channels))
-    return _group_norm(x, joined, gamma, beta, groups, eps, bias, time, frames, silu, overwrite, out_format)
+    if gains is not None and gains.shape != (channels,):
+        raise shape_error("group_norm", "gains", gains, (channels,))
+    settings = gamma, beta, groups, eps, bias, time, frames, silu, overwrite
+    return _group_norm(x, joined, *settings, out_format, gains)
 
 
 @op(x=IMAGE, joined=IMAGE, time=(SAMPLES,), frames=FRAMES)
@@ -61,6 +66,7 @@ def _group_norm(
     silu: bool,
     overwrite: bool,
     out_format: Format | None,
+    gains: Tensor | None,
 ) -> Any:
     values, bias = x.values, add_biases(bias, time)
     if joined is not None:
@@ -86,6 +92,8 @@ def _group_norm(
             F.group_norm(clips, groups, gamma, beta, eps).permute(0, 2, 3, 1).contiguous().view(values.shape)
         )
     out = F.silu(out, inplace=True) if silu else out
+    if gains is not None:
+        return out.mul_(gains).half()
     return quantize_images(out, frames, out_format) if out_format else out
 
 
@@ -97,17 +105,16 @@ def _suits_kernels(x: FeatureMap, joined: FeatureMap | None, gamma: Tensor, beta
 def _is_small(x: FeatureMap, joined: FeatureMap | None, gamma: Tensor, beta: Tensor, *rest: Any) -> bool:
     if not (are_images_small() and _suits_kernels(x, joined, gamma, beta, *rest)):
         return False
-    groups, *_, frames, _, _, out_format = rest
-    return (
-        frames == 1 and not out_format and gamma.shape[0] // groups <= kernels().small_norm.MAX_GROUP_CHANNELS
-    )
+    groups, *_, frames, _, _, out_format, gains = rest
+    is_plain = frames == 1 and not out_format and gains is None
+    return is_plain and gamma.shape[0] // groups <= kernels().small_norm.MAX_GROUP_CHANNELS
 
 
 @_group_norm.implementation("the kernel for a small image's GroupNorm", _is_small)
 def _small_group_norm(
     x: FeatureMap, joined: FeatureMap | None, gamma: Tensor, beta: Tensor, *rest: Any
 ) -> Tensor:
-    groups, eps, bias, time, _, silu, overwrite, _ = rest
+    groups, eps, bias, time, _, silu, overwrite, *_ = rest
     values, others, out = _buffers(x, joined, gamma.shape[0], overwrite)
     settings = (gamma.contiguous(), beta.contiguous(), groups, eps, dense(bias), dense(time))
     return kernels().small_norm.group_norm(values, others, *settings, silu, out)
@@ -117,23 +124,30 @@ def _small_group_norm(
 def _triton_group_norm(
     x: FeatureMap, joined: FeatureMap | None, gamma: Tensor, beta: Tensor, *rest: Any
 ) -> Any:
-    groups, eps, bias, time, frames, silu, overwrite, out_format = rest
-    values, others, out = _buffers(x, joined, gamma.shape[0], overwrite, out_format)
+    groups, eps, bias, time, frames, silu, overwrite, out_format, gains = rest
+    values, others, out = _buffers(x, joined, gamma.shape[0], overwrite, out_format, gains is not None)
     peaks = values.new_empty((len(values), groups), dtype=torch.float32) if out_format else None
     first = _moments_of(values, x.moments)
     second = first if joined is None else _moments_of(others, joined.moments)
     settings = (gamma.contiguous(), beta.contiguous(), groups, eps, dense(bias), dense(time))
     affine = kernels().group_norm.merge_moments(first, second, *settings, frames, peaks)
-    kernels().group_norm.apply_affine(values, others, affine, peaks, silu, *buffers_of(out))
+    kernels().group_norm.apply_affine(values, others, affine, peaks, silu, dense(gains), *buffers_of(out))
     return out
 
 
 def _buffers(
-    x: FeatureMap, joined: FeatureMap | None, channels: int, overwrite: bool, out_format: Format | None = None
+    x: FeatureMap,
+    joined: FeatureMap | None,
+    channels: int,
+    overwrite: bool,
+    out_format: Format | None = None,
+    in_fp16: bool = False,
 ) -> tuple[Tensor, Tensor, Any]:
     """Both inputs, and the output."""
     values = x.values.contiguous()
     others, shape = values if joined is None else joined.values.contiguous(), (*values.shape[:3], channels)
+    if in_fp16:
+        return values, others, values.new_empty(shape, dtype=torch.float16)
     if out_format:
         scales = values.new_empty((len(values), 1, 1), dtype=torch.float32)
         return (

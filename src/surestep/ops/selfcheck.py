@@ -9,7 +9,7 @@ from torch import Tensor
 
 from surestep import ops
 from surestep.errors import one_line
-from surestep.ops.backend import small_images
+from surestep.ops.backend import small_images, tf32_in_fp16
 from surestep.ops.clips import Activation, Padding, pad_clip
 from surestep.ops.fp8 import has_fp8_matmuls, quantize_images
 from surestep.ops.op import checking
@@ -91,6 +91,31 @@ def _convolved_in_fp8(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return ops.conv(x, weight, bias).values
 
 
+def _in_fp32(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+@tf32_in_fp16(True)
+def _convolved_in_fp16(*tensors: Tensor) -> Tensor:
+    """An image or a clip, after its norm. A GPU without that kernel takes the usual way."""
+    x, weight, gamma, bias = map(_in_fp32, tensors)
+    gains = ops.fp16_gains(weight, gamma)
+    if x.dim() == 4:
+        hidden = ops.group_norm(ops.FeatureMap(x), gamma, gamma, 8, 1e-5, gains=gains)
+    else:
+        hidden = x.new_empty(x.shape, dtype=None if gains is None else torch.float16)
+        ops.pixel_norm(x, None, gamma, 8.0, True, hidden, gains)
+    if gains is not None:
+        return ops.fp16_conv(ops.Gained(hidden, gains), weight, bias).values
+    return (ops.conv if x.dim() == 4 else ops.conv_over_clip)(hidden, weight, bias).values
+
+
+@tf32_in_fp16(True)
+def _attended_in_fp16(*tensors: Tensor) -> Tensor:
+    q, k, v = map(_in_fp32, tensors)
+    return ops.attention(q, k, v, heads=1)
+
+
 _CLIP = (2, 3, 4, 6, 64)
 _IMAGE, _FILTER, _TOKENS = (2, 5, 7, 64), (128, 64, 3, 3), (2, 35, 64)
 _CASES: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
@@ -106,6 +131,11 @@ _CASES: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
     ),
     "convolution": (lambda x, w, g: _normed(ops.conv(x, w, g), g), [_IMAGE, _FILTER, (128,)]),
     "convolution in FP8": (_convolved_in_fp8, [_IMAGE, _FILTER, (128,)]),
+    "fp32 convolution in fp16": (_convolved_in_fp16, [_IMAGE, _FILTER, (64,), (128,)]),
+    "fp32 convolution of a clip in fp16": (
+        _convolved_in_fp16,
+        [(1, 4, 3, 5, 32), (96, 32, 3, 3, 3), (32,), (96,)],
+    ),
     "convolution over frames": (
         lambda x, w, g: _normed(ops.conv_over_frames(x, w, g, 2, x), g),
         [_IMAGE, (64, 64, 3, 1, 1), (64,)],
@@ -147,6 +177,7 @@ _CASES: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
     "matmuls": (_matmuls, [(19, 64), (48, 64), (48,)]),
     "matmul in FP8": (partial(_in_fp8, ops.linear), [(19, 64), (48, 64), (48,)]),
     "wide attention": (partial(ops.attention, heads=1), [(1, 19, 512)] * 3),
+    "fp32 attention in fp16": (_attended_in_fp16, [(1, 19, 512)] * 3),
 }
 
 

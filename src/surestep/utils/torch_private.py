@@ -4,6 +4,7 @@ Each is `None` where it is absent, or has a public stand-in.
 """
 
 import importlib
+import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
@@ -58,6 +59,13 @@ def may_be_shared(tensor: Tensor) -> bool:
         return True
     storage = tensor.untyped_storage()
     return tensor._use_count() > 1 or _storage_use_count(storage._cdata) > 2  # The tensor and `storage`.
+
+
+def allows_tf32_convolutions() -> bool:
+    cudnn: Any = torch.backends.cudnn
+    # The older flag raises once the newer one has been set.
+    allows = cudnn.conv.fp32_precision == "tf32" if hasattr(cudnn, "conv") else cudnn.allow_tf32
+    return allows and cudnn.enabled and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
 
 
 def has_global_hooks() -> bool:

@@ -18,6 +18,8 @@ class Prologue(NamedTuple):
 
     like: Tensor
     write: Callable[[slice, Tensor], Any]
+    # If given, it is written in fp16, as `ops.fp16_conv` takes it.
+    gains: Tensor | None = None
 
 
 class PaddedConv(NamedTuple):
@@ -64,7 +66,8 @@ def unchanged(clip: Tensor) -> Prologue:
 def with_room(prologue: Prologue, lead: int) -> Tensor:
     """The prologue's frames, after `lead` frames that the caller has to fill."""
     clips, frames, *rest = prologue.like.shape
-    padded = prologue.like.new_empty((clips, lead + frames, *rest))
+    dtype = None if prologue.gains is None else torch.float16
+    padded = prologue.like.new_empty((clips, lead + frames, *rest), dtype=dtype)
     for some in [slice(index, index + 1) for index in range(clips)] if lead else [slice(None)]:
         prologue.write(some, padded[some, lead:])
     return padded

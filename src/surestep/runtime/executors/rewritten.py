@@ -11,7 +11,7 @@ from surestep import ops
 from surestep.blocks.call import Call, Rewrite
 from surestep.errors import one_line
 from surestep.models import ModelSpec, spec_for
-from surestep.ops.backend import pinned_backend, small_images, why_no_kernels
+from surestep.ops.backend import pinned_backend, small_images, tf32_in_fp16, why_no_kernels
 from surestep.ops.fp8 import has_fp8_matmuls
 from surestep.ops.op import checking, failures
 from surestep.ops.values import buffers_of
@@ -27,7 +27,7 @@ from surestep.runtime.guards.opaque import is_from_library
 from surestep.runtime.guards.scan import RewriteScan
 from surestep.runtime.options import Options
 from surestep.runtime.stats import Stats
-from surestep.utils import arguments
+from surestep.utils import arguments, torch_private
 from surestep.utils.reasons import REPLACED, Reason
 from surestep.utils.signatures import by_name
 from surestep.weights import layout
@@ -219,14 +219,17 @@ class Rewritten(Executor[RewriteScan]):
         """The output, and why no graph may hold this call. `scales` comes only with a trusted model."""
         sample, upcasts, slice_elements = attempt
         device, dtype, trusted = sample.device, torch.float32 if upcasts else sample.dtype, scales is not None
-        rewrites, failed_probe = scan.rewrites, self._probe(scan, device, dtype)
+        loops = (getattr(type(model), name, None) for name in scan.spec.chunk_loops)
+        # A subclass's loop may go back to an earlier cache.
+        owns_caches = trusted and bool(scan.spec.chunk_loops) and all(map(is_from_library, loops))
+        in_fp16 = _takes_fp16_for_tf32(scan.spec, dtype, owns_caches)
+        rewrites, failed_probe = scan.rewrites, self._probe(scan, device, dtype, in_fp16)
         if rewrite := _rewrite_of_model(model, scan, is_after_oom=trusted and slice_elements > 0):
             rewrites = rewrites | {model: rewrite}
             failed_probe = failed_probe | probe.failing({model: rewrite}, device, dtype)
         # A transformer with a forward of its own may hand results back through its arguments.
         if trusted or not scan.spec.is_transformer:
             invocation = invocation.mapped()
-        loops = (getattr(type(model), name, None) for name in scan.spec.chunk_loops)
         self._stats.multiplies_in_fp8 = bool(scan.snapshot.quantized) and has_fp8_matmuls(device, dtype)
         call = Call(
             scan.opaque,
@@ -239,8 +242,7 @@ class Rewritten(Executor[RewriteScan]):
             slice_elements=slice_elements,
             capturable=scan.capturable,
             matmul_format=ops.FP8 if self._stats.multiplies_in_fp8 else None,
-            # A subclass's loop may go back to an earlier cache.
-            owns_caches=trusted and bool(scan.spec.chunk_loops) and all(map(is_from_library, loops)),
+            owns_caches=owns_caches,
             upcasts=upcasts,
             is_watched=scan.is_watched or invocation.is_replaced,
         )
@@ -252,6 +254,7 @@ class Rewritten(Executor[RewriteScan]):
             torch.no_grad(),
             pinned_backend(),
             small_images(scan.has_small_images),
+            tf32_in_fp16(in_fp16),
             checking(form not in self._checked),
             InFp32() if upcasts else nullcontext(),
         ):
@@ -263,11 +266,13 @@ class Rewritten(Executor[RewriteScan]):
         # diffusers' own code may have read an adapter's strength in Python.
         return output, "a block fell back" if call.fallbacks else call.why_no_graph
 
-    def _probe(self, scan: RewriteScan, device: torch.device, dtype: torch.dtype) -> dict[nn.Module, Reason]:
+    def _probe(
+        self, scan: RewriteScan, device: torch.device, dtype: torch.dtype, in_fp16: bool
+    ) -> dict[nn.Module, Reason]:
         # A back end that is forced but missing raises here, so that it is no failed probe.
-        key = device, dtype, why_no_kernels(device), len(failures)
+        key = device, dtype, in_fp16, why_no_kernels(device), len(failures)
         if key not in self._failed_probe:
-            with small_images(scan.has_small_images):
+            with small_images(scan.has_small_images), tf32_in_fp16(in_fp16):
                 self._failed_probe[key] = probe.failing(scan.rewrites, device, dtype)
         return self._failed_probe[key]
 
@@ -281,6 +286,12 @@ class Rewritten(Executor[RewriteScan]):
         stats.was_fast = any(block not in state.declined and block not in scan.slow for block in blocks)
         for module, reason in state.call.fallbacks.items():
             stats.fall_back(scan.names.get(module, ""), reason, is_strict)
+
+
+def _takes_fp16_for_tf32(spec: ModelSpec, dtype: torch.dtype, owns_caches: bool) -> bool:
+    """A causal VAE's caches are then in fp16, which other code must not meet."""
+    is_fit = spec.role == "vae" and dtype == torch.float32 and (owns_caches or not spec.chunk_loops)
+    return is_fit and torch_private.allows_tf32_convolutions()
 
 
 def _rewrite_of_model(model: nn.Module, scan: RewriteScan, is_after_oom: bool) -> Rewrite | None:

@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from surestep.blocks.call import Call, Example, Rewrite
 from surestep.errors import one_line
 from surestep.ops import op
-from surestep.ops.backend import are_images_small, forced_backend, rehearsal, why_no_kernels
+from surestep.ops.backend import are_images_small, forced_backend, is_tf32_in_fp16, rehearsal, why_no_kernels
 from surestep.runtime.guards import examples
 from surestep.utils import arguments, torch_private
 from surestep.utils.reasons import Reason
@@ -60,6 +60,7 @@ def failing(
                 dtype,
                 why_no_kernels(device),
                 are_images_small(),
+                is_tf32_in_fp16(),
                 len(op.failures),
             )
             if key not in _verdicts:
