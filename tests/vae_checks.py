@@ -50,5 +50,5 @@ def assert_runs_on_kernels(name, device, dtype, launches, monkeypatch):
         monkeypatch.setattr("surestep.runtime.guards.probe.failing", lambda *_: {})
     twins = Twins(name, device, dtype)
     twins.agree(SMALL)
-    assert "pad_clip" in launches
+    assert "pad_clip" in launches and not {"moments", "coarsen"} & set(launches)
     assert_all_fast(twins.fast)

@@ -41,7 +41,7 @@ def test_a_clip_too_large_for_cudnn_is_convolved_in_runs(
     x, weight = draw(2, 9, 4, 5, 8), draw(8, 8, 3, 3, 3, scale=0.1)
     monkeypatch.setattr(clips, "_MAX_ELEMENTS", most_frames * x[:, 0].numel())
     expected = F.conv3d(x.double().movedim(4, 1), weight.double(), None, (stride, 1, 1), (0, 1, 1))
-    assert_close(ops.conv_over_clip(x, weight, frame_stride=stride).values, expected.movedim(1, 4))
+    assert_close(ops.conv_over_clip(x, weight, stride=(stride, 1, 1)).values, expected.movedim(1, 4))
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,7 @@ def test_our_convolution_of_a_clip(shape, taps, channels, draw, assert_close, la
     residual = draw(shape[0], shape[1] - taps + 1, *shape[2:4], channels)
     expected = F.conv3d(x.double().movedim(4, 1), weight.double(), bias.double(), padding=(0, 1, 1))
     expected = expected.movedim(1, 4) + residual
-    values, moments = ops.conv_over_clip(x, weight, bias, residual)
+    values, moments = ops.conv_over_clip(x, weight, bias, residual, takes_moments=True)
     assert_close(values, expected)
     _, variance = ops.group_statistics(moments, channels, 1, frames=residual.shape[1])
     assert distance(variance.flatten(), expected.flatten(1).var(1, correction=0)) < 5e-3
@@ -108,13 +108,32 @@ def test_pad_clip_refuses_what_its_kernel_would_read_past(mode, terms, message):
         clips.pad_clip(torch.ones(3, 2, 1, 4, 8), clips.Padding(1, 1, mode), clips.Activation(0.0, **terms))
 
 
-@pytest.mark.parametrize("most_frames", [3, 99])
-def test_a_padded_clip_gets_no_zeros(most_frames, draw, assert_close, monkeypatch):
-    x, weight, bias = draw(1, 4, 4, 5, 32), draw(96, 32, 3, 3, 3, scale=0.05), draw(96)
-    residual = draw(1, 2, 2, 3, 96)
-    monkeypatch.setattr(clips, "_MAX_ELEMENTS", most_frames * 4 * 5 * 96)
+@pytest.mark.parametrize(("channels", "most_frames"), [(136, 3), (136, 99), (96, 99)])
+def test_a_padded_clip_gets_no_zeros_and_no_moments(
+    channels, most_frames, draw, assert_close, launches, has_own_matmuls, monkeypatch
+):
+    x, weight, bias = draw(1, 4, 4, 18, 32), draw(channels, 32, 3, 3, 3, scale=0.05), draw(channels)
+    residual = draw(1, 2, 2, 16, channels)
+    monkeypatch.setattr(clips, "_MAX_ELEMENTS", most_frames * 4 * 18 * channels)
     expected = F.conv3d(x.double().movedim(4, 1), weight.double(), bias.double()).movedim(1, 4) + residual
     assert_close(ops.conv_over_clip(x, weight, bias, residual, is_padded=True).values, expected)
+    assert launches == ["conv" if has_own_matmuls and channels == 96 else "residual"]
+
+
+@pytest.mark.parametrize("size", [(2, 3, 3, 3), (1, 3, 4, 7)])
+def test_a_padded_clips_convolution_passes_its_check_at_first_use(size, new_machine):
+    """Down to an output of one pixel."""
+    for channels in (96, 8):
+        shapes = (
+            (*size, 32),
+            (channels, 32, 3, 3, 3),
+            (channels,),
+            (size[0], 1, size[2] - 2, size[3] - 2, channels),
+        )
+        ops.conv_over_clip(
+            *(torch.ones(shape, device=new_machine).half() for shape in shapes), is_padded=True
+        )
+    assert op._sound and not op.failures
 
 
 def test_pad_clip_passes_its_check_at_first_use(new_machine, launches):

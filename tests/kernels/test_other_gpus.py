@@ -19,6 +19,7 @@ EVERYWHERE |= {
     "swiglu",
     "split_head_norm",
     "pad_clip",
+    "residual",
 }
 ONLY_ON = {89: {"quantize"}, 90: {"quantize", "fp8_conv", "conv", "geglu", "fp16_filters"}}
 

@@ -71,6 +71,19 @@ def test_other_architectures(name, settings, device):
     assert_all_fast(twins.fast)
 
 
+@pytest.mark.parametrize("mode", ["zeros", "reflect"])
+def test_a_strided_convolution_is_a_block_of_its_own(mode, device):
+    settings = {"downsample_type": ("spatial", "temporal", "conv"), "encoder_spatial_padding_mode": mode}
+    twins = twins_with(ENCODE, settings, device, strict=False)
+    twins.agree(x=noise(2, 3, 5, 20, 24))  # It is given an odd height.
+    assert_all_fast(twins.fast)
+    for vae in (twins.plain, twins.fast):
+        conv = vae.encoder.down_blocks[2].downsamplers[0].conv
+        conv.dilation = (1, 1, 2)
+    twins.agree((2, 4, 6))
+    assert [block for _, block, _ in twins.report.fallbacks] == ["encoder.down_blocks.2.downsamplers.0"]
+
+
 def test_each_clip_has_its_own_timestep(device):
     twins = twins_with(DECODE, {"timestep_conditioning": True}, device)
     first, second = (twins.agree((2, 4, 4), temb=torch.tensor([0.0, last])) for last in (0.0, 0.05))

@@ -29,6 +29,11 @@ def _continued(call: Call, prologue: Prologue, earlier: Tensor | None) -> tuple[
     return padded, kept
 
 
+def _convolve(padded: Tensor, weight: Tensor, *added: Tensor) -> ops.FeatureMap:
+    """With the moments for the next norm."""
+    return ops.conv_over_clip(padded, weight, *added, takes_moments=True)
+
+
 def _normalised(
     call: Call,
     norm: Any,
@@ -84,12 +89,12 @@ def _resnet(
     (weight, bias), second = map(call.weight_and_bias, (block.conv1.conv, block.conv2.conv))
     prologue = _normalised(call, block.norm1, x, call.recall("moments", inputs), latents)
     padded, new["conv1"] = _continued(call, prologue, old.get("conv1"))
-    prologue = _normalised(call, block.norm2, *ops.conv_over_clip(padded, weight), latents, bias)
+    prologue = _normalised(call, block.norm2, *_convolve(padded, weight), latents, bias)
     del padded
     padded, new["conv2"] = _continued(call, prologue, old.get("conv2"))
     del prologue
     shortcut = clips.pointwise(call, block.conv_shortcut, x) if is_projected else x
-    return call.hand_on(ops.conv_over_clip(padded, *second, shortcut)), new
+    return call.hand_on(_convolve(padded, *second, shortcut)), new
 
 
 def _upsample(call: Call, block: Any, inputs: Tensor) -> Tensor:
@@ -124,7 +129,7 @@ def _half(
     old, new, clip = conv_cache or {}, {}, as_clip(sample)
     first, (weight, bias) = map(call.weight_and_bias, (model.conv_in.conv, model.conv_out.conv))
     padded, new["conv_in"] = _continued(call, clips.unchanged(clip), old.get("conv_in"))
-    x = call.hand_on(ops.conv_over_clip(padded, *first))
+    x = call.hand_on(_convolve(padded, *first))
     del padded
     latents = clips.hand_on(call, clip) if decodes else None
     for name, block in levels:

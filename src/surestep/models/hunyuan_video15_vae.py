@@ -143,7 +143,7 @@ def _resnet_example(block: Any) -> Example:
 
 
 def _upsample_example(block: Any) -> Example:
-    """Narrow, as the downsampler's is: its kernels are those of the resnets, and its weights are huge."""
+    """With few channels, as the downsampler's: its kernels are the resnets', and its weights are huge."""
     return _example("x", 32, out_channels=16, add_temporal_upsample=block.add_temporal_upsample)
 
 

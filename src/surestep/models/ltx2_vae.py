@@ -11,19 +11,22 @@ from surestep.blocks.call import Call, Example, Noise, NotUnderstoodError, Rewri
 from surestep.blocks.vae import clips, patches
 from surestep.blocks.vae.clips import PaddedConv, as_clip
 from surestep.models.spec import causal_vae
-from surestep.ops.clips import Activation, Padding
+from surestep.ops.clips import Activation, Padding, Stride
 
 
 def _conv(call: Call, layer: Any, causal: bool | None) -> PaddedConv:
     clips.require_classes(call, (layer, source.LTX2VideoCausalConv3d))
+    return _conv_within(call, layer, causal, (1, 1, 1))
+
+
+def _conv_within(call: Call, layer: Any, causal: bool | None, stride: Stride) -> PaddedConv:
     clips.require_classes(call, (layer.conv, nn.Conv3d))
     mode = layer.conv.padding_mode
     if mode not in ("zeros", "replicate", "reflect") or layer.kernel_size[0] != 3:
         raise NotUnderstoodError("has an unusual padding")
-    clips.require_geometry(layer.conv, (3, 3, 3), (0, 1, 1), mode=mode)
-    return PaddedConv(
-        *call.weight_and_bias(layer.conv), Padding(2, 0, mode) if causal else Padding(1, 1, mode)
-    )
+    clips.require_geometry(layer.conv, (3, 3, 3), (0, 1, 1), stride, mode)
+    padding = Padding(2, 0, mode) if causal else Padding(1, 1, mode)
+    return PaddedConv(*call.weight_and_bias(layer.conv), padding, stride)
 
 
 def _activation(call: Call, norm: Any, nonlinearity: Any) -> Activation:
@@ -83,6 +86,12 @@ def _downsample(call: Call, block: Any, hidden_states: Tensor, causal: bool = Tr
     out = patches.group_means(patches.split(clip, size).movedim(7, 4), block.group_size)
     out.unflatten(4, (-1, *size)).add_(patches.split(conv(padded), size).movedim(7, 4))
     return clips.hand_on(call, out)
+
+
+def _strided_conv(call: Call, layer: Any, hidden_states: Tensor, causal: bool = True) -> Tensor:
+    """The downsampler of `downsample_type="conv"`."""
+    conv = _conv_within(call, layer, causal, (2, 2, 2))
+    return clips.hand_on(call, conv(conv.pad(as_clip(hidden_states))))
 
 
 def _upsample(call: Call, block: Any, hidden_states: Tensor, causal: bool = True) -> Tensor:
@@ -164,9 +173,13 @@ def _resnet_example(block: Any) -> Example:
 
 
 def _downsample_example(block: Any) -> Example:
-    """Narrow, as the upsampler's is: its kernels are those of the resnets, and its weights are huge."""
+    """With few channels, as the upsampler's: its kernels are the resnets', and its weights are huge."""
     settings = {"in_channels": 16, "out_channels": 32, "stride": block.stride}
     return _example("hidden_states", 16, block.conv, settings)
+
+
+def _strided_conv_example(layer: Any) -> Example:
+    return _example("hidden_states", 16, layer, {"in_channels": 16, "out_channels": 16, "stride": 2})
 
 
 def _upsample_example(block: Any) -> Example:
@@ -194,6 +207,11 @@ VAE = causal_vae(
     rewrites={
         source.LTX2VideoResnetBlock3d: Rewrite(_resnet, _resnet_example),
         source.LTX2VideoDownsampler3d: Rewrite(_downsample, _downsample_example),
+        source.LTX2VideoCausalConv3d: Rewrite(
+            _strided_conv,
+            _strided_conv_example,
+            applies=lambda layer: getattr(layer.conv, "stride", None) == (2, 2, 2),
+        ),
         source.LTX2VideoUpsampler3d: Rewrite(_upsample, _upsample_example),
         source.LTX2VideoEncoder3d: Rewrite(_encoder, _encoder_example, calls_blocks=True),
         source.LTX2VideoDecoder3d: Rewrite(_decoder, _decoder_example, calls_blocks=True),

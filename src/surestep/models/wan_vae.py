@@ -156,7 +156,7 @@ def _downsample(call: Call, block: Any, clip: Tensor, cache: _Cache | None) -> T
     if earlier is None:
         return clip
     joined = torch.cat([as_clip(earlier[:, :, -1:]), clip], 1)
-    return ops.conv_over_clip(joined, *call.weight_and_bias(block.time_conv), frame_stride=2).values
+    return ops.conv_over_clip(joined, *call.weight_and_bias(block.time_conv), stride=(2, 1, 1)).values
 
 
 def _residual_down(call: Call, block: Any, x: Tensor, feat_cache: Any = None, feat_idx: Any = None) -> Tensor:
@@ -249,7 +249,7 @@ def _require_norm(call: Call, norm: Any) -> None:
 
 def _require_conv(call: Call, conv: Any, size: tuple[int, ...], frame_stride: int = 1) -> None:
     clips.require_classes(call, (conv, _CONVOLUTIONS))
-    clips.require_geometry(conv, size, (0, 0, 0), frame_stride)
+    clips.require_geometry(conv, size, (0, 0, 0), (frame_stride, 1, 1))
     if conv._padding != (*[size[1] // 2] * 4, size[0] - 1 if frame_stride == 1 else 0, 0):
         raise NotUnderstoodError("has an unusual convolution")
 
@@ -268,7 +268,7 @@ def _in_chunks_from_first(forward: Callable[..., Tensor], inputs: dict[str, Any]
     return [forward(x, feat_cache=places, feat_idx=[0], first_chunk=not index) for index, x in chunks]
 
 
-def _narrowed(in_dim: int, out_dim: int) -> dict[str, int]:
+def _few_channels(in_dim: int, out_dim: int) -> dict[str, int]:
     """Only the ratio matters to a shortcut. The blocks within have probes of their own."""
     unit = math.gcd(in_dim, out_dim)
     return {"in_dim": 8 * in_dim // unit, "out_dim": 8 * out_dim // unit, "num_res_blocks": 1}
@@ -276,13 +276,13 @@ def _narrowed(in_dim: int, out_dim: int) -> dict[str, int]:
 
 def _residual_down_example(block: Any) -> Example:
     shortcut = block.avg_shortcut
-    widths = _narrowed(shortcut.in_channels, shortcut.out_channels)
+    widths = _few_channels(shortcut.in_channels, shortcut.out_channels)
     flags = {"temperal_downsample": shortcut.factor_t > 1, "down_flag": shortcut.factor_s > 1}
     return _chunked_example(widths["in_dim"], dropout=0.0, **widths, **flags)
 
 
 def _residual_up_example(block: Any) -> Example:
-    widths, enlarges = _narrowed(block.in_dim, block.out_dim), block.avg_shortcut is not None
+    widths, enlarges = _few_channels(block.in_dim, block.out_dim), block.avg_shortcut is not None
     flags = {"temperal_upsample": enlarges and block.avg_shortcut.factor_t > 1, "up_flag": enlarges}
     return _chunked_example(widths["in_dim"], **widths, **flags)._replace(drive=_in_chunks_from_first)
 

@@ -11,6 +11,7 @@ from surestep.ops.norms import check_finish, finish
 from surestep.ops.op import op
 from surestep.ops.values import FeatureMap, dense
 
+Stride = tuple[int, int, int]
 # cuDNN's fast kernels count in 32 bits.
 _MAX_ELEMENTS = 2**31 - 1
 _MAX_NORM_CHANNELS = 8192
@@ -27,26 +28,36 @@ def conv_over_clip(
     bias: Tensor | None = None,
     residual: Tensor | None = None,
     *,
-    frame_stride: int = 1,
+    stride: Stride = (1, 1, 1),
     is_padded: bool = False,
+    takes_moments: bool = False,
 ) -> FeatureMap:
     """`conv3d(x) + residual`. Zeros surround each frame unless `x` is padded already. No frame is added."""
-    channels, depth, taps, high, wide = weight.shape
+    depth, taps = weight.shape[1:3]
     if x.shape[4] != depth or x.shape[1] < taps:
         raise ValueError(
             f"conv_over_clip needs {depth} channels and at least {taps} frames, "
             f"got {x.shape[4]} channels and {x.shape[1]} frames"
         )
-    size = (x.shape[2] - high + 1, x.shape[3] - wide + 1) if is_padded else x.shape[2:4]
-    shape = (len(x) * ((x.shape[1] - taps) // frame_stride + 1), *size, channels)
-    check_finish(shape, bias, None if residual is None else residual.flatten(0, 1), None)
-    return _conv_over_clip(x, weight, bias, residual, frame_stride, is_padded)
+    clips, frames, *rest = _shape_of(x, weight, stride, is_padded)
+    check_finish((clips * frames, *rest), bias, None if residual is None else residual.flatten(0, 1), None)
+    return _conv_over_clip(x, weight, bias, residual, stride, is_padded, takes_moments)
 
 
-def _clip_sizes(x: Tensor, weight: Tensor, *_: object) -> dict[str, tuple[int, ...]]:
-    """The input has more frames than the output."""
-    taps = weight.shape[2]
-    return {"x": (2, min(x.shape[1], taps + 1), 3, 5), "residual": _CLIP}
+def _shape_of(x: Tensor, weight: Tensor, stride: Stride, is_padded: bool) -> tuple[int, ...]:
+    spans = weight.shape[2:] if is_padded else (weight.shape[2], 1, 1)
+    axes = zip(x.shape[1:4], spans, stride, strict=True)
+    return len(x), *((length - span) // step + 1 for length, span, step in axes), len(weight)
+
+
+def _clip_sizes(x: Tensor, weight: Tensor, *rest: Any) -> dict[str, tuple[int, ...]]:
+    """The input has more frames than the output, and more pixels if it is padded."""
+    taps, border = weight.shape[2], 2 * rest[3]
+    sides = (
+        border + (small if side > border + 1 else 1)
+        for side, small in zip(x.shape[2:4], _CLIP[2:], strict=True)
+    )
+    return {"x": (2, min(x.shape[1], taps + 1), *sides), "residual": _CLIP}
 
 
 @op(sizes_of=_clip_sizes)
@@ -55,19 +66,22 @@ def _conv_over_clip(
     weight: Tensor,
     bias: Tensor | None,
     residual: Tensor | None,
-    frame_stride: int,
+    stride: Stride,
     is_padded: bool,
+    takes_moments: bool,
 ) -> FeatureMap:
-    out = _torch_conv(x, weight, frame_stride, is_padded)
+    out = _torch_conv(x, weight, stride, is_padded)
+    if not takes_moments:
+        return FeatureMap(out if bias is None and residual is None else _add_residual(out, bias, residual))
     values, moments = finish(out.flatten(0, 1), bias, None if residual is None else residual.flatten(0, 1))
     return FeatureMap(values.view(out.shape), moments)
 
 
 def _suits_kernel(
-    x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, stride: int, is_padded: bool
+    x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, *rest: Any
 ) -> bool:
     channels, depth, _, high, wide = weight.shape
-    if is_padded or (high, wide, stride) != (3, 3, 1) or channels not in _OWN_CHANNELS or depth % 32:
+    if (high, wide, rest[0]) != (3, 3, (1, 1, 1)) or channels not in _OWN_CHANNELS or depth % 32:
         return False
     clips = [clip for clip in (x, residual) if clip is not None]
     is_dense = all(map(Tensor.is_contiguous, clips))
@@ -76,34 +90,48 @@ def _suits_kernel(
 
 @_conv_over_clip.implementation("the kernel for a clip's convolution", _suits_kernel)
 def _triton_conv(
-    x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, *_: object
+    x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, *rest: Any
 ) -> FeatureMap:
-    (channels, depth, taps), conv = weight.shape[:3], kernels().conv
-    out = x.new_empty((len(x), x.shape[1] - taps + 1, *x.shape[2:4], channels))
-    tiling = conv.square_tiling(depth)
-    moments = conv.moments_for(out.flatten(0, 1), channels, tiling)
-    filters = weight.permute(0, 2, 3, 4, 1).contiguous()
-    for clip, record in enumerate(moments.chunk(len(x))):
+    (stride, is_padded, takes_moments), conv = rest, kernels().conv
+    out, tiling = x.new_empty(_shape_of(x, weight, stride, is_padded)), conv.square_tiling(x.shape[4])
+    moments = conv.moments_for(out.flatten(0, 1), len(weight), tiling) if takes_moments else None
+    filters, padding = weight.permute(0, 2, 3, 4, 1).contiguous(), (0, 0) if is_padded else (1, 1)
+    for clip, record in enumerate([None] * len(x) if moments is None else moments.chunk(len(x))):
         added = None if residual is None else residual[clip]
-        conv.conv(x[clip], filters, dense(bias), (1, 1), out[clip], record, tiling, added)
-    return FeatureMap(out, kernels().moments.coarsen(moments))
+        conv.conv(x[clip], filters, dense(bias), padding, out[clip], record, tiling, added)
+    return FeatureMap(out, None if moments is None else kernels().moments.coarsen(moments))
 
 
-def _torch_conv(x: Tensor, weight: Tensor, frame_stride: int, is_padded: bool) -> Tensor:
+def _torch_conv(x: Tensor, weight: Tensor, stride: Stride, is_padded: bool) -> Tensor:
     channels, _, taps, high, wide = weight.shape
     clips, frames, height, width, depth = x.shape
     step = max(1, _MAX_ELEMENTS // (clips * height * width * max(depth, channels)) - taps + 1)
-    step = max(1, step // frame_stride) * frame_stride
+    step = max(1, step // stride[0]) * stride[0]
     pieces = [
         F.conv3d(
             x[:, start : start + step + taps - 1].permute(0, 4, 1, 2, 3),
             weight,
-            stride=(frame_stride, 1, 1),
+            stride=stride,
             padding=0 if is_padded else (0, high // 2, wide // 2),
         ).permute(0, 2, 3, 4, 1)
         for start in range(0, max(1, frames - taps + 1), step)
     ]
     return (pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1)).contiguous()
+
+
+@op(x=_CLIP, residual=_CLIP)
+def _add_residual(x: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
+    """In place."""
+    for term in (bias, residual):
+        if term is not None:
+            x += term
+    return x
+
+
+@_add_residual.implementation("the kernel for a clip's bias and residual", has_kernels)
+def _triton_add_residual(x: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
+    kernels().residual.add_residual(x, dense(bias), dense(residual))
+    return x
 
 
 def pixel_norm(

@@ -141,8 +141,12 @@ _CASES: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
         [_IMAGE, (64, 64, 3, 1, 1), (64,)],
     ),
     "convolution of a clip": (
-        lambda x, w, g: ops.conv_over_clip(x, w, g).values,
+        lambda x, w, g: ops.conv_over_clip(x, w, g, takes_moments=True).values,
         [(1, 4, 3, 5, 32), (96, 32, 3, 3, 3), (96,)],
+    ),
+    "bias and residual of a clip": (
+        lambda x, w, g: ops.conv_over_clip(x, w, g, x).values,
+        [_CLIP, (64, 64, 1, 3, 3), (64,)],
     ),
     "upsampling": (lambda x, w, g: _normed(ops.upsample_conv(x, w, g), g), [_IMAGE, _FILTER, (128,)]),
     "upsampling by cuDNN": (

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from surestep import ops
 from surestep.blocks import layers
 from surestep.blocks.call import Call, NotUnderstoodError
-from surestep.ops.clips import Activation, Padding, pad_clip
+from surestep.ops.clips import Activation, Padding, Stride, pad_clip
 
 
 class Prologue(NamedTuple):
@@ -28,16 +28,20 @@ class PaddedConv(NamedTuple):
     weight: Tensor
     bias: Tensor
     padding: Padding
+    stride: Stride = (1, 1, 1)
 
     def pad(self, clip: Tensor, activation: Activation | None = None) -> Tensor:
         return pad_clip(clip, self.padding, activation)
 
     def unbiased(self, padded: Tensor) -> Tensor:
-        return ops.conv_over_clip(padded, self.weight, is_padded=bool(self.padding.margin)).values
+        return self._convolve(padded)
 
     def __call__(self, padded: Tensor, residual: Tensor | None = None) -> Tensor:
+        return self._convolve(padded, self.bias, residual)
+
+    def _convolve(self, padded: Tensor, *added: Tensor | None) -> Tensor:
         is_padded = bool(self.padding.margin)
-        return ops.conv_over_clip(padded, self.weight, self.bias, residual, is_padded=is_padded).values
+        return ops.conv_over_clip(padded, self.weight, *added, stride=self.stride, is_padded=is_padded).values
 
 
 def resnet(
@@ -119,8 +123,8 @@ def require_pointwise(call: Call, conv: Any) -> None:
 
 
 def require_geometry(
-    conv: nn.Conv3d, size: tuple[int, ...], padding: Any, frame_stride: int = 1, mode: str = "zeros"
+    conv: nn.Conv3d, size: tuple[int, ...], padding: Any, stride: Stride = (1, 1, 1), mode: str = "zeros"
 ) -> None:
     found = conv.kernel_size, conv.padding, conv.stride, conv.dilation, conv.groups, conv.padding_mode
-    if found != (size, padding, (frame_stride, 1, 1), (1, 1, 1), 1, mode) or conv.bias is None:
+    if found != (size, padding, stride, (1, 1, 1), 1, mode) or conv.bias is None:
         raise NotUnderstoodError("has an unusual convolution")
