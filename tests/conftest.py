@@ -145,6 +145,23 @@ def keep_masks_boolean(monkeypatch):
 
 
 @pytest.fixture
+def room(monkeypatch):
+    """Calls run out of memory unless their slices have at most `room.elements`."""
+    from surestep.runtime.executors.rewritten import Rewritten
+
+    run = Rewritten.run
+
+    def run_within(executor, model, call, attempt):
+        if not 0 < attempt.slice_elements <= run_within.elements:
+            raise torch.OutOfMemoryError("no room")
+        return run(executor, model, call, attempt)
+
+    run_within.elements = 2**40
+    monkeypatch.setattr(Rewritten, "run", run_within)
+    return run_within
+
+
+@pytest.fixture
 def uncompiled():
     """For tests of other things: torch.compile takes half a minute for each kind of block."""
     with torch.compiler.set_stance("force_eager"):

@@ -8,11 +8,11 @@ from torch.utils._pytree import tree_leaves
 
 
 class LiveTensors(TorchDispatchMode):
-    """Of those made while it is on."""
+    """Of those made while it is on, on `device` if that is given."""
 
-    def __init__(self):
+    def __init__(self, device=None):
         super().__init__()
-        self._sizes = {}
+        self._sizes, self._device = {}, device
         self.now = self.peak = 0
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
@@ -21,7 +21,8 @@ class LiveTensors(TorchDispatchMode):
             return result
         given = {id(storage) for storage in _storages((args, kwargs))}
         for storage in _storages(result):
-            if id(storage) not in self._sizes and id(storage) not in given:
+            is_new = id(storage) not in self._sizes and id(storage) not in given
+            if is_new and self._device in (None, storage.device):
                 self._sizes[id(storage)] = storage.nbytes()
                 self.now += storage.nbytes()
                 weakref.finalize(storage, self._forget, id(storage))

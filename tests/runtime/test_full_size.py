@@ -113,6 +113,31 @@ def test_a_pipeline_is_usable_after_running_out_under_a_cap(svd, cap):
     assert torch.equal(video(svd, 512, 256, 8), before)
 
 
+def test_wans_vae_decodes_81_frames_of_720p_untiled_under_a_cap_of_8_gib(cap):
+    job = build_call("wan-vae-8gib", torch.device("cuda", 0), torch.float32)
+    surestep.accelerate(job.target, strict=True)
+    whole = job.run().cpu()
+    assert surestep.report(job.target).fallbacks == []
+    cap(8)
+    for _ in range(2):  # The first call must leave room for the next.
+        banded = job.run().cpu()
+        assert banded.shape == (1, 3, 81, 720, 1280)
+        # Row by row, so that a seam cannot hide in the mean.
+        assert max(distance(banded[..., row, :], whole[..., row, :]) for row in range(720)) < 5e-3
+    assert "rerun in slices" in str(surestep.report(job.target))
+    assert surestep.report(job.target).plain_calls == 0
+
+
+@pytest.mark.parametrize(("name", "gib"), [("cogvideox-vae", 6), ("ltx2-vae", 4), ("hunyuan-video15-vae", 7)])
+def test_other_video_vaes_decode_in_bands_under_a_cap(name, gib, cap):
+    job = build_call(name, torch.device("cuda", 0), torch.bfloat16)
+    surestep.accelerate(job.target, strict=True)
+    whole = job.run().cpu()
+    cap(gib)
+    assert distance(job.run().cpu(), whole) < 5e-2
+    assert "rerun in slices" in str(surestep.report(job.target))
+
+
 def test_flux_in_fp8_and_its_vae_fit_in_22_gib(cap):
     device = torch.device("cuda", 0)
     step = build_call("flux-transformer", device, torch.bfloat16)

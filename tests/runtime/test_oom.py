@@ -17,21 +17,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*rerun in slices")
 
 
 @pytest.fixture
-def room(monkeypatch):
-    """Calls run out of memory unless their slices have at most `room.elements`."""
-    run = Rewritten.run
-
-    def run_within(executor, model, call, attempt):
-        if not 0 < attempt.slice_elements <= run_within.elements:
-            raise torch.OutOfMemoryError("no room")
-        return run(executor, model, call, attempt)
-
-    run_within.elements = 2**40
-    monkeypatch.setattr(Rewritten, "run", run_within)
-    return run_within
-
-
-@pytest.fixture
 def band_counts(monkeypatch):
     counts, cut = [], bands._bands
 
@@ -57,6 +42,14 @@ def test_bands_give_the_untiled_image(name, elements, device, room, band_counts,
     assert (twins.report.fast_calls, band_counts[-1] > 1) == (2, elements < 2**27)
 
 
+@pytest.mark.parametrize(("elements", "height"), [(1, 11), (1, 12), (3000, 21), (2**27, 11)])
+def test_bands_give_the_untiled_latents(elements, height, device, room, band_counts, monkeypatch):
+    monkeypatch.setattr(oom, "SLICE_ELEMENTS", (elements,))
+    twins = Twins("vae-encode", device)
+    twins.agree((2, height, 7))
+    assert (twins.report.fast_calls, band_counts[-1] > 1) == (1, elements < 2**27)
+
+
 @pytest.mark.parametrize("name", DECODERS)
 def test_bands_on_the_kernels(name, kernel_device, room, launches, monkeypatch):
     monkeypatch.setattr(oom, "SLICE_ELEMENTS", (1,))
@@ -80,6 +73,18 @@ def test_the_last_block_holds_little_but_its_input_and_output(name, room, monkey
         twins.case.run(twins.fast, (1, 256, 16))
     input_and_output = image.nbytes // 3 * (64 + 32)
     assert input_and_output < live.peak < 1.3 * input_and_output
+
+
+def test_an_encoder_holds_little_but_its_first_levels_input_and_output(room, monkeypatch):
+    monkeypatch.setattr(oom, "SLICE_ELEMENTS", (2**15,))
+    twins, size = Twins("vae-encode"), (1, 512, 32)
+    for model in (twins.plain, twins.fast):
+        model.encoder.mid_block = torch.nn.Identity()
+    twins.agree(size)
+    with LiveTensors() as live:
+        twins.case.run(twins.fast, size)
+    first_level = 4 * 512 * 32 * twins.plain.encoder.conv_in.out_channels
+    assert 1.25 * first_level < live.peak < 1.7 * first_level
 
 
 def add_hook(vae):

@@ -69,6 +69,17 @@ def test_each_block_is_acquired_while_it_runs(name):
     assert twins.report.fast_calls == 2 and any(weight.isnan().any() for weight in twins.fast.parameters())
 
 
+@pytest.mark.parametrize("name", ["vae-encode", "video-vae-decode", "wan-vae-decode", "cogvideox-vae-encode"])
+def test_each_block_is_acquired_while_its_bands_run(name, room):
+    twins = Twins(name)
+    half = twins.fast.encoder if name.endswith("encode") else twins.fast.decoder
+    model = twins.fast if engine_of(twins.fast) else half
+    use(Streamed(model), model)
+    with pytest.warns(UserWarning, match="rerun in slices"):
+        twins.agree(SMALL)
+    assert (twins.report.fast_calls, len(twins.report.fallbacks)) == (1, 1)
+
+
 def test_fallbacks_and_plain_calls_acquire_too_and_no_graph_is_captured(cpu_graphs):
     twins = Twins("sd15", strict=False)
     use(Streamed(twins.fast), twins.fast)

@@ -30,9 +30,12 @@ _ALSO_SMALL = (
     "hunyuan-video15-transformer",
 )
 TEXT = ("clip-text", "t5-text")
-_OTHER_CALLS = ("sdxl-vae-fp32", *TEXT, *_ALSO_SMALL, *(f"small-{name}" for name in _ALSO_SMALL))
+# The cap on reserved VRAM, in GiB, for every method but "uncapped".
+CAPPED = {"wan-vae-8gib": 8}
+_OTHER_CALLS = ("sdxl-vae-fp32", *CAPPED, *TEXT, *_ALSO_SMALL, *(f"small-{name}" for name in _ALSO_SMALL))
 # 80 GB of VRAM cannot hold these for every method at once.
 LARGE = (
+    *CAPPED,
     "cogvideox-vae",
     "hunyuan-video15-vae",
     "flux-transformer",
@@ -62,13 +65,14 @@ PRESETS = {
     "extras": EXTRAS,
     "train-vae": tuple(name for name in TRAINING if not name.startswith("small")),
 }
-PEERS = ("eager", "compile", "no-graphs", "step-cache", "fp8", "torchao")
+PEERS = ("eager", "compile", "no-graphs", "step-cache", "fp8", "torchao", "uncapped")
 _TRANSFORMERS = tuple(name for name in WORKLOADS if name.endswith("transformer"))
 # The peers that only some workloads have.
 _ONLY_FOR = {
     "step-cache": ("sdxl-pipeline", "svd-pipeline"),
     "fp8": (*(name for name in WORKLOADS if name.endswith("unet")), *_TRANSFORMERS),
     "torchao": ("flux-transformer",),
+    "uncapped": tuple(CAPPED),
 }
 
 
@@ -80,6 +84,8 @@ def peers_of(workload: str, asked: list[str]) -> list[str]:
     """Those of `asked` that can run it."""
     if workload in TRAINING and TRAINING[workload].has_full_loss:
         return []
+    if workload in CAPPED:  # diffusers runs out of memory.
+        return [peer for peer in asked if peer == "uncapped"]
     if workload in (*TRAINING, *SWITCHING, *TEXT):
         return [peer for peer in asked if peer == "eager"]
     unsupported = ["compile"] * (workload in WITH_USER_CODE) + [

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 import surestep
-from surestep.bench.catalogue import LARGE, PIPELINES, TEXT, WITH_USER_CODE
+from surestep.bench.catalogue import CAPPED, LARGE, PIPELINES, TEXT, WITH_USER_CODE
 from surestep.bench.methods import apply_method
 from surestep.bench.models import default_dtype
 from surestep.bench.pipelines import build_pipeline
@@ -78,6 +78,8 @@ class InferenceBenchmark:
         """Build the workload, and time the method's set-up together with its first call."""
         self.job = build_job(self.workload, self.device, default_dtype(self.device, self.workload))
         self._release()
+        if self.workload in CAPPED and method != "uncapped" and self.device.type == "cuda":
+            cap_memory(self.device, CAPPED[self.workload])
 
         def first_call() -> None:
             apply_method(method, self.job.target, strict=self.workload not in WITH_USER_CODE)

@@ -17,8 +17,8 @@ _MOST_RECOMPILATIONS = 256
 
 
 def apply_method(method: str, target: Any, strict: bool) -> None:
-    if method in ("surestep", "no-graphs"):
-        surestep.accelerate(target, graphs="auto" if method == "surestep" else False, strict=strict)
+    if method in ("surestep", "no-graphs", "uncapped"):
+        surestep.accelerate(target, graphs=False if method == "no-graphs" else "auto", strict=strict)
     elif method == "step-cache":
         surestep.accelerate(target, step_cache=3, strict=strict)
     elif method == "fp8":

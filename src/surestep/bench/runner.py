@@ -16,7 +16,7 @@ from surestep.bench.worker import Worker
 
 RESULTS_FORMAT = 1
 # They need mostly the same kernels, so they share a cache.
-_OURS = ("surestep", "step-cache", "fp8")
+_OURS = ("surestep", "step-cache", "fp8", "uncapped")
 Metrics = dict[str, Any]
 
 

@@ -46,6 +46,7 @@ _SHAPES = {
     "flux-transformer": _Shape("flux-transformer", (1, 64), (64, 64), (51, 77)),
     "wan-transformer": _Shape("wan-transformer", (1, 16, 21), (60, 104), (46, 70)),
     "wan-vae-fp32": _Shape("wan-vae", (1, 16, 21), (60, 104), (45, 67)),
+    "wan-vae-8gib": _Shape("wan-vae", (1, 16, 21), (90, 160), (88, 156)),
     "ltx2-vae": _Shape("ltx2-vae", (1, 128, 16), (16, 24), (13, 21)),
     "hunyuan-video15-vae": _Shape("hunyuan-video15-vae", (1, 32, 5), (30, 53), (23, 41)),
     "qwen-image-transformer": _Shape("qwen-image-transformer", (1, 64), (64, 64), (51, 77)),
@@ -76,7 +77,7 @@ _SHAPES = {
 
 def build_call(name: str, device: torch.device, dtype: torch.dtype) -> Job:
     shape = _SHAPES[name]
-    if name.endswith("fp32"):
+    if name.endswith("fp32") or name == "wan-vae-8gib":
         dtype = torch.float32
     model = build_model(shape.architecture, device, dtype, small=name.startswith("small"))
     target, denoise = shape.extend(model)

@@ -115,6 +115,12 @@ def conv_weights(call: Call, layer: Any, size: int | None = None) -> Weights | N
     return weights
 
 
+def halves_images(call: Call, layer: Any) -> bool:
+    """Whether it is a plain 3×3 convolution with a stride of 2, which leaves the padding to its caller."""
+    is_plain = conv_weights(call, layer) is not None
+    return is_plain and (layer.kernel_size, layer.stride, layer.padding) == ((3, 3), (2, 2), (0, 0))
+
+
 def affine_weights(call: Call, norm: Any, cls: type) -> tuple[Tensor, Tensor] | None:
     """Those of a plain norm that has both."""
     weights = call.weights(norm, cls)

@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 
-from surestep.blocks.vae import decoders
+from surestep.blocks.vae import image_vaes
 from surestep.models.spec import Inputs
 from surestep.models.unet import BLOCKS
 
-ENCODER = replace(BLOCKS, role="vae", inputs=Inputs("sample"))
-DECODER = replace(ENCODER, oom_rewrite=decoders.IN_BANDS, parallel="batch")
+ENCODER = replace(
+    BLOCKS, role="vae", inputs=Inputs("sample"), oom_rewrites={"forward": image_vaes.ENCODER_IN_BANDS}
+)
+DECODER = replace(ENCODER, oom_rewrites={"forward": image_vaes.DECODER_IN_BANDS}, parallel="batch")

@@ -1,5 +1,7 @@
 """HunyuanVideo 1.5's VAE. It takes a whole clip at once, and pads it by repeating its edges."""
 
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +10,9 @@ from torch import Tensor, nn
 
 from surestep import ops
 from surestep.blocks.call import Call, Example, Noise, NotUnderstoodError, Rewrite
-from surestep.blocks.vae import clips, patches
+from surestep.blocks.vae import chains, clips, patches
+from surestep.blocks.vae.bands import HALF
+from surestep.blocks.vae.chains import Link
 from surestep.blocks.vae.clips import PaddedConv, as_clip
 from surestep.models.spec import causal_vae
 from surestep.ops.clips import Activation, Padding
@@ -110,26 +114,61 @@ def _packed(hidden: Tensor, clip: Tensor, size: tuple[int, ...], group: int, cop
     return out
 
 
-def _encoder(call: Call, model: Any, hidden_states: Tensor) -> Tensor:
+def _encoder(call: Call, model: Any, hidden_states: Tensor, in_bands: bool = False) -> Tensor:
     first, last = (_conv(call, conv) for conv in (model.conv_in, model.conv_out))
     activation = _activation(call, model.norm_out, model.conv_act)
-    x = clips.hand_on(call, first(first.pad(as_clip(hidden_states))))
-    for block in (*model.down_blocks, model.mid_block):
-        x = block(x)
-    clip = as_clip(x)
+
+    def enter(video: Tensor) -> Tensor:
+        return clips.hand_on(call, first(first.pad(as_clip(video))))
+
+    if in_bands:
+        links = [Link(enter, len(first.weight), reach=1), *_links(call, model.down_blocks)]
+        x = chains.stream(links, hidden_states, call.slice_elements)
+    else:
+        x = enter(hidden_states)
+        for block in model.down_blocks:
+            x = block(x)
+    clip = as_clip(model.mid_block(x))
     shortcut = clip.unflatten(4, (-1, model.group_size)).mean(5)
     return clips.from_clip(last(last.pad(clip, activation), shortcut)).contiguous()
 
 
-def _decoder(call: Call, model: Any, hidden_states: Tensor) -> Tensor:
+def _decoder(call: Call, model: Any, hidden_states: Tensor, in_bands: bool = False) -> Tensor:
     first, last = (_conv(call, conv) for conv in (model.conv_in, model.conv_out))
     activation = _activation(call, model.norm_out, model.conv_act)
+
+    def leave(x: Tensor) -> Tensor:
+        return clips.as_output(last.unbiased(last.pad(as_clip(x), activation)), last.bias)
+
     clip = as_clip(hidden_states)
-    x = clips.hand_on(call, first(first.pad(clip), clip.repeat_interleave(model.repeat, 4)))
-    for block in (model.mid_block, *model.up_blocks):
+    x = model.mid_block(clips.hand_on(call, first(first.pad(clip), clip.repeat_interleave(model.repeat, 4))))
+    if in_bands:
+        links = [*_links(call, model.up_blocks), Link(leave, len(last.weight), reach=1)]
+        return chains.stream(links, x, call.slice_elements)
+    for block in model.up_blocks:
         x = block(x)
-    x = last.pad(as_clip(x), activation)
-    return clips.as_output(last.unbiased(x), last.bias)
+    return leave(x)
+
+
+def _links(call: Call, levels: Any) -> Iterator[Link]:
+    """The middle block is none of them: it attends over whole frames, at the latents' size."""
+    for level in levels:
+        clips.require_classes(
+            call, (level, (source.HunyuanVideo15DownBlock3D, source.HunyuanVideo15UpBlock3D))
+        )
+        for block in level.resnets:
+            clips.require_classes(call, (block, source.HunyuanVideo15ResnetBlock))
+            yield Link(chains.checked(call, block), block.conv1.conv.out_channels, reach=2)
+        grows = type(level) is source.HunyuanVideo15UpBlock3D
+        cls = source.HunyuanVideo15Upsample if grows else source.HunyuanVideo15Downsample
+        for block in (level.upsamplers if grows else level.downsamplers) or ():
+            clips.require_classes(call, (block, cls))
+            work, channels = chains.checked(call, block), block.conv.conv.out_channels
+            yield (
+                Link(work, channels, reach=1, growth=2)
+                if grows
+                else Link(work, channels, reach=2, growth=HALF)
+            )
 
 
 def _example(name: str, channels: int, **settings: Any) -> Example:
@@ -158,6 +197,11 @@ def _half_example(model: Any) -> Example:
     )
 
 
+def _levels_example(model: Any) -> Example:
+    settings = {"spatial_compression_ratio": 2, "temporal_compression_ratio": 2, "layers_per_block": 1}
+    return _example("hidden_states", 16, out_channels=16, block_out_channels=(16, 16), **settings)
+
+
 VAE = causal_vae(
     rewrites={
         source.HunyuanVideo15ResnetBlock: Rewrite(_resnet, _resnet_example),
@@ -166,6 +210,10 @@ VAE = causal_vae(
         source.HunyuanVideo15Downsample: Rewrite(_downsample, _downsample_example),
         source.HunyuanVideo15Encoder3D: Rewrite(_encoder, _half_example, calls_blocks=True),
         source.HunyuanVideo15Decoder3D: Rewrite(_decoder, _half_example, calls_blocks=True),
+    },
+    oom_rewrites={
+        "encoder": Rewrite(partial(_encoder, in_bands=True), _levels_example),
+        "decoder": Rewrite(partial(_decoder, in_bands=True), _levels_example),
     },
     fps=lambda config: 24,
 )

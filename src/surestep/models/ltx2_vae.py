@@ -1,5 +1,8 @@
 """LTX-2's video VAE. It takes a whole clip at once, and pads it with its first and last frames."""
 
+from collections.abc import Iterator
+from fractions import Fraction
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +11,8 @@ from torch import Tensor, nn
 
 from surestep.blocks import layers
 from surestep.blocks.call import Call, Example, Noise, NotUnderstoodError, Rewrite
-from surestep.blocks.vae import clips, patches
+from surestep.blocks.vae import chains, clips, patches
+from surestep.blocks.vae.chains import Link
 from surestep.blocks.vae.clips import PaddedConv, as_clip
 from surestep.models.spec import causal_vae
 from surestep.ops.clips import Activation, Padding, Stride
@@ -110,45 +114,114 @@ def _upsample(call: Call, block: Any, hidden_states: Tensor, causal: bool = True
     return clips.hand_on(call, out[:, size[0] - 1 :].contiguous())
 
 
-def _encoder(call: Call, model: Any, hidden_states: Tensor, causal: bool | None = None) -> Tensor:
+def _encoder(
+    call: Call, model: Any, hidden_states: Tensor, causal: bool | None = None, *, in_bands: bool = False
+) -> Tensor:
     causal = causal or model.is_causal
     first, last = (_conv(call, conv, causal) for conv in (model.conv_in, model.conv_out))
     activation = _activation(call, model.norm_out, model.conv_act)
-    size = model.patch_size_t, model.patch_size, model.patch_size
-    # Within a patch, columns come before rows.
-    x = patches.split(hidden_states.movedim(1, 4), size).permute(0, 1, 2, 3, 7, 4, 6, 5).flatten(4)
-    x = clips.hand_on(call, first(first.pad(x)))
-    for block in (*model.down_blocks, model.mid_block):
-        x = block(x, causal=causal)
+    side, levels = model.patch_size, (*model.down_blocks, model.mid_block)
+
+    def enter(video: Tensor) -> Tensor:
+        # Within a patch, columns come before rows.
+        x = patches.split(video.movedim(1, 4), (model.patch_size_t, side, side))
+        return clips.hand_on(call, first(first.pad(x.permute(0, 1, 2, 3, 7, 4, 6, 5).flatten(4))))
+
+    if in_bands:
+        links = [Link(enter, len(first.weight) // side**2, reach=side, growth=Fraction(1, side))]
+        links += (link for level in levels for link in _links(call, level, hidden_states, None, causal))
+        x = chains.stream(links, hidden_states, call.slice_elements)
+    else:
+        x = enter(hidden_states)
+        for block in levels:
+            x = block(x, causal=causal)
     x = clips.as_output(last.unbiased(last.pad(as_clip(x), activation)), last.bias)
     # All latent channels share one variance.
     return torch.cat([x, x[:, -1:].expand(-1, x.shape[1] - 2, -1, -1, -1)], 1)
 
 
 def _decoder(
-    call: Call, model: Any, hidden_states: Tensor, temb: Tensor | None = None, causal: bool | None = None
+    call: Call,
+    model: Any,
+    hidden_states: Tensor,
+    temb: Tensor | None = None,
+    causal: bool | None = None,
+    *,
+    in_bands: bool = False,
 ) -> Tensor:
     causal = causal or model.is_causal
     first, last = (_conv(call, conv, causal) for conv in (model.conv_in, model.conv_out))
-    activation = _activation(call, model.norm_out, model.conv_act)
+    activation, levels = (
+        _activation(call, model.norm_out, model.conv_act),
+        (model.mid_block, *model.up_blocks),
+    )
     x = clips.hand_on(call, first(first.pad(as_clip(hidden_states))))
     if (multiplier := call.parameter(model, "timestep_scale_multiplier")) is not None:
         temb = temb * multiplier
-    for block in (model.mid_block, *model.up_blocks):
-        x = block(x, temb, causal=causal)
+    if in_bands:
+        links = [link for level in levels for link in _links(call, level, x, temb, causal)]
+    else:
+        for block in levels:
+            x = block(x, temb, causal=causal)
     if model.time_embedder is not None:
-        unused = {"resolution": None, "aspect_ratio": None}
-        timestep = temb.flatten()  # type: ignore[union-attr]
-        embedding = model.time_embedder(timestep=timestep, batch_size=len(x), hidden_dtype=x.dtype, **unused)
         table = call.parameter(model, "scale_shift_table")
-        (activation,) = _modulated([activation], table, embedding.view(len(x), -1))
-    x = last.pad(as_clip(x), activation)
-    size = model.patch_size_t, model.patch_size, model.patch_size
-    packed, bias = (each.unflatten(-1, (-1, *size)) for each in (last.unbiased(x), last.bias))
+        (activation,) = _modulated([activation], table, _embedded_time(model, temb, x))
+    leave = partial(_to_video, last, activation, (model.patch_size_t, model.patch_size, model.patch_size))
+    if in_bands:
+        links.append(Link(leave, len(last.weight), reach=1, growth=model.patch_size))
+        return chains.stream(links, x, call.slice_elements)
+    return leave(x)
+
+
+def _embedded_time(owner: Any, temb: Any, x: Tensor) -> Tensor:
+    unused = {"resolution": None, "aspect_ratio": None}
+    embedding = owner.time_embedder(
+        timestep=temb.flatten(), batch_size=len(x), hidden_dtype=x.dtype, **unused
+    )
+    return embedding.view(len(x), -1, 1, 1, 1)
+
+
+def _to_video(conv: PaddedConv, activation: Activation, size: tuple[int, ...], x: Tensor) -> Tensor:
+    unbiased = conv.unbiased(conv.pad(as_clip(x), activation))
+    packed, bias = (each.unflatten(-1, (-1, *size)) for each in (unbiased, conv.bias))
     lengths = (length * factor for length, factor in zip(packed.shape[1:4], size, strict=True))
     out = x.new_empty((len(x), len(bias), *lengths))
     torch.add(packed, bias, out=patches.split(out.movedim(1, 4), size).permute(0, 1, 2, 3, 7, 4, 6, 5))
     return out
+
+
+def _links(call: Call, level: Any, x: Tensor, temb: Tensor | None, causal: bool) -> Iterator[Link]:
+    """`x` gives the batch size and the dtype."""
+    classes = source.LTX2VideoDownBlock3D, source.LTX2VideoMidBlock3d, source.LTX2VideoUpBlock3d
+    clips.require_classes(call, (level, classes))
+
+    def resnet(block: Any, temb: Tensor | None) -> Link:
+        clips.require_classes(call, (block, source.LTX2VideoResnetBlock3d))
+        return Link(chains.checked(call, block, temb, causal=causal), block.conv1.out_channels, reach=2)
+
+    if getattr(level, "conv_in", None) is not None:
+        yield resnet(level.conv_in, temb)
+    if getattr(level, "time_embedder", None) is not None:
+        temb = _embedded_time(level, temb, x)
+    for block in getattr(level, "upsamplers", None) or ():
+        clips.require_classes(call, (block, source.LTX2VideoUpsampler3d))
+        yield Link(chains.checked(call, block, causal=causal), block.conv.out_channels, 1, block.stride[1])
+    yield from (resnet(block, temb) for block in level.resnets)
+    for block in getattr(level, "downsamplers", None) or ():
+        if not _is_strided_conv(block):
+            clips.require_classes(call, (block, source.LTX2VideoDownsampler3d))
+        side = 2 if _is_strided_conv(block) else block.stride[1]
+        yield Link(
+            chains.checked(call, block, causal=causal), block.conv.out_channels, side, Fraction(1, side)
+        )
+
+
+def _is_strided_conv(layer: Any) -> bool:
+    return isinstance(layer, source.LTX2VideoCausalConv3d) and getattr(layer.conv, "stride", None) == (
+        2,
+        2,
+        2,
+    )
 
 
 def _example(name: str, channels: int, layer: Any, settings: dict[str, Any], **inputs: Any) -> Example:
@@ -203,18 +276,30 @@ def _decoder_example(model: Any) -> Example:
     return _example("hidden_states", 16, model.conv_in, settings, temb=Noise((2,)) if is_timed else None)
 
 
+def _encoder_levels_example(model: Any) -> Example:
+    level = {"block_out_channels": (32,), "layers_per_block": (1, 1), "downsample_type": ("spatial",)}
+    example = _encoder_example(model)
+    return Example(example.settings | level, {"hidden_states": Noise((2, 3, 3, 16, 8))}, _both_ways)
+
+
+def _decoder_levels_example(model: Any) -> Example:
+    example = _decoder_example(model)
+    level = {"layers_per_block": (1, 1), "spatio_temporal_scaling": True}
+    return example._replace(settings=example.settings | level)
+
+
 VAE = causal_vae(
     rewrites={
         source.LTX2VideoResnetBlock3d: Rewrite(_resnet, _resnet_example),
         source.LTX2VideoDownsampler3d: Rewrite(_downsample, _downsample_example),
-        source.LTX2VideoCausalConv3d: Rewrite(
-            _strided_conv,
-            _strided_conv_example,
-            applies=lambda layer: getattr(layer.conv, "stride", None) == (2, 2, 2),
-        ),
+        source.LTX2VideoCausalConv3d: Rewrite(_strided_conv, _strided_conv_example, applies=_is_strided_conv),
         source.LTX2VideoUpsampler3d: Rewrite(_upsample, _upsample_example),
         source.LTX2VideoEncoder3d: Rewrite(_encoder, _encoder_example, calls_blocks=True),
         source.LTX2VideoDecoder3d: Rewrite(_decoder, _decoder_example, calls_blocks=True),
+    },
+    oom_rewrites={
+        "encoder": Rewrite(partial(_encoder, in_bands=True), _encoder_levels_example),
+        "decoder": Rewrite(partial(_decoder, in_bands=True), _decoder_levels_example),
     },
     fps=lambda config: 24,
 )

@@ -44,8 +44,8 @@ class ModelSpec:
     entry_points: Mapping[str, str] = field(default_factory=dict)
     # Methods that loop over a clip's chunks. diffusers' own read each cache of frames only once.
     chunk_loops: tuple[str, ...] = ()
-    # Runs in place of the model's own forward after an OOM.
-    oom_rewrite: Rewrite | None = None
+    # What runs after an OOM, by the name of the method, or the entry point's child, that it replaces.
+    oom_rewrites: Mapping[str, Rewrite] = field(default_factory=dict)
     # The most latent elements for which a CUDA graph pays. With None, even `graphs=True` gives none.
     graph_limit: int | None = 0
     # Whether the forward rounds a timestep that is a Python float down to an integer.

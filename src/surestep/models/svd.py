@@ -7,7 +7,7 @@ from typing import Any
 from diffusers.models.resnet import SpatioTemporalResBlock
 from torch import nn
 
-from surestep.blocks.vae import decoders
+from surestep.blocks.vae import image_vaes
 from surestep.models import autoencoder_kl, unet
 
 
@@ -26,4 +26,4 @@ UNET = replace(
     graph_limit=8 * unet.GRAPH_POSITIONS,
     also_quantizes=_inner_convolutions,
 )
-DECODER = replace(autoencoder_kl.ENCODER, oom_rewrite=decoders.VIDEO_IN_BANDS)
+DECODER = replace(autoencoder_kl.ENCODER, oom_rewrites={"forward": image_vaes.VIDEO_DECODER_IN_BANDS})

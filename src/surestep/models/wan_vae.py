@@ -4,17 +4,20 @@ Each convolution over frames has a place in `feat_cache`, and `feat_idx` counts 
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from diffusers.models.autoencoders import autoencoder_kl_qwenimage, autoencoder_kl_wan
+from diffusers.models.autoencoders.vae import DecoderOutput
 from torch import Tensor, nn
 
 from surestep import ops
 from surestep.blocks.call import Call, Example, Noise, NotUnderstoodError, Rewrite
-from surestep.blocks.vae import clips, patches
+from surestep.blocks.vae import bands, chains, clips, patches
+from surestep.blocks.vae.chains import Link
 from surestep.blocks.vae.clips import Prologue, as_clip, from_clip
 from surestep.models.spec import causal_vae
 
@@ -32,6 +35,7 @@ _FIRST_PASSED = "Rep"
 class _Cache(NamedTuple):
     places: Any
     cursor: Any
+    is_first: bool = False
 
     def peek(self) -> Any:
         return None if self.places is None else self.places[self.cursor[0]]
@@ -40,6 +44,9 @@ class _Cache(NamedTuple):
         if self.places is not None:
             self.places[self.cursor[0]] = value
             self.cursor[0] += 1
+
+    def arguments(self) -> dict[str, Any]:
+        return {} if self.places is None else {"feat_cache": self.places, "feat_idx": self.cursor}
 
 
 def _cache_of(feat_cache: Any, feat_idx: Any) -> _Cache:
@@ -195,10 +202,9 @@ def _residual_up(
 def _main_path(call: Call, blocks: tuple[Any, ...], x: Tensor, cache: _Cache) -> tuple[Tensor, Tensor]:
     """The output of `blocks`, and their input, as clips."""
     clip = as_clip(x if call.trusted else x.clone())  # A hook may write into its input.
-    cached = {} if cache.places is None else {"feat_cache": cache.places, "feat_idx": cache.cursor}
     for block in blocks:
         if block is not None:
-            x = block(x, **cached)
+            x = block(x, **cache.arguments())
     return as_clip(x), clip
 
 
@@ -239,6 +245,105 @@ def _leave(call: Call, model: Any, x: Tensor, cache: _Cache) -> Tensor:
     padded = _continued(_normalised(call, model.norm_out, as_clip(x), model.conv_out), cache)
     clip = _convolve(call, model.conv_out, padded)
     return clips.as_output(clip, call.parameter(model.conv_out, "bias"))
+
+
+def _encode_in_bands(call: Call, vae: Any, x: Tensor) -> Tensor:
+    if vae.use_tiling:
+        return type(vae)._encode(vae, x)
+    model = vae.encoder
+    _start_bands(call, vae, model, x)
+    if (side := vae.config.get("patch_size")) is not None:
+        x = autoencoder_kl_wan.patchify(x, side)
+    chunks = [x[:, :, max(0, end - 4) : end] for end in range(1, x.shape[2] + 1, 4)]
+    new_caches = partial(_new_caches, model, len(chunks))
+    links = [Link(partial(_enter, call, model), model.conv_in.out_channels, reach=1)]
+    links += (_link(call, block) for block in model.down_blocks)
+    middles: list[list[Tensor]] = [[] for _ in chunks]
+    with call.source.acquire(model):
+        for index, _, band in chains.through_chunks(links, chunks, call.slice_elements, new_caches):
+            middles[index].append(band.clone())
+        outputs = [
+            _leave(call, model, model.mid_block(torch.cat(middle, 3), **cache.arguments()), cache)
+            for middle, cache in zip(middles, new_caches(), strict=True)
+        ]
+    return vae.quant_conv(torch.cat(outputs, 2))
+
+
+def _decode_in_bands(call: Call, vae: Any, z: Tensor, return_dict: bool = True) -> Any:
+    if vae.use_tiling:
+        return type(vae)._decode(vae, z, return_dict)
+    model = vae.decoder
+    _start_bands(call, vae, model, z)
+    new_caches = partial(_new_caches, model, z.shape[2])
+    links = [_link(call, block) for level in model.up_blocks for block in _blocks_of(call, level)]
+    links.append(Link(partial(_leave, call, model), model.conv_out.out_channels, reach=1))
+    # The middle block attends over whole frames. The blocks of its size stay whole too: they are small.
+    whole = next((index for index, link in enumerate(links) if link.growth != 1), 0)
+
+    def to_middle(x: Tensor, cache: _Cache) -> Tensor:
+        x = model.mid_block(_enter(call, model, x, cache), **cache.arguments())
+        for link in links[:whole]:
+            x = link.work(x, cache)
+        return x
+
+    frames = 2 ** sum(getattr(block, "mode", None) == "upsample3d" for block in model.modules())
+    size = (int(side * math.prod(link.growth for link in links)) for side in z.shape[3:])
+    video = z.new_empty((len(z), model.conv_out.out_channels, 1 + frames * (z.shape[2] - 1), *size))
+    with call.source.acquire(model):
+        chunks = list(map(to_middle, vae.post_quant_conv(z).split(1, 2), new_caches()))
+        for index, rows, band in chains.through_chunks(
+            links[whole:], chunks, call.slice_elements, new_caches
+        ):
+            video[:, :, max(0, 1 + frames * (index - 1)) : 1 + frames * index, rows] = band
+    if (side := vae.config.get("patch_size")) is not None:
+        video = autoencoder_kl_wan.unpatchify(video, side)
+    video.clamp_(-1, 1)
+    return DecoderOutput(sample=video) if return_dict else (video,)
+
+
+def _start_bands(call: Call, vae: Any, model: Any, x: Tensor) -> None:
+    """`model` is the half whose forward the bands stand in for."""
+    classes: tuple[Any, ...] = (*_classes("Encoder3d"), *_classes("Decoder3d"))
+    if all(type(model).forward is not cls.forward for cls in classes) or model in call.failed_probe:
+        raise NotUnderstoodError(f"cannot work in bands with this {type(model).__name__}")
+    vae.clear_cache()  # The call that failed has left it full.
+    bands.release_cached_memory(x)
+
+
+def _new_caches(model: Any, chunks: int) -> list[_Cache]:
+    """One for each chunk, all with the same places. A lone chunk needs none."""
+    places = [None] * sum(isinstance(layer, nn.Conv3d) for layer in model.modules()) if chunks > 1 else None
+    return [_Cache(places, [0], is_first=index == 0) for index in range(chunks)]
+
+
+def _blocks_of(call: Call, level: Any) -> Iterator[Any]:
+    if type(level) is autoencoder_kl_wan.WanResidualUpBlock:
+        yield level
+    else:
+        clips.require_classes(call, (level, _classes("UpBlock")))
+        yield from (*level.resnets, *(level.upsamplers or ())[:1])
+
+
+def _link(call: Call, block: Any) -> Link:
+    run, is_up = chains.checked(call, block), type(block) is autoencoder_kl_wan.WanResidualUpBlock
+
+    def work(x: Tensor, cache: _Cache) -> Tensor:
+        return run(x, **cache.arguments(), **{"first_chunk": cache.is_first} if is_up else {})
+
+    if is_up or type(block) is autoencoder_kl_wan.WanResidualDownBlock:  # Its shortcut spans its blocks.
+        blocks = (*block.resnets, block.upsampler if is_up else block.downsampler)
+        parts = [_link(call, part) for part in blocks if part is not None]
+        return Link(
+            work, max(part.channels for part in parts), sum(part.reach for part in parts), parts[-1].growth
+        )
+    clips.require_classes(call, (block, (*_classes("ResidualBlock"), *_classes("Resample"))))
+    if type(block) in _classes("ResidualBlock"):
+        return Link(work, block.out_dim, reach=2)
+    if block.mode.startswith("up"):
+        return Link(work, block.dim, reach=1, growth=2)
+    if block.mode.startswith("down"):
+        clips.require_halving(call, block.resample[-1])
+    return Link(work, block.dim, reach=2, growth=bands.HALF)
 
 
 def _require_norm(call: Call, norm: Any) -> None:
@@ -287,6 +392,33 @@ def _residual_up_example(block: Any) -> Example:
     return _chunked_example(widths["in_dim"], **widths, **flags)._replace(drive=_in_chunks_from_first)
 
 
+def _vae_example(method: str, vae: Any) -> Example:
+    settings = {
+        "base_dim": 8,
+        "z_dim": 4,
+        "dim_mult": [1, 1],
+        "num_res_blocks": 1,
+        "temperal_downsample": [True],
+    }
+    settings |= {key: vae.config[key] for key in ("is_residual", "patch_size") if key in vae.config}
+    side = vae.config.get("patch_size") or 1
+    if side > 1:
+        settings |= {"in_channels": 3 * side**2, "out_channels": 3 * side**2}
+    inputs = (
+        {"z": Noise((2, 4, 3, 2, 3))} if method == "_decode" else {"x": Noise((2, 3, 9, 4 * side, 6 * side))}
+    )
+    return Example(settings, inputs, _call_encode if method == "_encode" else _call_decode)
+
+
+def _call_encode(vae: Any, inputs: dict[str, Any]) -> Any:
+    """The probe hands over either the VAE or its rewrite."""
+    return getattr(vae, "_encode", vae)(**inputs)
+
+
+def _call_decode(vae: Any, inputs: dict[str, Any]) -> Any:
+    return getattr(vae, "_decode", vae)(**inputs)
+
+
 _TINY = {"dim": 16, "z_dim": 16, "dim_mult": [1], "num_res_blocks": 0}
 _BY_NAME = {
     "ResidualBlock": Rewrite(
@@ -305,7 +437,12 @@ _BY_NAME = {
     ),
 }
 _REWRITES = {cls: rewrite for name, rewrite in _BY_NAME.items() for cls in _classes(name)}
-QWEN_IMAGE = causal_vae(rewrites=_REWRITES)
+# A band goes through all chunks before the next one starts, so these replace the loops over chunks.
+_IN_BANDS = {
+    method: Rewrite(forward, partial(_vae_example, method))
+    for method, forward in (("_encode", _encode_in_bands), ("_decode", _decode_in_bands))
+}
+QWEN_IMAGE = causal_vae(rewrites=_REWRITES, oom_rewrites=_IN_BANDS)
 _WITH_SHORTCUTS = _REWRITES | {
     autoencoder_kl_wan.WanResidualDownBlock: Rewrite(
         _residual_down, _residual_down_example, calls_blocks=True
@@ -314,5 +451,8 @@ _WITH_SHORTCUTS = _REWRITES | {
 }
 # Wan's makers run it in fp32. Only the VAE of Wan 2.2's 5B model has patches.
 WAN = causal_vae(
-    rewrites=_WITH_SHORTCUTS, dtype=torch.float32, fps=lambda config: 24 if config.patch_size else 16
+    rewrites=_WITH_SHORTCUTS,
+    oom_rewrites=_IN_BANDS,
+    dtype=torch.float32,
+    fps=lambda config: 24 if config.patch_size else 16,
 )

@@ -75,7 +75,7 @@ class GuardedMethod(patching.MethodPatch):
         ):
             return self._run_own(model, args, kwargs)
         note_entry_points(model)
-        return engine(model, Invocation(args, kwargs, self._run_own))
+        return engine(model, Invocation(args, kwargs, self._run_own, method=self._path))
 
     def _run_own(self, model: nn.Module, args: Any, kwargs: Any) -> Any:
         return self.own_method(model)(*args, **kwargs)

@@ -28,6 +28,8 @@ class Invocation(NamedTuple):
     forward: Callable[[Any, Any, Any], Any] | None = None
     # Blocks that this call never reads, so that a graph of it need not watch them.
     skipped: tuple[nn.Module, ...] = ()
+    # The model's method that was called. For any other than this, `forward` runs that method.
+    method: str = "forward"
 
     @property
     def is_replaced(self) -> bool:
@@ -36,7 +38,7 @@ class Invocation(NamedTuple):
     def mapped(self, function: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> "Invocation":
         """In new containers, which the model may change: a UNet pops from its list of residuals."""
         args, kwargs = arguments.map_tensors(function, (self.args, self.kwargs))
-        return Invocation(args, kwargs, self.forward, self.skipped)
+        return self._replace(args=args, kwargs=kwargs)
 
     def run(self, model: nn.Module) -> Any:
         if self.forward is None:
@@ -77,8 +79,8 @@ def detoured(detours: Detours) -> AbstractContextManager[None]:
 
 def run_model(model: nn.Module, invocation: Invocation, state: Running) -> Any:
     with running(state), state.call.source.acquire(model):
-        if invocation.forward is None and model in state.rewrites:
-            return _run_rewrite(state, model, model, invocation.args, invocation.kwargs)
+        if (invocation.forward is None or invocation.method != "forward") and model in state.rewrites:
+            return _run_rewrite(state, model, model, invocation.args, invocation.kwargs, invocation.method)
         return invocation.run(model)
 
 
@@ -105,7 +107,9 @@ def run_block(
         return type(body).forward(body, *args, **kwargs)
 
 
-def _run_rewrite(state: Running, block: nn.Module, body: nn.Module, args: Any, kwargs: Any) -> Any:
+def _run_rewrite(
+    state: Running, block: nn.Module, body: nn.Module, args: Any, kwargs: Any, method: str = "forward"
+) -> Any:
     reason = state.call.failed_probe.get(block)
     if reason is None:
         try:
@@ -114,10 +118,12 @@ def _run_rewrite(state: Running, block: nn.Module, body: nn.Module, args: Any, k
             reason = error.reason
     state.call.fallbacks[block] = reason
     state.declined.add(block)
-    return _fall_back(state.call, body, args, kwargs)
+    return _fall_back(state.call, body, args, kwargs, method)
 
 
-def _fall_back(call: Call, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _fall_back(
+    call: Call, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], method: str
+) -> Any:
     """diffusers' code, and any hook within it, gets the layout that it would without us."""
 
     def contiguous(value: Any) -> Any:
@@ -127,7 +133,7 @@ def _fall_back(call: Call, block: nn.Module, args: tuple[Any, ...], kwargs: dict
 
     with call.watched():
         named = {name: contiguous(value) for name, value in kwargs.items()}
-        return type(block).forward(block, *map(contiguous, args), **named)
+        return getattr(type(block), method)(block, *map(contiguous, args), **named)
 
 
 def _contiguous_image(tensor: Tensor) -> Tensor:

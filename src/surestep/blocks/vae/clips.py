@@ -109,6 +109,11 @@ def require_doubling(call: Call, conv: Any) -> None:
         raise NotUnderstoodError("has an unusual convolution")
 
 
+def require_halving(call: Call, conv: Any) -> None:
+    if not layers.halves_images(call, conv):
+        raise NotUnderstoodError("has an unusual convolution")
+
+
 def require_classes(call: Call, *pairs: tuple[Any, Any]) -> None:
     """Each layer is plain, and of exactly its class or one of its classes."""
     for layer, classes in pairs:

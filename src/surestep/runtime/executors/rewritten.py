@@ -224,9 +224,9 @@ class Rewritten(Executor[RewriteScan]):
         owns_caches = trusted and bool(scan.spec.chunk_loops) and all(map(is_from_library, loops))
         in_fp16 = _takes_fp16_for_tf32(scan.spec, dtype, owns_caches)
         rewrites, failed_probe = scan.rewrites, self._probe(scan, device, dtype, in_fp16)
-        if rewrite := _rewrite_of_model(model, scan, is_after_oom=trusted and slice_elements > 0):
-            rewrites = rewrites | {model: rewrite}
-            failed_probe = failed_probe | probe.failing({model: rewrite}, device, dtype)
+        in_bands = _rewrites_after_oom(model, scan, invocation.method) if trusted and slice_elements else {}
+        if own := in_bands or _rewrite_of_model(model, scan):
+            rewrites, failed_probe = rewrites | own, failed_probe | probe.failing(own, device, dtype)
         # A transformer with a forward of its own may hand results back through its arguments.
         if trusted or not scan.spec.is_transformer:
             invocation = invocation.mapped()
@@ -294,14 +294,22 @@ def _takes_fp16_for_tf32(spec: ModelSpec, dtype: torch.dtype, owns_caches: bool)
     return is_fit and torch_private.allows_tf32_convolutions()
 
 
-def _rewrite_of_model(model: nn.Module, scan: RewriteScan, is_after_oom: bool) -> Rewrite | None:
+def _rewrite_of_model(model: nn.Module, scan: RewriteScan) -> dict[nn.Module, Rewrite]:
     """A model may be a block itself."""
+    rewrite = not scan.model_alteration and scan.spec.is_block(model) and scan.spec.rewrite_for(model, "")
+    return {model: rewrite} if rewrite else {}
+
+
+def _rewrites_after_oom(model: nn.Module, scan: RewriteScan, method: str) -> dict[nn.Module, Rewrite]:
     spec = scan.spec
-    if scan.model_alteration:
-        return None
-    if is_after_oom and type(model) is spec.cls and spec.oom_rewrite:
-        return spec.oom_rewrite
-    return spec.rewrite_for(model, "") if spec.is_block(model) else None
+    if rewrite := spec.oom_rewrites.get(method):
+        return (
+            {model: rewrite} if type(model) is spec.cls and is_from_library(getattr(spec.cls, method)) else {}
+        )
+    if rewrite := spec.oom_rewrites.get(name := spec.entry_points.get(method, "")):
+        child = model.get_submodule(name)
+        return {child: rewrite} if child in scan.rewrites else {}
+    return {}
 
 
 def _form_of(call: Invocation) -> Hashable:
