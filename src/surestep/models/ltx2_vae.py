@@ -17,6 +17,10 @@ from surestep.blocks.vae.clips import PaddedConv, as_clip
 from surestep.models.spec import causal_vae
 from surestep.ops.clips import Activation, Padding, Stride
 
+# diffusers 0.37 has the same classes under other names.
+_DOWNSAMPLER = getattr(source, "LTXVideoDownsampler3d", None) or source.LTX2VideoDownsampler3d
+_UPSAMPLER = getattr(source, "LTXVideoUpsampler3d", None) or source.LTX2VideoUpsampler3d
+
 
 def _conv(call: Call, layer: Any, causal: bool | None) -> PaddedConv:
     clips.require_classes(call, (layer, source.LTX2VideoCausalConv3d))
@@ -204,12 +208,12 @@ def _links(call: Call, level: Any, x: Tensor, temb: Tensor | None, causal: bool)
     if getattr(level, "time_embedder", None) is not None:
         temb = _embedded_time(level, temb, x)
     for block in getattr(level, "upsamplers", None) or ():
-        clips.require_classes(call, (block, source.LTX2VideoUpsampler3d))
+        clips.require_classes(call, (block, _UPSAMPLER))
         yield Link(chains.checked(call, block, causal=causal), block.conv.out_channels, 1, block.stride[1])
     yield from (resnet(block, temb) for block in level.resnets)
     for block in getattr(level, "downsamplers", None) or ():
         if not _is_strided_conv(block):
-            clips.require_classes(call, (block, source.LTX2VideoDownsampler3d))
+            clips.require_classes(call, (block, _DOWNSAMPLER))
         side = 2 if _is_strided_conv(block) else block.stride[1]
         yield Link(
             chains.checked(call, block, causal=causal), block.conv.out_channels, side, Fraction(1, side)
@@ -272,7 +276,7 @@ def _encoder_example(model: Any) -> Example:
 def _decoder_example(model: Any) -> Example:
     is_timed = model.time_embedder is not None
     settings = _BARE | {"in_channels": 16, "timestep_conditioning": is_timed, "upsample_factor": (1,)}
-    settings |= {"block_out_channels": (16,), "layers_per_block": (0, 0), "spatio_temporal_scaling": False}
+    settings |= {"block_out_channels": (16,), "layers_per_block": (0, 0), "spatio_temporal_scaling": (False,)}
     return _example("hidden_states", 16, model.conv_in, settings, temb=Noise((2,)) if is_timed else None)
 
 
@@ -284,16 +288,16 @@ def _encoder_levels_example(model: Any) -> Example:
 
 def _decoder_levels_example(model: Any) -> Example:
     example = _decoder_example(model)
-    level = {"layers_per_block": (1, 1), "spatio_temporal_scaling": True}
+    level = {"layers_per_block": (1, 1), "spatio_temporal_scaling": (True,)}
     return example._replace(settings=example.settings | level)
 
 
 VAE = causal_vae(
     rewrites={
         source.LTX2VideoResnetBlock3d: Rewrite(_resnet, _resnet_example),
-        source.LTX2VideoDownsampler3d: Rewrite(_downsample, _downsample_example),
+        _DOWNSAMPLER: Rewrite(_downsample, _downsample_example),
         source.LTX2VideoCausalConv3d: Rewrite(_strided_conv, _strided_conv_example, applies=_is_strided_conv),
-        source.LTX2VideoUpsampler3d: Rewrite(_upsample, _upsample_example),
+        _UPSAMPLER: Rewrite(_upsample, _upsample_example),
         source.LTX2VideoEncoder3d: Rewrite(_encoder, _encoder_example, calls_blocks=True),
         source.LTX2VideoDecoder3d: Rewrite(_decoder, _decoder_example, calls_blocks=True),
     },
