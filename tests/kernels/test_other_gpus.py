@@ -21,8 +21,9 @@ EVERYWHERE |= {
     "pad_clip",
     "quantize",
     "int8_matmul",
+    "residual",
 }
-ONLY_ON = {90: {"int8_tma_matmul", "fp8_conv", "conv", "geglu"}}
+ONLY_ON = {90: {"int8_tma_matmul", "fp8_conv", "conv", "geglu", "fp16_filters"}}
 
 
 @pytest.fixture(scope="module")

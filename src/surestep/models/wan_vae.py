@@ -4,17 +4,20 @@ Each convolution over frames has a place in `feat_cache`, and `feat_idx` counts 
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from diffusers.models.autoencoders import autoencoder_kl_qwenimage, autoencoder_kl_wan
+from diffusers.models.autoencoders.vae import DecoderOutput
 from torch import Tensor, nn
 
 from surestep import ops
 from surestep.blocks.call import Call, Example, Noise, NotUnderstoodError, Rewrite
-from surestep.blocks.vae import clips, patches
+from surestep.blocks.vae import bands, chains, clips, patches
+from surestep.blocks.vae.chains import Link
 from surestep.blocks.vae.clips import Prologue, as_clip, from_clip
 from surestep.models.spec import causal_vae
 
@@ -32,6 +35,7 @@ _FIRST_PASSED = "Rep"
 class _Cache(NamedTuple):
     places: Any
     cursor: Any
+    is_first: bool = False
 
     def peek(self) -> Any:
         return None if self.places is None else self.places[self.cursor[0]]
@@ -41,6 +45,9 @@ class _Cache(NamedTuple):
             self.places[self.cursor[0]] = value
             self.cursor[0] += 1
 
+    def arguments(self) -> dict[str, Any]:
+        return {} if self.places is None else {"feat_cache": self.places, "feat_idx": self.cursor}
+
 
 def _cache_of(feat_cache: Any, feat_idx: Any) -> _Cache:
     if feat_cache is not None and feat_idx is None:
@@ -48,27 +55,39 @@ def _cache_of(feat_cache: Any, feat_idx: Any) -> _Cache:
     return _Cache(feat_cache, feat_idx)
 
 
-def _convolve(call: Call, conv: Any, prologue: Prologue, cache: _Cache, *added: Tensor) -> Tensor:
-    """With the bias, and then a residual, only if they are `added`. Zeros come before the first frame."""
-    weight, earlier = call.parameter(conv, "weight"), cache.peek()
+def _continued(prologue: Prologue, cache: _Cache) -> Tensor | ops.Gained:
+    """A convolution's input after the two frames before it. Zeros come before the first frame."""
+    earlier = cache.peek()
     known = earlier.shape[2] if isinstance(earlier, Tensor) else 0
     if not known and prologue.like.shape[1] == 1:  # Only the last tap sees anything: a third of the work.
-        frame = clips.with_room(prologue, 0)
-        cache.keep(from_clip(frame))
-        return ops.conv_over_clip(frame, weight[:, :, 2:], *added).values
-    padded = clips.with_room(prologue, 2)
-    if known < 2:
-        padded[:, : 2 - known] = 0
-    if known:
-        padded[:, 2 - known : 2] = earlier.permute(0, 2, 3, 4, 1)
-    del earlier
-    cache.keep(from_clip(padded[:, -2:].clone()))
-    return ops.conv_over_clip(padded, weight, *added).values
+        padded = clips.with_room(prologue, 0)
+        cache.keep(from_clip(padded))
+    else:
+        padded = clips.with_room(prologue, 2)
+        if known < 2:
+            padded[:, : 2 - known] = 0
+        if known:
+            padded[:, 2 - known : 2] = earlier.permute(0, 2, 3, 4, 1)
+        del earlier
+        cache.keep(from_clip(padded[:, -2:].clone()))
+    return padded if prologue.gains is None else ops.Gained(padded, prologue.gains)
 
 
-def _normalised(call: Call, norm: Any, x: Tensor, bias: Tensor | None = None, silu: bool = True) -> Prologue:
-    gamma = call.parameter(norm, "gamma").flatten()
-    return Prologue(x, lambda some, out: ops.pixel_norm(x[some], bias, gamma, float(norm.scale), silu, out))
+def _convolve(call: Call, conv: Any, padded: Any, *added: Tensor) -> Tensor:
+    """With the bias, and then a residual, only if they are `added`."""
+    weight = call.parameter(conv, "weight")
+    if type(padded) is ops.Gained:
+        return ops.fp16_conv(padded, weight[:, :, -padded.values.shape[1] :], *added).values
+    return ops.conv_over_clip(padded, weight[:, :, -padded.shape[1] :], *added).values
+
+
+def _normalised(call: Call, norm: Any, x: Tensor, reader: Any = None, bias: Tensor | None = None) -> Prologue:
+    """With SiLU if a convolution is its `reader`."""
+    gamma, length, silu = call.parameter(norm, "gamma").flatten(), float(norm.scale), reader is not None
+    gains = ops.fp16_gains(call.parameter(reader, "weight"), gamma) if silu else None
+    return Prologue(
+        x, lambda some, out: ops.pixel_norm(x[some], bias, gamma, length, silu, out, gains), gains
+    )
 
 
 def _resnet(call: Call, block: Any, x: Tensor, feat_cache: Any = None, feat_idx: Any = None) -> Tensor:
@@ -81,11 +100,11 @@ def _resnet(call: Call, block: Any, x: Tensor, feat_cache: Any = None, feat_idx:
     if is_projected:
         _require_conv(call, projection, _POINT)
     clip = as_clip(x)
-    hidden = _convolve(call, block.conv1, _normalised(call, block.norm1, clip), cache)
-    prologue = _normalised(call, block.norm2, hidden, call.parameter(block.conv1, "bias"))
+    first, second = block.conv1, block.conv2
+    hidden: Any = _convolve(call, first, _continued(_normalised(call, block.norm1, clip, first), cache))
+    hidden = _continued(_normalised(call, block.norm2, hidden, second, call.parameter(first, "bias")), cache)
     shortcut = clips.pointwise(call, projection, clip) if is_projected else clip
-    bias = call.parameter(block.conv2, "bias")
-    return clips.hand_on(call, _convolve(call, block.conv2, prologue, cache, bias, shortcut))
+    return clips.hand_on(call, _convolve(call, second, hidden, call.parameter(second, "bias"), shortcut))
 
 
 def _attention(call: Call, block: Any, x: Tensor) -> Tensor:
@@ -95,7 +114,7 @@ def _attention(call: Call, block: Any, x: Tensor) -> Tensor:
         if (conv.kernel_size, conv.stride, conv.padding, conv.groups) != ((1, 1), (1, 1), (0, 0), 1):
             raise NotUnderstoodError("has an unusual convolution")
     clip = as_clip(x)
-    tokens = clips.with_room(_normalised(call, block.norm, clip, silu=False), 0).flatten(2, 3).flatten(0, 1)
+    tokens = clips.with_room(_normalised(call, block.norm, clip), 0).flatten(2, 3).flatten(0, 1)
     q, k, v = clips.pointwise(call, block.to_qkv, tokens).chunk(3, 2)
     update = clips.pointwise(call, block.proj, ops.attention(q, k, v, heads=1))
     return clips.hand_on(call, update.view(clip.shape).add_(clip))
@@ -124,8 +143,8 @@ def _upsample(call: Call, block: Any, clip: Tensor, cache: _Cache | None) -> Ten
         if cache.peek() is None:
             cache.keep(_FIRST_PASSED)
         else:  # Each half of the channels becomes a frame.
-            halves = _convolve(call, block.time_conv, clips.unchanged(clip), cache).unflatten(4, (2, -1))
-            halves = halves.permute(0, 1, 4, 2, 3, 5)
+            halves = _convolve(call, block.time_conv, _continued(clips.unchanged(clip), cache))
+            halves = halves.unflatten(4, (2, -1)).permute(0, 1, 4, 2, 3, 5)
             bias = call.parameter(block.time_conv, "bias").view(2, 1, 1, -1)
             clip = torch.add(halves, bias, out=halves.new_empty(halves.shape)).flatten(1, 2)
     return clips.double(call, conv, clip)
@@ -144,7 +163,7 @@ def _downsample(call: Call, block: Any, clip: Tensor, cache: _Cache | None) -> T
     if earlier is None:
         return clip
     joined = torch.cat([as_clip(earlier[:, :, -1:]), clip], 1)
-    return ops.conv_over_clip(joined, *call.weight_and_bias(block.time_conv), frame_stride=2).values
+    return ops.conv_over_clip(joined, *call.weight_and_bias(block.time_conv), stride=(2, 1, 1)).values
 
 
 def _residual_down(call: Call, block: Any, x: Tensor, feat_cache: Any = None, feat_idx: Any = None) -> Tensor:
@@ -183,10 +202,9 @@ def _residual_up(
 def _main_path(call: Call, blocks: tuple[Any, ...], x: Tensor, cache: _Cache) -> tuple[Tensor, Tensor]:
     """The output of `blocks`, and their input, as clips."""
     clip = as_clip(x if call.trusted else x.clone())  # A hook may write into its input.
-    cached = {} if cache.places is None else {"feat_cache": cache.places, "feat_idx": cache.cursor}
     for block in blocks:
         if block is not None:
-            x = block(x, **cached)
+            x = block(x, **cache.arguments())
     return as_clip(x), clip
 
 
@@ -220,12 +238,112 @@ def _enter(call: Call, model: Any, x: Tensor, cache: _Cache) -> Tensor:
         _require_conv(call, conv, _CUBE)
     prologue = clips.unchanged(x.permute(0, 2, 3, 4, 1))
     bias = call.parameter(model.conv_in, "bias")
-    return clips.hand_on(call, _convolve(call, model.conv_in, prologue, cache, bias))
+    return clips.hand_on(call, _convolve(call, model.conv_in, _continued(prologue, cache), bias))
 
 
 def _leave(call: Call, model: Any, x: Tensor, cache: _Cache) -> Tensor:
-    clip = _convolve(call, model.conv_out, _normalised(call, model.norm_out, as_clip(x)), cache)
+    padded = _continued(_normalised(call, model.norm_out, as_clip(x), model.conv_out), cache)
+    clip = _convolve(call, model.conv_out, padded)
     return clips.as_output(clip, call.parameter(model.conv_out, "bias"))
+
+
+def _encode_in_bands(call: Call, vae: Any, x: Tensor) -> Tensor:
+    if vae.use_tiling:
+        return type(vae)._encode(vae, x)
+    model = vae.encoder
+    _start_bands(call, vae, model, x)
+    if (side := vae.config.get("patch_size")) is not None:
+        x = autoencoder_kl_wan.patchify(x, side)
+    chunks = [x[:, :, max(0, end - 4) : end] for end in range(1, x.shape[2] + 1, 4)]
+    new_caches = partial(_new_caches, model, len(chunks))
+    links = [Link(partial(_enter, call, model), model.conv_in.out_channels, reach=1)]
+    links += (_link(call, block) for block in model.down_blocks)
+    middles: list[list[Tensor]] = [[] for _ in chunks]
+    with call.source.acquire(model):
+        for index, _, band in chains.through_chunks(links, chunks, call.slice_elements, new_caches):
+            middles[index].append(band.clone())
+        outputs = [
+            _leave(call, model, model.mid_block(torch.cat(middle, 3), **cache.arguments()), cache)
+            for middle, cache in zip(middles, new_caches(), strict=True)
+        ]
+    return vae.quant_conv(torch.cat(outputs, 2))
+
+
+def _decode_in_bands(call: Call, vae: Any, z: Tensor, return_dict: bool = True) -> Any:
+    if vae.use_tiling:
+        return type(vae)._decode(vae, z, return_dict)
+    model = vae.decoder
+    _start_bands(call, vae, model, z)
+    new_caches = partial(_new_caches, model, z.shape[2])
+    links = [_link(call, block) for level in model.up_blocks for block in _blocks_of(call, level)]
+    links.append(Link(partial(_leave, call, model), model.conv_out.out_channels, reach=1))
+    # The middle block attends over whole frames. The blocks of its size stay whole too: they are small.
+    whole = next((index for index, link in enumerate(links) if link.growth != 1), 0)
+
+    def to_middle(x: Tensor, cache: _Cache) -> Tensor:
+        x = model.mid_block(_enter(call, model, x, cache), **cache.arguments())
+        for link in links[:whole]:
+            x = link.work(x, cache)
+        return x
+
+    frames = 2 ** sum(getattr(block, "mode", None) == "upsample3d" for block in model.modules())
+    size = (int(side * math.prod(link.growth for link in links)) for side in z.shape[3:])
+    video = z.new_empty((len(z), model.conv_out.out_channels, 1 + frames * (z.shape[2] - 1), *size))
+    with call.source.acquire(model):
+        chunks = list(map(to_middle, vae.post_quant_conv(z).split(1, 2), new_caches()))
+        for index, rows, band in chains.through_chunks(
+            links[whole:], chunks, call.slice_elements, new_caches
+        ):
+            video[:, :, max(0, 1 + frames * (index - 1)) : 1 + frames * index, rows] = band
+    if (side := vae.config.get("patch_size")) is not None:
+        video = autoencoder_kl_wan.unpatchify(video, side)
+    video.clamp_(-1, 1)
+    return DecoderOutput(sample=video) if return_dict else (video,)
+
+
+def _start_bands(call: Call, vae: Any, model: Any, x: Tensor) -> None:
+    """`model` is the half whose forward the bands stand in for."""
+    classes: tuple[Any, ...] = (*_classes("Encoder3d"), *_classes("Decoder3d"))
+    if all(type(model).forward is not cls.forward for cls in classes) or model in call.failed_probe:
+        raise NotUnderstoodError(f"cannot work in bands with this {type(model).__name__}")
+    vae.clear_cache()  # The call that failed has left it full.
+    bands.release_cached_memory(x)
+
+
+def _new_caches(model: Any, chunks: int) -> list[_Cache]:
+    """One for each chunk, all with the same places. A lone chunk needs none."""
+    places = [None] * sum(isinstance(layer, nn.Conv3d) for layer in model.modules()) if chunks > 1 else None
+    return [_Cache(places, [0], is_first=index == 0) for index in range(chunks)]
+
+
+def _blocks_of(call: Call, level: Any) -> Iterator[Any]:
+    if type(level) is autoencoder_kl_wan.WanResidualUpBlock:
+        yield level
+    else:
+        clips.require_classes(call, (level, _classes("UpBlock")))
+        yield from (*level.resnets, *(level.upsamplers or ())[:1])
+
+
+def _link(call: Call, block: Any) -> Link:
+    run, is_up = chains.checked(call, block), type(block) is autoencoder_kl_wan.WanResidualUpBlock
+
+    def work(x: Tensor, cache: _Cache) -> Tensor:
+        return run(x, **cache.arguments(), **{"first_chunk": cache.is_first} if is_up else {})
+
+    if is_up or type(block) is autoencoder_kl_wan.WanResidualDownBlock:  # Its shortcut spans its blocks.
+        blocks = (*block.resnets, block.upsampler if is_up else block.downsampler)
+        parts = [_link(call, part) for part in blocks if part is not None]
+        return Link(
+            work, max(part.channels for part in parts), sum(part.reach for part in parts), parts[-1].growth
+        )
+    clips.require_classes(call, (block, (*_classes("ResidualBlock"), *_classes("Resample"))))
+    if type(block) in _classes("ResidualBlock"):
+        return Link(work, block.out_dim, reach=2)
+    if block.mode.startswith("up"):
+        return Link(work, block.dim, reach=1, growth=2)
+    if block.mode.startswith("down"):
+        clips.require_halving(call, block.resample[-1])
+    return Link(work, block.dim, reach=2, growth=bands.HALF)
 
 
 def _require_norm(call: Call, norm: Any) -> None:
@@ -236,7 +354,7 @@ def _require_norm(call: Call, norm: Any) -> None:
 
 def _require_conv(call: Call, conv: Any, size: tuple[int, ...], frame_stride: int = 1) -> None:
     clips.require_classes(call, (conv, _CONVOLUTIONS))
-    clips.require_geometry(conv, size, (0, 0, 0), frame_stride)
+    clips.require_geometry(conv, size, (0, 0, 0), (frame_stride, 1, 1))
     if conv._padding != (*[size[1] // 2] * 4, size[0] - 1 if frame_stride == 1 else 0, 0):
         raise NotUnderstoodError("has an unusual convolution")
 
@@ -255,7 +373,7 @@ def _in_chunks_from_first(forward: Callable[..., Tensor], inputs: dict[str, Any]
     return [forward(x, feat_cache=places, feat_idx=[0], first_chunk=not index) for index, x in chunks]
 
 
-def _narrowed(in_dim: int, out_dim: int) -> dict[str, int]:
+def _few_channels(in_dim: int, out_dim: int) -> dict[str, int]:
     """Only the ratio matters to a shortcut. The blocks within have probes of their own."""
     unit = math.gcd(in_dim, out_dim)
     return {"in_dim": 8 * in_dim // unit, "out_dim": 8 * out_dim // unit, "num_res_blocks": 1}
@@ -263,15 +381,42 @@ def _narrowed(in_dim: int, out_dim: int) -> dict[str, int]:
 
 def _residual_down_example(block: Any) -> Example:
     shortcut = block.avg_shortcut
-    widths = _narrowed(shortcut.in_channels, shortcut.out_channels)
+    widths = _few_channels(shortcut.in_channels, shortcut.out_channels)
     flags = {"temperal_downsample": shortcut.factor_t > 1, "down_flag": shortcut.factor_s > 1}
     return _chunked_example(widths["in_dim"], dropout=0.0, **widths, **flags)
 
 
 def _residual_up_example(block: Any) -> Example:
-    widths, enlarges = _narrowed(block.in_dim, block.out_dim), block.avg_shortcut is not None
+    widths, enlarges = _few_channels(block.in_dim, block.out_dim), block.avg_shortcut is not None
     flags = {"temperal_upsample": enlarges and block.avg_shortcut.factor_t > 1, "up_flag": enlarges}
     return _chunked_example(widths["in_dim"], **widths, **flags)._replace(drive=_in_chunks_from_first)
+
+
+def _vae_example(method: str, vae: Any) -> Example:
+    settings = {
+        "base_dim": 8,
+        "z_dim": 4,
+        "dim_mult": [1, 1],
+        "num_res_blocks": 1,
+        "temperal_downsample": [True],
+    }
+    settings |= {key: vae.config[key] for key in ("is_residual", "patch_size") if key in vae.config}
+    side = vae.config.get("patch_size") or 1
+    if side > 1:
+        settings |= {"in_channels": 3 * side**2, "out_channels": 3 * side**2}
+    inputs = (
+        {"z": Noise((2, 4, 3, 2, 3))} if method == "_decode" else {"x": Noise((2, 3, 9, 4 * side, 6 * side))}
+    )
+    return Example(settings, inputs, _call_encode if method == "_encode" else _call_decode)
+
+
+def _call_encode(vae: Any, inputs: dict[str, Any]) -> Any:
+    """The probe hands over either the VAE or its rewrite."""
+    return getattr(vae, "_encode", vae)(**inputs)
+
+
+def _call_decode(vae: Any, inputs: dict[str, Any]) -> Any:
+    return getattr(vae, "_decode", vae)(**inputs)
 
 
 _TINY = {"dim": 16, "z_dim": 16, "dim_mult": [1], "num_res_blocks": 0}
@@ -292,7 +437,12 @@ _BY_NAME = {
     ),
 }
 _REWRITES = {cls: rewrite for name, rewrite in _BY_NAME.items() for cls in _classes(name)}
-QWEN_IMAGE = causal_vae(rewrites=_REWRITES)
+# A band goes through all chunks before the next one starts, so these replace the loops over chunks.
+_IN_BANDS = {
+    method: Rewrite(forward, partial(_vae_example, method))
+    for method, forward in (("_encode", _encode_in_bands), ("_decode", _decode_in_bands))
+}
+QWEN_IMAGE = causal_vae(rewrites=_REWRITES, oom_rewrites=_IN_BANDS)
 _WITH_SHORTCUTS = _REWRITES | {
     autoencoder_kl_wan.WanResidualDownBlock: Rewrite(
         _residual_down, _residual_down_example, calls_blocks=True
@@ -301,5 +451,8 @@ _WITH_SHORTCUTS = _REWRITES | {
 }
 # Wan's makers run it in fp32. Only the VAE of Wan 2.2's 5B model has patches.
 WAN = causal_vae(
-    rewrites=_WITH_SHORTCUTS, dtype=torch.float32, fps=lambda config: 24 if config.patch_size else 16
+    rewrites=_WITH_SHORTCUTS,
+    oom_rewrites=_IN_BANDS,
+    dtype=torch.float32,
+    fps=lambda config: 24 if config.patch_size else 16,
 )

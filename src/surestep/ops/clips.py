@@ -11,6 +11,7 @@ from surestep.ops.norms import check_finish, finish
 from surestep.ops.op import op
 from surestep.ops.values import FeatureMap, dense
 
+Stride = tuple[int, int, int]
 # cuDNN's fast kernels count in 32 bits.
 _MAX_ELEMENTS = 2**31 - 1
 _MAX_NORM_CHANNELS = 8192
@@ -18,7 +19,6 @@ _MAX_NORM_CHANNELS = 8192
 _MIN_SQUARES = 1e-24
 # cuDNN has no kernel for Hopper at Wan's 96 channels, and is faster than ours on wide layers.
 _OWN_CHANNELS = range(96, 129, 8)
-_TILING, _SMALL_DEPTH_TILING = (16, 16, 128, 64, 8, 4), (16, 16, 128, 32, 8, 6)
 _CLIP = (2, 2, 3, 5)
 
 
@@ -28,26 +28,36 @@ def conv_over_clip(
     bias: Tensor | None = None,
     residual: Tensor | None = None,
     *,
-    frame_stride: int = 1,
+    stride: Stride = (1, 1, 1),
     is_padded: bool = False,
+    takes_moments: bool = False,
 ) -> FeatureMap:
     """`conv3d(x) + residual`. Zeros surround each frame unless `x` is padded already. No frame is added."""
-    channels, depth, taps, high, wide = weight.shape
+    depth, taps = weight.shape[1:3]
     if x.shape[4] != depth or x.shape[1] < taps:
         raise ValueError(
             f"conv_over_clip needs {depth} channels and at least {taps} frames, "
             f"got {x.shape[4]} channels and {x.shape[1]} frames"
         )
-    size = (x.shape[2] - high + 1, x.shape[3] - wide + 1) if is_padded else x.shape[2:4]
-    shape = (len(x) * ((x.shape[1] - taps) // frame_stride + 1), *size, channels)
-    check_finish(shape, bias, None if residual is None else residual.flatten(0, 1), None)
-    return _conv_over_clip(x, weight, bias, residual, frame_stride, is_padded)
+    clips, frames, *rest = _shape_of(x, weight, stride, is_padded)
+    check_finish((clips * frames, *rest), bias, None if residual is None else residual.flatten(0, 1), None)
+    return _conv_over_clip(x, weight, bias, residual, stride, is_padded, takes_moments)
 
 
-def _clip_sizes(x: Tensor, weight: Tensor, *_: object) -> dict[str, tuple[int, ...]]:
-    """The input has more frames than the output."""
-    taps = weight.shape[2]
-    return {"x": (2, min(x.shape[1], taps + 1), 3, 5), "residual": _CLIP}
+def _shape_of(x: Tensor, weight: Tensor, stride: Stride, is_padded: bool) -> tuple[int, ...]:
+    spans = weight.shape[2:] if is_padded else (weight.shape[2], 1, 1)
+    axes = zip(x.shape[1:4], spans, stride, strict=True)
+    return len(x), *((length - span) // step + 1 for length, span, step in axes), len(weight)
+
+
+def _clip_sizes(x: Tensor, weight: Tensor, *rest: Any) -> dict[str, tuple[int, ...]]:
+    """The input has more frames than the output, and more pixels if it is padded."""
+    taps, border = weight.shape[2], 2 * rest[3]
+    sides = (
+        border + (small if side > border + 1 else 1)
+        for side, small in zip(x.shape[2:4], _CLIP[2:], strict=True)
+    )
+    return {"x": (2, min(x.shape[1], taps + 1), *sides), "residual": _CLIP}
 
 
 @op(sizes_of=_clip_sizes)
@@ -56,19 +66,22 @@ def _conv_over_clip(
     weight: Tensor,
     bias: Tensor | None,
     residual: Tensor | None,
-    frame_stride: int,
+    stride: Stride,
     is_padded: bool,
+    takes_moments: bool,
 ) -> FeatureMap:
-    out = _torch_conv(x, weight, frame_stride, is_padded)
+    out = _torch_conv(x, weight, stride, is_padded)
+    if not takes_moments:
+        return FeatureMap(out if bias is None and residual is None else _add_residual(out, bias, residual))
     values, moments = finish(out.flatten(0, 1), bias, None if residual is None else residual.flatten(0, 1))
     return FeatureMap(values.view(out.shape), moments)
 
 
 def _suits_kernel(
-    x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, stride: int, is_padded: bool
+    x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, *rest: Any
 ) -> bool:
     channels, depth, _, high, wide = weight.shape
-    if is_padded or (high, wide, stride) != (3, 3, 1) or channels not in _OWN_CHANNELS or depth % 32:
+    if (high, wide, rest[0]) != (3, 3, (1, 1, 1)) or channels not in _OWN_CHANNELS or depth % 32:
         return False
     clips = [clip for clip in (x, residual) if clip is not None]
     is_dense = all(map(Tensor.is_contiguous, clips))
@@ -77,29 +90,28 @@ def _suits_kernel(
 
 @_conv_over_clip.implementation("the kernel for a clip's convolution", _suits_kernel)
 def _triton_conv(
-    x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, *_: object
+    x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, *rest: Any
 ) -> FeatureMap:
-    (channels, depth, taps), conv = weight.shape[:3], kernels().conv
-    out = x.new_empty((len(x), x.shape[1] - taps + 1, *x.shape[2:4], channels))
-    tiling = conv.Tiling(*(_SMALL_DEPTH_TILING if depth % 64 else _TILING))
-    moments = conv.moments_for(out.flatten(0, 1), channels, tiling)
-    filters = weight.permute(0, 2, 3, 4, 1).contiguous()
-    for clip, record in enumerate(moments.chunk(len(x))):
+    (stride, is_padded, takes_moments), conv = rest, kernels().conv
+    out, tiling = x.new_empty(_shape_of(x, weight, stride, is_padded)), conv.square_tiling(x.shape[4])
+    moments = conv.moments_for(out.flatten(0, 1), len(weight), tiling) if takes_moments else None
+    filters, padding = weight.permute(0, 2, 3, 4, 1).contiguous(), (0, 0) if is_padded else (1, 1)
+    for clip, record in enumerate([None] * len(x) if moments is None else moments.chunk(len(x))):
         added = None if residual is None else residual[clip]
-        conv.conv(x[clip], filters, dense(bias), (1, 1), out[clip], record, tiling, added)
-    return FeatureMap(out, kernels().moments.coarsen(moments))
+        conv.conv(x[clip], filters, dense(bias), padding, out[clip], record, tiling, added)
+    return FeatureMap(out, None if moments is None else kernels().moments.coarsen(moments))
 
 
-def _torch_conv(x: Tensor, weight: Tensor, frame_stride: int, is_padded: bool) -> Tensor:
+def _torch_conv(x: Tensor, weight: Tensor, stride: Stride, is_padded: bool) -> Tensor:
     channels, _, taps, high, wide = weight.shape
     clips, frames, height, width, depth = x.shape
     step = max(1, _MAX_ELEMENTS // (clips * height * width * max(depth, channels)) - taps + 1)
-    step = max(1, step // frame_stride) * frame_stride
+    step = max(1, step // stride[0]) * stride[0]
     pieces = [
         F.conv3d(
             x[:, start : start + step + taps - 1].permute(0, 4, 1, 2, 3),
             weight,
-            stride=(frame_stride, 1, 1),
+            stride=stride,
             padding=0 if is_padded else (0, high // 2, wide // 2),
         ).permute(0, 2, 3, 4, 1)
         for start in range(0, max(1, frames - taps + 1), step)
@@ -107,41 +119,82 @@ def _torch_conv(x: Tensor, weight: Tensor, frame_stride: int, is_padded: bool) -
     return (pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1)).contiguous()
 
 
-def pixel_norm(x: Tensor, bias: Tensor | None, gamma: Tensor, length: float, silu: bool, out: Tensor) -> None:
-    """Scale each pixel of `x + bias` to `length`, multiply by `gamma`, and write it or its SiLU to `out`."""
+@op(x=_CLIP, residual=_CLIP)
+def _add_residual(x: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
+    """In place."""
+    for term in (bias, residual):
+        if term is not None:
+            x += term
+    return x
+
+
+@_add_residual.implementation("the kernel for a clip's bias and residual", has_kernels)
+def _triton_add_residual(x: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
+    kernels().residual.add_residual(x, dense(bias), dense(residual))
+    return x
+
+
+def pixel_norm(
+    x: Tensor,
+    bias: Tensor | None,
+    gamma: Tensor,
+    length: float,
+    silu: bool,
+    out: Tensor,
+    gains: Tensor | None = None,
+) -> None:
+    """Scale each pixel of `x + bias` to `length`, multiply by `gamma`, and write it or its SiLU to `out`.
+
+    With `gains`, `out` is the fp16 input of `fp16_conv`.
+    """
     channels = x.shape[-1]
     if gamma.shape != (channels,):
         raise shape_error("pixel_norm", "gamma", gamma, (channels,))
-    if bias is not None and bias.shape != (channels,):
-        raise shape_error("pixel_norm", "bias", bias, (channels,))
+    for name, term in (("bias", bias), ("gains", gains)):
+        if term is not None and term.shape != (channels,):
+            raise shape_error("pixel_norm", name, term, (channels,))
     if out.shape != x.shape or not out.is_contiguous():
         raise ValueError(
             f"pixel_norm needs a contiguous out of shape {list(x.shape)}, "
             f"got {list(out.shape)} with strides {out.stride()}"
         )
-    _pixel_norm(x, bias, gamma, length, silu, out)
+    _pixel_norm(x, bias, gamma, length, silu, out, gains)
 
 
 @op(x=_CLIP, out=_CLIP, writes="out")
 def _pixel_norm(
-    x: Tensor, bias: Tensor | None, gamma: Tensor, length: float, silu: bool, out: Tensor
+    x: Tensor,
+    bias: Tensor | None,
+    gamma: Tensor,
+    length: float,
+    silu: bool,
+    out: Tensor,
+    gains: Tensor | None,
 ) -> None:
     dtype = torch.promote_types(x.dtype, torch.float32)
     value = x.to(dtype) if bias is None else x + bias.to(dtype)
     value = F.normalize(value, dim=-1).mul_(gamma.to(dtype) * length)
-    out.copy_(F.silu(value, inplace=True) if silu else value)
+    value = F.silu(value, inplace=True) if silu else value
+    out.copy_(value if gains is None else value.mul_(gains))
 
 
 @_pixel_norm.implementation(
     "the kernel for each pixel's norm",
-    lambda x, bias, gamma, length, silu, out: (
-        len(gamma) <= _MAX_NORM_CHANNELS and has_kernels(x, bias, gamma, out)
+    lambda x, bias, gamma, length, silu, out, gains: (
+        len(gamma) <= _MAX_NORM_CHANNELS and has_kernels(x, bias, gamma, out if gains is None else gains)
     ),
 )
 def _triton_pixel_norm(
-    x: Tensor, bias: Tensor | None, gamma: Tensor, length: float, silu: bool, out: Tensor
+    x: Tensor,
+    bias: Tensor | None,
+    gamma: Tensor,
+    length: float,
+    silu: bool,
+    out: Tensor,
+    gains: Tensor | None,
 ) -> None:
-    kernels().pixel_norm.pixel_norm(x.contiguous(), dense(bias), gamma.contiguous(), length, silu, out)
+    terms = dense(bias), gamma.contiguous(), length, silu
+    kernels().pixel_norm.pixel_norm(x.contiguous(), *terms, out, dense(gains))
 
 
 class Padding(NamedTuple):
