@@ -51,6 +51,8 @@ def shallow_architectures(monkeypatch):
         "qwen-image-transformer": {"num_layers": 1},
         "flux2-klein-transformer": {"num_layers": 1, "num_single_layers": 1},
         "ltx2-transformer": {"num_layers": 1},
+        "sana-transformer": {"num_layers": 1},
+        "pixart-transformer": {"num_layers": 1},
         "ltx2-vae": {"layers_per_block": [1] * 5, "decoder_layers_per_block": [1] * 4},
     }
     for name, depth in depths.items():
@@ -165,6 +167,8 @@ def test_an_extra_moves_the_output_and_surestep_follows(extend, is_known, device
         ("qwen-image-transformer", (1, 4096, 64)),
         ("flux2-klein-transformer", (1, 4096, 128)),
         ("ltx2-transformer", (2 * (6144 + 126) * 128,)),
+        ("sana-transformer", (2, 32, 32, 32)),
+        ("pixart-transformer", (2, 8, 128, 128)),
         ("ltx2-vae", (1, 3, 121, 512, 768)),
         ("clip-text", (1, 77, 1280)),
         ("t5-text", (1, 512, 4096)),

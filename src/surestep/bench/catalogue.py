@@ -14,6 +14,8 @@ class Training(NamedTuple):
 
 MAIN = ("sd15-unet", "sdxl-unet", "svd-unet", "sdxl-vae", "svd-vae")
 SMALL = ("small-sd-unet", "small-sd-vae", "small-svd-unet", "small-svd-vae")
+# They have no rewrites, so their blocks go through torch.compile.
+_GENERIC = ("sana-transformer", "pixart-transformer")
 _ALSO_SMALL = (
     "cogvideox-vae",
     "wan-vae",
@@ -28,6 +30,7 @@ _ALSO_SMALL = (
     "wan-vace-transformer",
     "ltx2-transformer",
     "hunyuan-video15-transformer",
+    *_GENERIC,
 )
 TEXT = ("clip-text", "t5-text")
 _OTHER_CALLS = ("sdxl-vae-fp32", *TEXT, *_ALSO_SMALL, *(f"small-{name}" for name in _ALSO_SMALL))
@@ -63,7 +66,9 @@ PRESETS = {
     "train-vae": tuple(name for name in TRAINING if not name.startswith("small")),
 }
 PEERS = ("eager", "compile", "no-graphs", "step-cache", "fp8", "torchao")
-_TRANSFORMERS = tuple(name for name in WORKLOADS if name.endswith("transformer"))
+_TRANSFORMERS = tuple(
+    name for name in WORKLOADS if name.endswith("transformer") and not name.endswith(_GENERIC)
+)
 # The peers that only some workloads have.
 _ONLY_FOR = {
     "step-cache": ("sdxl-pipeline", "svd-pipeline"),

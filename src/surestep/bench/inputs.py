@@ -146,6 +146,16 @@ def _hunyuan_video15(model: Any, sample: Tensor, randn: _Noise) -> _Inputs:
     }
 
 
+def _sana_or_pixart(model: Any, sample: Tensor, randn: _Noise) -> _Inputs:
+    """Both halves of CFG, with prompts that are padded to 300 tokens."""
+    words = torch.tensor([[1], [_PROMPT_TOKENS]])
+    return sample, {
+        "timestep": torch.full((2,), 500.0, device=sample.device),
+        "encoder_hidden_states": randn(2, 300, model.config.caption_channels),
+        "encoder_attention_mask": (torch.arange(300) < words).to(sample.device, torch.int64),
+    }
+
+
 _TRANSFORMERS = {
     "flux-transformer": _flux,
     "flux2-klein-transformer": _flux2_klein,
@@ -155,4 +165,6 @@ _TRANSFORMERS = {
     "wan-vace-transformer": _wan_vace,
     "ltx2-transformer": _ltx2,
     "hunyuan-video15-transformer": _hunyuan_video15,
+    "sana-transformer": _sana_or_pixart,
+    "pixart-transformer": _sana_or_pixart,
 }

@@ -51,6 +51,8 @@ def _compile(model: Any) -> None:
     # Wan's decoder is a new graph for each state of its cache, and would run eagerly past the default of 8.
     set_recompile_limit(_MOST_RECOMPILATIONS)
     if "Transformer" in type(model).__name__:
+        if not model._repeated_blocks:  # As a user of Sana or PixArt would have to.
+            model._repeated_blocks = list({type(block).__name__ for block in repeated_blocks(model)})
         model.compile_repeated_blocks(fullgraph=True, dynamic=False)
         return
     # Fusing would leave a LoRA's terms out.

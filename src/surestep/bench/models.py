@@ -38,6 +38,13 @@ _SMALL: dict[str, dict[str, Any]] = {
         "audio_cross_attention_dim": 128,
         "num_layers": 2,
     },
+    "sana-transformer": {
+        "num_attention_heads": 7,
+        "num_cross_attention_heads": 2,
+        "cross_attention_dim": 224,
+        "num_layers": 2,
+    },
+    "pixart-transformer": {"num_attention_heads": 2, "cross_attention_dim": 144, "num_layers": 2},
     "ltx2-vae": {
         "block_out_channels": [32, 64, 128, 256],
         "decoder_block_out_channels": [64, 128, 256],

@@ -54,6 +54,8 @@ _SHAPES = {
     "wan-vace-transformer": _Shape("wan-vace-transformer", (1, 16, 21), (60, 104), (46, 70)),
     "ltx2-transformer": _Shape("ltx2-transformer", (2, 128, 16), (16, 24), (13, 21)),
     "hunyuan-video15-transformer": _Shape("hunyuan-video15-transformer", (1, 32, 13), (30, 53), (23, 41)),
+    "sana-transformer": _Shape("sana-transformer", (2, 32), (32, 32), (26, 38)),
+    "pixart-transformer": _Shape("pixart-transformer", (2, 4), (128, 128), (104, 152)),
     "small-sd-unet": _Shape("sd15-unet", (2, 4), (32, 32), (27, 35)),
     "small-svd-unet": _Shape("svd-unet", (2, 4, 8), (16, 24), (24, 24)),
     "small-sd-vae": _Shape("sdxl-vae", (1, 4), (32, 32), (27, 35)),
@@ -71,6 +73,8 @@ _SHAPES = {
     "small-wan-vace-transformer": _Shape("wan-vace-transformer", (1, 16, 3), (16, 16), (14, 22)),
     "small-ltx2-transformer": _Shape("ltx2-transformer", (2, 128, 3), (8, 8), (5, 9)),
     "small-hunyuan-video15-transformer": _Shape("hunyuan-video15-transformer", (1, 32, 3), (8, 8), (5, 9)),
+    "small-sana-transformer": _Shape("sana-transformer", (2, 32), (16, 16), (13, 19)),
+    "small-pixart-transformer": _Shape("pixart-transformer", (2, 4), (32, 32), (26, 38)),
 }
 
 
