@@ -66,11 +66,12 @@ def _linear_gelu(x: Any, weight: Any, bias: Tensor | None) -> Tensor:
 
 def _has_gelu_epilogue(x: Any, weight: Any, bias: Tensor | None) -> bool:
     is_there = torch_private.addmm_activation is not None and not torch.version.hip
-    return type(weight) is not Quantized and bias is not None and is_there and has_cublas(x)
+    return type(weight) is not Quantized and is_there and has_cublas(x)
 
 
 @_linear_gelu.implementation("cuBLAS's matmul with GELU", _has_gelu_epilogue)
-def _cublas_linear_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+def _cublas_linear_gelu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    bias = x.new_zeros(len(weight)) if bias is None else bias  # The epilogue needs one.
     return torch_private.addmm_activation(bias, x, weight.t(), use_gelu=True)
 
 
