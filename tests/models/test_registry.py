@@ -50,7 +50,7 @@ def test_a_spec_names_its_forwards_own_arguments(name):
     scale_args = [name for name in parameters if name.endswith("attention_kwargs")]
     takes_loras = hasattr(spec.cls, "add_adapter")
     assert [spec.lora_scale_arg] == (scale_args if scale_args and takes_loras else [None])
-    assert spec.parallel != "sequence" or spec.cls._cp_plan
+    assert spec.parallel != "sequence" or spec.token_plan.output or spec.cls._cp_plan
 
 
 @pytest.mark.parametrize("name", FIRST)

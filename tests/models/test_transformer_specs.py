@@ -61,6 +61,25 @@ def test_users_processors_are_called(name):
     assert "Halving" in str(twins.report) and twins.report.plain_calls == 0
 
 
+class Doubling(torch.nn.Module):
+    def forward(self, x):
+        return 2 * x
+
+
+@pytest.mark.parametrize("name", ["qwen-image", "z-image"])  # Their processors do without a dropout.
+def test_attention_may_end_without_a_dropout_or_in_another_layer(name):
+    def last_layers(model):
+        return [layer.to_out for layer in model.modules() if hasattr(layer, "to_out")]
+
+    twins = Twins(name, strict=False)
+    for layers in (*last_layers(twins.plain), *last_layers(twins.fast)):
+        del layers[1]
+    twins.agree(SMALL)
+    assert (twins.report.fast_calls, twins.report.fallbacks) == (1, [])
+    twins.follow(lambda model: last_layers(model)[0].append(Doubling()), size=SMALL)
+    assert twins.report.plain_calls == 0 and "Doubling" in str(twins.report)
+
+
 @pytest.mark.parametrize("name", [name for name in TRANSFORMERS if hasattr(CASES[name].cls, "add_adapter")])
 def test_a_lora_on_every_linear_layer_stays_fast(name, device):
     def add_loras(model):
@@ -79,17 +98,12 @@ def test_a_lora_on_every_linear_layer_stays_fast(name, device):
 def test_the_shards_of_a_batch_make_up_the_whole(name, samples, monkeypatch):
     case, shards = CASES[name], []
     model, inputs = case.build(), case.inputs(samples, 4, 4)
-
-    def outputs():
-        found = tensors_in(model(**inputs))
-        return [torch.stack(found)] if isinstance(inputs[SPECS[name].inputs.latents], list) else found
-
-    expected = outputs()
+    expected = tensors_in(model(**inputs))
     batches.shard(model)
     monkeypatch.setattr(batches, "gather", lambda own, lengths: own)
     monkeypatch.setattr(batches.dist, "get_world_size", lambda: 2)
     for rank in range(2):
         monkeypatch.setattr(batches.dist, "get_rank", lambda rank=rank: rank)
-        shards.append(outputs())
+        shards.append(tensors_in(model(**inputs)))
     for whole, *parts in zip(expected, *shards, strict=True):
         assert len(parts[0]) < len(whole) and distance(torch.cat(parts), whole) < 1e-5

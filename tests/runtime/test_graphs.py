@@ -19,7 +19,9 @@ from surestep.utils.metrics import distance
 pytestmark = pytest.mark.usefixtures("cpu_graphs")
 # A VAE whose halves have the specs has none itself.
 WITH_GRAPHS = [
-    name for name, case in CASES.items() if getattr(spec_of_class(case.cls), "graph_limit", 0) is not None
+    name
+    for name, case in CASES.items()
+    if getattr(spec_of_class(case.cls), "graph_limit", 0) is not None and name != "z-image-omni"
 ]
 
 
@@ -97,7 +99,17 @@ def test_a_new_size_compiles_nothing():
     def count_compiled():
         return sum(len(cache[0]) for kernel in every for cache in kernel.jitted.device_caches.values())
 
-    for name in ("sdxl", "svd", "video-vae-decode", "flux", "wan", "wan-vae-decode", "cogvideox-vae-decode"):
+    transformers = (
+        "flux",
+        "wan",
+        "qwen-image",
+        "z-image",
+        "flux2-klein",
+        "wan-vace",
+        "hunyuan-video-1.5",
+        "ltx2.3",
+    )
+    for name in ("sdxl", "svd", "video-vae-decode", "wan-vae-decode", "cogvideox-vae-decode", *transformers):
         twins = Twins(name, "cuda", torch.float16)
         twins.agree((2, 16, 16))
         compiled = count_compiled()

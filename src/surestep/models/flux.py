@@ -16,8 +16,9 @@ from surestep import ops
 from surestep.blocks.call import Call, Example, Noise
 from surestep.blocks.dit import attention, heads, layers
 from surestep.blocks.dit.attention import Stream
+from surestep.blocks.dit.backends import active_backend
 from surestep.blocks.layers import linear
-from surestep.models.spec import Inputs, diffusion_transformer
+from surestep.models.spec import Inputs, TokenPlan, diffusion_transformer
 
 PROCESSORS = (source.FluxAttnProcessor, source.FluxIPAdapterAttnProcessor)
 # The model hands an IP-Adapter's tokens to every block. Those without the adapter ignore them.
@@ -163,7 +164,7 @@ def _has_ip_adapter(call: Call, attn: Any) -> bool:
 
 def _attend_to_images(call: Call, attn: Any, q: Tensor, images: Sequence[Tensor]) -> Iterator[_Adapted]:
     adapter = attn.processor
-    is_native = (adapter._attention_backend or attention.active_backend()) == "native"
+    is_native = (adapter._attention_backend or active_backend()) == "native"
     each_adapter = zip(images, adapter.scale, adapter.to_k_ip, adapter.to_v_ip, strict=False)
     for index, (tokens, strength, *projections) in enumerate(each_adapter):
         k, v = (linear(call, layer, tokens).view(len(q), -1, q.shape[2]) for layer in projections)
@@ -194,6 +195,7 @@ TRANSFORMER = diffusion_transformer(
     },
     processors=PROCESSORS,
     parallel="sequence",
+    token_plan=TokenPlan({"": {"controlnet_block_samples": 1, "controlnet_single_block_samples": 1}}),
 )
 CONTROLNET = replace(
     TRANSFORMER,

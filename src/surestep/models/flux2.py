@@ -13,8 +13,7 @@ from surestep.blocks.call import Call, Example, Noise, Rewrite
 from surestep.blocks.dit import attention, heads, layers
 from surestep.blocks.layers import linear
 from surestep.models.flux import joint_streams
-from surestep.models.spec import diffusion_transformer
-from surestep.utils.reasons import Reason, has_processor
+from surestep.models.spec import TokenPlan, diffusion_transformer
 
 _DOUBLE_PROCESSORS = (source.Flux2AttnProcessor, source.Flux2KVAttnProcessor)
 _SINGLE_PROCESSORS = (source.Flux2ParallelSelfAttnProcessor, source.Flux2KVParallelSelfAttnProcessor)
@@ -90,7 +89,10 @@ def _single(
     if encoder_hidden_states is not None:  # diffusers' own model has joined them already.
         x, text_seq_len = torch.cat([encoder_hidden_states, x], 1), encoder_hidden_states.shape[1]
     shift, scale, gate = _terms(temb_mod, 3)
-    is_ours = _understands_single(call, attn, _unknown_extras(attn, extras))
+    unknown = _unknown_extras(attn, extras)
+    is_ours = attention.understands(
+        call, attn, source.Flux2ParallelSelfAttention, _SINGLE_PROCESSORS, unknown
+    )
     out_format = call.input_format(attn.to_qkv_mlp_proj) if is_ours else None
     _, hidden = ops.adaptive_norm(x, norm, scale, shift, out_format=out_format)
     if is_ours:
@@ -157,23 +159,6 @@ def _unknown_extras(attn: Any, extras: dict[str, Any]) -> list[str]:
     return [name for name in extras if name not in known]
 
 
-def _understands_single(call: Call, attn: Any, unknown: list[str]) -> bool:
-    """As `attention.understands`, which expects a dropout in `to_out`."""
-    if attn in call.capturable or not call.owns(attn, source.Flux2ParallelSelfAttention):
-        return False
-    norms = attn.norm_q, attn.norm_k
-    if type(attn.processor) not in _SINGLE_PROCESSORS:
-        reason = has_processor(attn.processor)
-    elif unknown:
-        reason = Reason(f"was given {', '.join(unknown)}")
-    elif any(type(norm) is not nn.RMSNorm or norm.weight is None or norm.eps is None for norm in norms):
-        reason = Reason("has an unusual norm")
-    else:
-        return all(call.owns(norm, nn.RMSNorm) for norm in norms)
-    call.fallbacks[attn] = reason
-    return False
-
-
 def _owns_swiglu(call: Call, activation: Any) -> bool:
     return call.owns(activation, source.Flux2SwiGLU) and call.owns(activation.gate_fn, nn.SiLU)
 
@@ -188,7 +173,8 @@ def _add_feed_forward(call: Call, norm: ops.Norm, ff: Any, x: Tensor, update: Te
     def run(rows: Tensor) -> Tensor:
         if not is_ours:
             return ff(rows)
-        return layers.through_swiglu(call, ff.linear_out, *linear(call, ff.linear_in, rows).chunk(2, 2))
+        gate, value = attention.project(call, [([ff.linear_in], rows)]).chunk(2, 2)
+        return layers.through_swiglu(call, ff.linear_out, gate, value)
 
     update = (
         torch.cat([run(rows) for rows in hidden.chunk(_SLICES, 1)], 1) if call.slice_elements else run(hidden)
@@ -225,4 +211,5 @@ TRANSFORMER = diffusion_transformer(
     },
     processors=_DOUBLE_PROCESSORS + _SINGLE_PROCESSORS,
     parallel="sequence",
+    token_plan=TokenPlan(refused=("kv_cache_mode",)),
 )

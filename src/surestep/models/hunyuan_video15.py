@@ -12,10 +12,10 @@ from torch import Tensor
 from surestep import ops
 from surestep.blocks.call import Call, Example, Noise, NotUnderstoodError, refuse_extras
 from surestep.blocks.dit import attention, layers
-from surestep.blocks.dit.backends import is_native
+from surestep.blocks.dit.backends import is_native, takes_uneven_shards
 from surestep.blocks.layers import linear
 from surestep.blocks.projections import joint_layers
-from surestep.models.spec import diffusion_transformer
+from surestep.models.spec import TokenPlan, diffusion_transformer
 
 
 def _block(
@@ -78,7 +78,7 @@ def _mix(call: Call, attn: Any, joint: Tensor, mask: Tensor) -> tuple[Tensor, Te
     words = mask.shape[1]
     start = joint.shape[1] - words
     # Other back ends read a mask each in their own way, so they get the one that diffusers gives them.
-    lengths = _lengths(call, mask) if is_native(attn) else []
+    lengths = _lengths(call, mask) if is_native(attn) or takes_uneven_shards(attn) else []
     if not lengths:
         tokens = F.pad(mask.bool(), (start, 0), value=True)
         pairs = tokens[:, None, :, None] & tokens[:, None, None]
@@ -87,7 +87,7 @@ def _mix(call: Call, attn: Any, joint: Tensor, mask: Tensor) -> tuple[Tensor, Te
     videos, texts = [], []
     for sample, length in zip(joint.split(1), lengths, strict=True):
         q, k, v = sample[:, : start + length].chunk(3, 2)
-        mixed = ops.attention(q, k, v, attn.heads)
+        mixed = attention.mix(call, attn, q, k, v, is_shared=True)
         videos.append(mixed[:, :start])
         texts.append(F.pad(mixed[:, start:], (0, 0, 0, words - length)))
     return (videos[0], texts[0]) if len(joint) == 1 else (torch.cat(videos), torch.cat(texts))
@@ -125,5 +125,13 @@ TRANSFORMER = diffusion_transformer(
     processors=(source.HunyuanVideo15AttnProcessor2_0, AttnProcessor2_0),
     # The forward sorts the prompt's tokens by boolean indexing.
     graph_limit=None,
-    parallel="batch",
+    parallel="sequence",
+    token_plan=TokenPlan(
+        {
+            r"transformer_blocks\.0": {"hidden_states": 1, "encoder_hidden_states": 1},
+            r"transformer_blocks\.\d+": {"attention_mask": 1, "freqs_cis": 0},
+        },
+        output="proj_out",
+        needs_rewrites=True,  # diffusers' processor makes its mask of pairs from one process's tokens.
+    ),
 )

@@ -16,7 +16,7 @@ from surestep.blocks.call import Call, Example, Noise, NotUnderstoodError, Rewri
 from surestep.blocks.dit import attention, layers, rope
 from surestep.blocks.dit.attention import Stream
 from surestep.blocks.layers import linear
-from surestep.models.spec import diffusion_transformer
+from surestep.models.spec import TokenPlan, diffusion_transformer
 
 _PROCESSORS = (source.QwenDoubleStreamAttnProcessor2_0,)
 _QUANTIZED_LAYERS = re.compile(r"attn\.(to|add)_\w+(\.0)?|(img|txt)_mlp\.net\.(0\.proj|2)")
@@ -185,7 +185,12 @@ _SHARED_FIELDS: dict[str, Any] = {
     # The forward copies to the GPU for a mask and for Edit, and its RoPE tables lie in a cache that evicts.
     "graph_limit": None,
 }
-TRANSFORMER = diffusion_transformer(lora_scale_arg="attention_kwargs", parallel="sequence", **_SHARED_FIELDS)
+TRANSFORMER = diffusion_transformer(
+    lora_scale_arg="attention_kwargs",
+    parallel="sequence",
+    token_plan=TokenPlan({"": {"controlnet_block_samples": 1}}),
+    **_SHARED_FIELDS,
+)
 CONTROLNET = diffusion_transformer(
     role="controlnet", lora_scale_arg="joint_attention_kwargs", parallel="batch", **_SHARED_FIELDS
 )

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import nn
 
 from surestep.blocks import layers, lora
-from surestep.blocks.call import Rewrite
+from surestep.blocks.call import Call, Example, Rewrite
 
 
 class Inputs(NamedTuple):
@@ -21,6 +22,43 @@ class Inputs(NamedTuple):
     strength: str = ""
     # Those that have no batch axis, whatever their length.
     shared: tuple[str, ...] = ()
+
+
+class TokenPlan(NamedTuple):
+    """How `--parallel` shards a transformer's tokens, where diffusers' `_cp_plan` is missing or incomplete.
+
+    Layers go by regular expressions for their names. The model's own name is empty.
+    """
+
+    # For each layer, the arguments that are sharded, with the axis of their tokens.
+    inputs: Mapping[str, Mapping[str, int]] = MappingProxyType({})
+    # The layers whose output is gathered. A plan that has them replaces `_cp_plan`.
+    output: str | None = None
+    # The attention layers whose keys every process has in full.
+    local: str | None = None
+    # Layers that need all tokens. Their first argument is gathered, and their output is sharded again.
+    unsharded: str | None = None
+    # Arguments of the model with which a call cannot be sharded.
+    refused: tuple[str, ...] = ()
+    # Whether diffusers' own blocks cannot work on shards.
+    needs_rewrites: bool = False
+
+
+class StagedForward(NamedTuple):
+    """Stands in for a forward that a CUDA graph cannot hold, in a model that runs no unknown code."""
+
+    # Runs before any graph, and calls no layer. From the model and its arguments by name, it makes those of
+    # `run`, with the latents under their usual name. With None, the model's own forward runs without a graph.
+    stage: Callable[..., dict[str, Any] | None]
+    # Takes the `Call`, the model, and what `stage` made.
+    run: Callable[..., Any]
+    # A small model, on which both forwards are compared.
+    example: Callable[[Any], Example]
+    # The classes, other than the model's, whose methods it does the work of.
+    helpers: tuple[type, ...] = ()
+
+    def stage_and_run(self, call: Call, model: nn.Module, **named: Any) -> Any:
+        return self.run(call, model, **self.stage(model, **named) or {})
 
 
 _USUAL_NAMES = (("hidden_states", "sample"), ("timestep", "timesteps", "t"), ("encoder_hidden_states",))
@@ -46,6 +84,8 @@ class ModelSpec:
     chunk_loops: tuple[str, ...] = ()
     # Runs in place of the model's own forward after an OOM.
     oom_rewrite: Rewrite | None = None
+    # Runs in place of the model's own forward where it can.
+    staged_forward: StagedForward | None = None
     # The most latent elements for which a CUDA graph pays. With None, even `graphs=True` gives none.
     graph_limit: int | None = 0
     # Whether the forward rounds a timestep that is a Python float down to an integer.
@@ -57,6 +97,7 @@ class ModelSpec:
     step_cache: Literal["deep_cache", "taylorseer"] | None = None
     # What `--parallel` shards. "batch" needs samples that do not affect each other.
     parallel: Literal["batch", "sequence"] | None = None
+    token_plan: TokenPlan = field(default_factory=TokenPlan)
     # The arguments that have a row for each frame of each sample.
     per_frame: tuple[str, ...] = ()
     # The dtype to load it in, where that is not the pipeline's.

@@ -14,7 +14,7 @@ from surestep.blocks.dit import attention, layers
 from surestep.blocks.dit.backends import is_native
 from surestep.blocks.layers import linear
 from surestep.models import wan
-from surestep.models.spec import diffusion_transformer
+from surestep.models.spec import TokenPlan, diffusion_transformer
 from surestep.utils.reasons import has_processor
 
 
@@ -81,5 +81,11 @@ TRANSFORMER = diffusion_transformer(
     processors=(source.WanAttnProcessor, source.WanAnimateFaceBlockAttnProcessor),
     # The motion encoder's QR decomposition runs in cuSOLVER, which may wait for the GPU.
     graph_limit=None,
-    parallel="batch",
+    parallel="sequence",
+    token_plan=TokenPlan(
+        {r"blocks\.0": {"hidden_states": 1}, r"blocks\.\d+": {"rotary_emb": 1}},
+        output="proj_out",
+        local=r".*\.attn2|face_adapter\.\d+",
+        unsharded=r"face_adapter\.\d+",  # It tells a token's frame from its position.
+    ),
 )

@@ -10,7 +10,7 @@ from surestep.blocks.call import Call, Example
 from surestep.blocks.dit import layers
 from surestep.blocks.layers import linear
 from surestep.models import wan
-from surestep.models.spec import Inputs, diffusion_transformer
+from surestep.models.spec import TokenPlan, diffusion_transformer
 
 
 def _control_block(
@@ -38,14 +38,19 @@ def _example(block: Any) -> Example:
 
 
 TRANSFORMER = diffusion_transformer(
-    inputs=Inputs(
-        "hidden_states", "timestep", "encoder_hidden_states", shared=("control_hidden_states_scale",)
-    ),
     lora_scale_arg="attention_kwargs",
     rewrites={
         **wan.TRANSFORMER.rewrites,
         source.WanVACETransformerBlock: layers.block_rewrite(_control_block, _example),
     },
     processors=wan.TRANSFORMER.processors,
-    parallel="batch",
+    parallel="sequence",
+    token_plan=TokenPlan(
+        {
+            r"(vace_)?blocks\.0": {"hidden_states": 1, "control_hidden_states": 1},
+            r"(vace_)?blocks\.\d+": {"rotary_emb": 1},
+        },
+        output="proj_out",
+        local=r".*\.attn2",
+    ),
 )

@@ -14,7 +14,8 @@ from surestep.blocks import lora, projections
 from surestep.blocks.call import Call, Example, Noise, NotUnderstoodError, Rewrite
 from surestep.blocks.dit import attention, layers, rope
 from surestep.blocks.layers import linear
-from surestep.models.spec import Inputs, diffusion_transformer
+from surestep.models import z_image_forward
+from surestep.models.spec import Inputs, TokenPlan, diffusion_transformer
 
 _PROCESSORS = (source.ZSingleStreamAttnProcessor,)
 _QUANTIZED_LAYERS = re.compile(r"attention\.to_\w+(\.0)?|feed_forward\.w\d")
@@ -95,10 +96,14 @@ def _modulation(
 def _terms(call: Call, mod: Any, time: Tensor) -> tuple[Tensor, ...]:
     """Each is [samples, 1, channels]."""
     is_plain = call.owns(mod, nn.Sequential) and len(mod) == 1
-    joint = (linear(call, mod[0], time) if is_plain else mod(time))[:, None]
-    # One launch for both gates costs less than sparing the scales would save.
-    scale, _, last_scale, _ = joint.chunk(4, 2)
-    _, gate, _, last_gate = joint.tanh().chunk(4, 2)
+
+    def project() -> tuple[Tensor, Tensor]:
+        joint = (linear(call, mod[0], time) if is_plain else mod(time))[:, None]
+        return joint, joint.tanh()  # One launch for both gates costs less than sparing the scales would save.
+
+    (scale, _, last_scale, _), (_, gate, _, last_gate) = (
+        each.chunk(4, 2) for each in call.aside(project, time)
+    )
     return scale, gate, last_scale, last_gate
 
 
@@ -148,7 +153,17 @@ TRANSFORMER = diffusion_transformer(
         source.ZImageTransformerBlock: Rewrite(_block, _example, quantizes=_QUANTIZED_LAYERS, packs=_packs)
     },
     processors=_PROCESSORS,
-    # Omni's forward copies to the GPU, and prompts are not padded, so each would need a capture of its own.
-    graph_limit=None,
-    parallel="batch",
+    staged_forward=z_image_forward.FORWARD,
+    parallel="sequence",
+    token_plan=TokenPlan(
+        {
+            "": {"controlnet_block_samples": 1},
+            r"layers\.0": {"x": 1},
+            # The mask stays whole, since attention sees the keys in their original order.
+            r"layers\.\d+": {"freqs_cis": 1, "noise_mask": 1},
+            r"all_final_layer\.[\d-]+": {"noise_mask": 1},
+        },
+        output=r"all_final_layer\.[\d-]+",
+        local=r"\w+_refiner\.\d+\.attention",
+    ),
 )

@@ -2,13 +2,12 @@
 
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from surestep.models import spec_for
 from surestep.parallel.gathering import gather
-from surestep.utils.arguments import map_tensors, tensors_in
+from surestep.utils.arguments import map_tensors
 from surestep.utils.signatures import by_name
 
 
@@ -28,16 +27,11 @@ def shard(model: Any) -> None:
 class _Sharder:
     def __init__(self) -> None:
         self._shards: list[range] = []
-        self._is_listed = False
 
     def take_shard(self, model: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
         named = by_name(model, args, kwargs)
         spec = spec_for(model)
-        latents = named[spec.inputs.latents]
-        samples, self._is_listed = len(latents), isinstance(latents, list)
-        if self._is_listed and not _can_shard_lists(latents, named):
-            self._shards = []
-            return args, kwargs
+        samples = len(named[spec.inputs.latents])
         count = min(samples, dist.get_world_size())
         self._shards = [
             range(samples * rank // count, samples * (rank + 1) // count) for rank in range(count)
@@ -53,8 +47,6 @@ class _Sharder:
         def shard_of(name: str, value: Any) -> Any:
             if name in spec.inputs.shared:
                 return value
-            if self._is_listed and isinstance(value, list):
-                return value[own.start : own.stop]
             # Any other argument has a row for each sample, or one for all.
             return map_tensors(frames if name in spec.per_frame else rows, value)
 
@@ -62,15 +54,4 @@ class _Sharder:
 
     def join(self, model: nn.Module, args: Any, output: Any) -> Any:
         lengths = [len(own_range) for own_range in self._shards]
-        if not lengths:
-            return output
-        if self._is_listed:
-            samples = list(gather(torch.stack(output[0]), lengths))
-            return (samples,) if type(output) is tuple else type(output)(samples)
         return map_tensors(lambda own: gather(own, lengths), output)
-
-
-def _can_shard_lists(latents: list[Any], named: dict[str, Any]) -> bool:
-    """Z-Image's samples may differ in size, and its ControlNet's residuals are padded to the longest."""
-    sizes = {tuple(tensor.shape for tensor in tensors_in(sample)) for sample in latents}
-    return len(sizes) == 1 and named.get("controlnet_block_samples") is None

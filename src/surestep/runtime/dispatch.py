@@ -64,6 +64,18 @@ class ReplacedForward:
         return self.forward(*args, **kwargs)
 
 
+@dataclass(frozen=True)
+class RewrittenForward:
+    """Runs a function that takes the `Call` and the model, as a block's rewrite does."""
+
+    forward: Callable[..., Any]
+
+    def __call__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        state = _running.get()
+        assert state is not None
+        return self.forward(state.call, model, *args, **kwargs)
+
+
 @contextmanager
 def running(state: Running | None) -> Iterator[None]:
     with set_to(_running, state), in_fast_call(state and state.call):  # type: ignore[arg-type]

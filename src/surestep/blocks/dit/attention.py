@@ -11,11 +11,13 @@ from torch import Tensor, nn
 from surestep import ops
 from surestep.blocks import layers, lora
 from surestep.blocks.call import Call
+from surestep.blocks.dit.backends import active_backend, takes_uneven_shards, whole_mask
 from surestep.blocks.projections import joint_layers
 from surestep.utils.reasons import Reason, has_processor
 from surestep.weights.packing import packed
 
 _NORM_NAMES = ("norm_q", "norm_k", "norm_added_q", "norm_added_k")
+_LENGTHS = "lengths of the samples"
 
 
 class Stream(NamedTuple):
@@ -39,10 +41,7 @@ def understands(call: Call, attn: Any, cls: type, processors: tuple[type, ...], 
     elif not all(map(_is_usual_norm, norms)):
         reason = Reason("has an unusual norm")
     else:
-        dropout = inner.get("to_out") and inner["to_out"][1]
-        return all(call.owns(norm, type(norm)) for norm in norms) and (
-            dropout is None or call.owns(dropout, nn.Dropout)
-        )
+        return all(call.owns(norm, type(norm)) for norm in norms) and _ends_plainly(call, attn)
     call.fallbacks[attn] = reason
     return False
 
@@ -104,23 +103,45 @@ def mix(
         backend, parallel = processor._attention_backend, processor._parallel_config if is_shared else None
         if parallel is not None or (backend or active_backend()) != "native":
             call.why_no_graph = "its attention has another back end, or is shared among processes"
+            if is_shared and mask is not None and mask.shape[-1] == k.shape[1] and takes_uneven_shards(attn):
+                mask = whole_mask(attn, mask)
             heads = (tokens.unflatten(2, (-1, width)) for tokens in (q, k, v))
             mixed = attention_dispatch.dispatch_attention_fn(
                 *heads, attn_mask=mask, backend=backend, parallel_config=parallel
             )
             return mixed.flatten(2).to(q.dtype)
-    if mask is not None:
-        return ops.masked_attention(q, k, v, q.shape[2] // width, mask)
-    return ops.attention(q, k, v, q.shape[2] // width)
+    count = q.shape[2] // width
+    if mask is None:
+        return ops.attention(q, k, v, count)
+    if (lengths := call.recall(_LENGTHS, mask)) is None:
+        return ops.masked_attention(q, k, v, count, mask)
+    samples = zip(q.split(1), k.split(1), v.split(1), lengths, strict=True)
+    return torch.cat([ops.attention(q, k[:, :length], v[:, :length], count) for q, k, v, length in samples])
 
 
-def active_backend() -> Any:
-    """diffusers' choice for the whole process."""
-    return attention_dispatch._AttentionBackendRegistry.get_active_backend()[0]
+def key_mask(call: Call, lengths: Sequence[int], device: torch.device) -> Tensor | None:
+    """For samples that are padded to the longest. `mix` leaves their padding out, and so needs no mask."""
+    if len(set(lengths)) == 1:
+        return None
+    positions = torch.arange(max(lengths), device=device)
+    mask = torch.stack([positions < length for length in lengths])[:, None, None]
+    call.remember(_LENGTHS, mask, lengths)
+    return mask
 
 
 def settings_of(call: Call, norm: Any) -> ops.Norm | None:
     return None if norm is None else ops.Norm(*call.weight_and_bias(norm), norm.eps)
+
+
+def _ends_plainly(call: Call, attn: Any) -> bool:
+    """Whether nothing but a dropout follows the last projection. Some layers have none, or no list."""
+    last = attn._modules.get("to_out")
+    dropout = last._modules.get("1") if isinstance(last, nn.ModuleList | nn.Sequential) else None
+    if dropout is None or call.owns(dropout, nn.Dropout) or call.owns(dropout, nn.Identity):
+        return True
+    if dropout not in call.opaque:
+        call.fallbacks[attn] = Reason(f"has a {type(dropout).__name__} after its last projection")
+    return False
 
 
 def _normalise_heads(x: Tensor, width: int, norm: ops.Norm | None, rope: ops.Rope | None) -> None:

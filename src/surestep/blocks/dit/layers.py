@@ -84,10 +84,16 @@ def through_gelu(call: Call, first: Any, last: Any, x: Tensor, beside: Tensor | 
 def through_swiglu(
     call: Call, last: Any, gate: Tensor, value: Tensor, beside: Tensor | None = None
 ) -> Tensor:
-    """`last` of the channels of `beside`, followed by those of `silu(gate) × value`."""
-    wide = ops.swiglu(gate, value)
-    if beside is not None and not call.input_format(last) and (weights := call.weights(last, nn.Linear)):
+    """`last` of the channels of `beside`, followed by those of `silu(gate) × value`.
+
+    It may overwrite `gate`.
+    """
+    if not call.input_format(last) and (weights := call.weights(last, nn.Linear)):
+        wide = ops.swiglu(gate, value, gate)
+        if beside is None:
+            return ops.linear(wide.flatten(0, 1), *weights).unflatten(0, wide.shape[:2])
         return ops.joined_linear(beside[None], wide[None], *weights)[0]
+    wide = ops.swiglu(gate, value)
     return layers.linear(call, last, wide if beside is None else torch.cat([beside, wide], 2))
 
 

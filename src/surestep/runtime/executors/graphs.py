@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from surestep.blocks.dit.attention import active_backend
+from surestep.blocks.dit.backends import active_backend
 from surestep.ops.backend import forced_backend
 from surestep.runtime.executors.base import Outcome
 from surestep.runtime.executors.cuda_graph import CudaGraph

@@ -17,7 +17,7 @@ from surestep.ops.op import checking, failures
 from surestep.ops.values import buffers_of
 from surestep.runtime import quantizing
 from surestep.runtime.dispatch import Invocation, Running, run_model
-from surestep.runtime.executors import graphs
+from surestep.runtime.executors import graphs, staging
 from surestep.runtime.executors.base import Attempt, Executor, Outcome
 from surestep.runtime.executors.cuda_graph import side_stream
 from surestep.runtime.executors.fp32 import InFp32
@@ -96,7 +96,9 @@ class Rewritten(Executor[RewriteScan]):
             self._prepared, self._stats.device = None, device
             self.reset()
         self._pace_layouts()
-        graph_call = self._as_graph_call(model, spec, call, attempt)
+        staged = staging.staged_call(model, spec, call)
+        is_capturable = staged is not None or spec.staged_forward is None
+        graph_call = self._as_graph_call(model, spec, staged or call, attempt) if is_capturable else None
         if graph_call is not None:
             if outcome := self._replay(model, graph_call):
                 return outcome
@@ -107,6 +109,12 @@ class Rewritten(Executor[RewriteScan]):
             self._scales = Scales(scan.names, device)
         is_trusted = scan.is_trusted and not call.is_replaced
         scales = self._scales if is_trusted and self._scales.refresh() else None
+        if staged is not None and scales is not None:
+            if reason := staging.why_failed(model, spec, device, attempt.sample.dtype):
+                self._stats.fall_back("", reason.after("keeps its own forward, which"), self._options.strict)
+                graph_call = None
+            else:
+                call = staged
         if graph_call is not None:
             if scales is not None:
                 return self._warm_up_or_capture(model, scan, scales, graph_call, attempt)
