@@ -128,6 +128,38 @@ def test_edit_in_fp8(monkeypatch):
     assert "24 weights are stored in FP8, and multiplied in FP8" in str(twins.report)
 
 
+@pytest.mark.parametrize("name", ["qwen-image", "qwen-image-edit"])
+def test_a_graph_follows_the_mask_the_positions_and_the_residuals(name, device, cpu_graphs):
+    twins = Twins(name, device)
+    given = twins.case.inputs(*SMALL)
+    tokens, (first, *references) = given["hidden_states"].shape[1], given["img_shapes"][0]
+    residuals = {"controlnet_block_samples": [noise(2, tokens, 48)]}
+    before = twins.agree(SMALL, calls=2, **residuals)
+    for change in (
+        {"encoder_hidden_states_mask": given["encoder_hidden_states_mask"].flip(1)},
+        {"img_shapes": [[(1, 1, first[1] * first[2]), *references]] * 2},
+        {"controlnet_block_samples": [noise(2, tokens, 48, seed=1)]},
+    ):
+        assert distance(twins.agree(SMALL, **residuals | change), before) > 1e-3
+    assert (twins.report.graphs_captured, twins.report.fallbacks) == (1, [])
+
+
+def test_a_hook_on_the_rope_fires_once_in_a_call(device, cpu_graphs):
+    def swap(module, args, output):
+        calls.append(module)
+        return output[0].flip(0), output[1]
+
+    twins, calls = Twins("qwen-image", device), []
+    twins.follow(lambda model: model.pos_embed.register_forward_hook(swap), size=SMALL)
+    assert calls.count(twins.fast.pos_embed) == 3 and twins.report.graphs_captured == 1
+
+
+def test_a_mask_of_the_wrong_shape_gets_diffusers_error():
+    twins = Twins("qwen-image")
+    with pytest.raises(ValueError, match="must match"):
+        twins.case.run(twins.fast, SMALL, encoder_hidden_states_mask=torch.ones(2, 1))
+
+
 def test_fused_projections_are_not_read(device):
     def fuse_then_change(model):
         attn = model.transformer_blocks[0].attn

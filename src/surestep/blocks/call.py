@@ -44,6 +44,8 @@ class Example(NamedTuple):
     inputs: dict[str, Any]
     # Calls a forward on the inputs. A block that keeps a cache is called more than once.
     drive: Callable[[Any, dict[str, Any]], Any] = _call_once
+    # The block is built on the meta device. This makes its tensors that are neither parameters nor buffers.
+    complete: Callable[[Any], None] | None = None
 
 
 class Rewrite(NamedTuple):

@@ -16,6 +16,7 @@ from surestep.blocks.call import Call, Example, Noise, NotUnderstoodError, Rewri
 from surestep.blocks.dit import attention, layers, rope
 from surestep.blocks.dit.attention import Stream
 from surestep.blocks.layers import linear
+from surestep.models.qwen_image_forward import FORWARD, START_OF_REFERENCES
 from surestep.models.spec import TokenPlan, diffusion_transformer
 
 _PROCESSORS = (source.QwenDoubleStreamAttnProcessor2_0,)
@@ -49,13 +50,14 @@ def _block(
         raise NotUnderstoodError("has only one of zero_cond_t and modulate_index")
     if modulate_index is None:
         runs = [_Run(slice(None), _modulation(call, block.img_mod, temb).chunk(6, 2))]
+        text_modulation = _modulation(call, block.txt_mod, temb)
     else:
         start = _start_of_references(call, modulate_index, x)
         halves = _modulation(call, block.img_mod, temb).chunk(2)
         spans = zip((0, start), (start, x.shape[1]), halves, strict=True)
         runs = [_Run(slice(first, end), half.chunk(6, 2)) for first, end, half in spans if first < end]
-        temb = temb.chunk(2)[0]
-    text_shift, text_scale, *text_terms = _modulation(call, block.txt_mod, temb).chunk(6, 2)
+        text_modulation = _modulation(call, block.txt_mod, temb, slice(len(temb) // 2))
+    text_shift, text_scale, *text_terms = text_modulation.chunk(6, 2)
 
     is_ours = attention.understands(call, attn, Attention, _PROCESSORS, extras)
     out_format = attention.input_format(call, attn, with_added=True) if is_ours else None
@@ -81,27 +83,27 @@ def _block(
     return layers.clipped(text), layers.clipped(x)
 
 
-def _modulation(call: Call, mod: Any, time: Tensor) -> Tensor:
+def _modulation(call: Call, mod: Any, time: Tensor, rows: slice = slice(None)) -> Tensor:
     """[samples, 1, all terms' channels]."""
     if not (call.owns(mod, nn.Sequential) and len(mod) == 2 and call.owns(mod[0], nn.SiLU)):
-        return mod(time)[:, None]
+        return mod(time[rows])[:, None]
     if (activated := call.recall("SiLU", time)) is None:
         activated = mod[0](time)
         call.remember("SiLU", time, activated)
-    return linear(call, mod[1], activated)[:, None]
+    return call.aside(lambda: linear(call, mod[1], activated[rows]), activated)[:, None]
 
 
 def _start_of_references(call: Call, index: Tensor, x: Tensor) -> int:
     """The model marks the reference images' tokens, which follow those of the image that it generates."""
     if index.shape not in (x.shape[:2], (1, x.shape[1])):
         raise NotUnderstoodError(f"was given a modulate_index of shape {list(index.shape)}")
-    if (start := call.recall("start of references", index)) is None:
+    if (start := call.recall(START_OF_REFERENCES, index)) is None:
         call.why_no_graph = "it reads modulate_index on the host"
         is_marked = index.cpu() != 0
         start = int((~is_marked[0]).sum())
         if is_marked[:, :start].any() or not is_marked[:, start:].all():
             raise NotUnderstoodError("has reference images that begin at different tokens")
-        call.remember("start of references", index, start)
+        call.remember(START_OF_REFERENCES, index, start)
     return start
 
 
@@ -182,15 +184,21 @@ _SHARED_FIELDS: dict[str, Any] = {
         )
     },
     "processors": _PROCESSORS,
-    # The forward copies to the GPU for a mask and for Edit, and its RoPE tables lie in a cache that evicts.
-    "graph_limit": None,
 }
 TRANSFORMER = diffusion_transformer(
     lora_scale_arg="attention_kwargs",
+    staged_forward=FORWARD,
+    # About 720². Each length of prompt needs a capture, which pays only where the host is the bottleneck.
+    graph_limit=2**17,
     parallel="sequence",
     token_plan=TokenPlan({"": {"controlnet_block_samples": 1}}),
     **_SHARED_FIELDS,
 )
 CONTROLNET = diffusion_transformer(
-    role="controlnet", lora_scale_arg="joint_attention_kwargs", parallel="batch", **_SHARED_FIELDS
+    role="controlnet",
+    lora_scale_arg="joint_attention_kwargs",
+    # Its forward copies to the GPU for a mask, and its RoPE tables lie in a cache that evicts.
+    graph_limit=None,
+    parallel="batch",
+    **_SHARED_FIELDS,
 )

@@ -31,7 +31,7 @@ def _control_block(
 
 
 def _example(block: Any) -> Example:
-    settings, inputs, _ = wan.example(block)
+    settings, inputs, *_ = wan.example(block)
     # Always with both, so that one probe serves every block.
     projections = {"apply_input_projection": True, "apply_output_projection": True}
     return Example(settings | projections, inputs | {"control_hidden_states": inputs["hidden_states"]})

@@ -13,7 +13,7 @@ from surestep.utils.signatures import argument_names, by_name
 
 
 def staged_call(model: nn.Module, spec: ModelSpec, call: Invocation) -> Invocation | None:
-    """None if the model's own forward has to run. This runs none of a user's code."""
+    """None if the model's own forward has to run."""
     staged = spec.staged_forward
     if staged is None or call.forward is not None or type(model) is not spec.cls:
         return None
@@ -21,9 +21,9 @@ def staged_call(model: nn.Module, spec: ModelSpec, call: Invocation) -> Invocati
         return None
     try:
         named = by_name(model, call.args, call.kwargs)
-    except TypeError:
-        return None
-    arguments = staged.stage(model, **named) if named.keys() <= set(argument_names(model)) else None
+        arguments = staged.stage(model, **named) if named.keys() <= set(argument_names(model)) else None
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):
+        return None  # If the arguments are at fault, the model's own forward will say how.
     return None if arguments is None else Invocation((), arguments, RewrittenForward(staged.run))
 
 

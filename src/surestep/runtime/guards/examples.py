@@ -26,6 +26,8 @@ def build(
             else:
                 values = noise.draw(blank.shape, 0.3) + (name == "weight")
             setattr(module, name, nn.Parameter(values) if isinstance(blank, nn.Parameter) else values)
+    if example.complete:
+        example.complete(block)
     layout.arrange(block.modules(), rewrite.packs(block))
     return block, {name: _make_input(value, noise) for name, value in example.inputs.items()}
 
