@@ -5,6 +5,7 @@ import copy
 import peft
 import pytest
 import torch
+from diffusers.models import attention_dispatch
 from tiny_models import CASES, Twins, first_cases, noise
 
 from surestep.models import registry, spec_for
@@ -59,6 +60,27 @@ def test_users_processors_are_called(name):
     twins = Twins(name, strict=False)
     twins.follow(set_own, size=SMALL)
     assert "Halving" in str(twins.report) and twins.report.plain_calls == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("qwen-image", {"encoder_hidden_states_mask": None}),
+        ("z-image", {"cap_feats": [noise(7, 24), noise(9, 24)]}),
+    ],
+)
+def test_a_back_end_that_takes_no_mask_passes_the_probe(name, changes, unchecked, monkeypatch):
+    def without_masks(attn_mask=None, **kwargs):
+        assert attn_mask is None
+        return 2 * own(**kwargs)
+
+    backends, key = attention_dispatch._AttentionBackendRegistry._backends, "_native_math"
+    own, twins = backends[key], Twins(name)
+    monkeypatch.setitem(backends, key, without_masks)
+    with attention_dispatch.attention_backend(key):
+        doubled = twins.agree(SMALL, **changes)
+    assert distance(twins.agree(SMALL, **changes), doubled) > 1e-3
+    assert (twins.report.fast_calls, twins.report.fallbacks) == (2, [])
 
 
 class Doubling(torch.nn.Module):

@@ -3,8 +3,15 @@
 from dataclasses import replace
 from typing import Any
 
+import torch
 from diffusers.models.attention import JointTransformerBlock
-from diffusers.models.attention_processor import Attention, FusedJointAttnProcessor2_0, JointAttnProcessor2_0
+from diffusers.models.attention_processor import (
+    Attention,
+    AttnProcessor2_0,
+    FusedJointAttnProcessor2_0,
+    JointAttnProcessor2_0,
+    SD3IPAdapterJointAttnProcessor2_0,
+)
 from diffusers.models.normalization import AdaLayerNormContinuous, AdaLayerNormZero, SD35AdaLayerNormZeroX
 from diffusers.models.transformers.transformer_sd3 import SD3SingleTransformerBlock
 from torch import Tensor
@@ -17,6 +24,8 @@ from surestep.blocks.layers import linear
 from surestep.models.spec import diffusion_transformer
 
 _PROCESSORS = (JointAttnProcessor2_0, FusedJointAttnProcessor2_0)
+_ADAPTER = SD3IPAdapterJointAttnProcessor2_0
+_ADAPTER_ARGUMENTS = "ip_hidden_states", "temb"
 
 
 def _block(
@@ -71,10 +80,21 @@ def _single(call: Call, block: Any, hidden_states: Tensor, temb: Tensor) -> Tens
 
 
 def _understands(call: Call, attn: Any, extras: dict[str, Any]) -> bool:
+    if _has_ip_adapter(call, attn):
+        unknown = [name for name in extras if name not in _ADAPTER_ARGUMENTS]
+        return attention.understands(call, attn, Attention, (_ADAPTER,), unknown)
     # The fused processor leaves out the norms of q and k, which `attend` would apply.
     has_norms = getattr(attn, "norm_q", None) is not None
     processors = (JointAttnProcessor2_0,) if has_norms else _PROCESSORS
     return attention.understands(call, attn, Attention, processors, extras)
+
+
+def _has_ip_adapter(call: Call, attn: Any) -> bool:
+    adapter: Any = getattr(attn, "processor", None)
+    if type(adapter) is not _ADAPTER or not call.owns(adapter, _ADAPTER):
+        return False
+    norms = adapter.norm_q, adapter.norm_k, adapter.norm_ip_k
+    return all(attention.is_usual_norm(norm) and call.owns(norm, type(norm)) for norm in norms)
 
 
 def _input_format(call: Call, attn: Any, extras: dict[str, Any], with_added: bool) -> ops.Format | None:
@@ -85,8 +105,7 @@ def _input_format(call: Call, attn: Any, extras: dict[str, Any], with_added: boo
 def _attend_jointly(call: Call, attn: Any, x: Tensor, text: Tensor, extras: dict[str, Any]) -> Any:
     if not _understands(call, attn, extras):
         return attn(hidden_states=x, encoder_hidden_states=text, **extras)
-    mixed = attention.attend(call, attn, Stream(x), Stream(text, is_added=True))
-    x, text = mixed.split_with_sizes((x.shape[1], text.shape[1]), 1)
+    x, text = _mix(call, attn, extras, Stream(x), Stream(text, is_added=True))
     if not attn.context_pre_only:
         text = linear(call, attn.to_add_out, text)
     return linear(call, attn.to_out[0], x), text
@@ -95,7 +114,38 @@ def _attend_jointly(call: Call, attn: Any, x: Tensor, text: Tensor, extras: dict
 def _attend_alone(call: Call, attn: Any, x: Tensor, extras: dict[str, Any]) -> Tensor:
     if not _understands(call, attn, extras):
         return attn(hidden_states=x, **extras)
-    return linear(call, attn.to_out[0], attention.attend(call, attn, Stream(x)))
+    return linear(call, attn.to_out[0], _mix(call, attn, extras, Stream(x))[0])
+
+
+def _mix(call: Call, attn: Any, extras: dict[str, Any], *streams: Stream) -> tuple[Tensor, ...]:
+    """Each stream's tokens before its last projection. The image's come first."""
+    lengths, adapter = [stream.x.shape[1] for stream in streams], attn.processor
+    joint, adapted = attention.project_streams(call, attn, *streams), None
+    if extras.get("ip_hidden_states") is not None and adapter.scale != 0:
+        adapted = _attend_to_image(call, attn, joint[:, : lengths[0]], **extras)
+    x, *others = attention.attend_projected(call, attn, joint, *streams).split_with_sizes(lengths, 1)
+    return x if adapted is None else x + adapted * adapter.scale, *others
+
+
+def _attend_to_image(
+    call: Call, attn: Any, qkv: Tensor, ip_hidden_states: Tensor, temb: Any = None
+) -> Tensor:
+    """An IP-Adapter's attention: to the latents and to its image at once, with norms of its own."""
+    adapter, count = attn.processor, qkv.shape[1]
+    image = adapter.norm_ip(ip_hidden_states, temb=temb)
+    q, k, v = qkv.chunk(3, 2)
+    q = q.clone(memory_format=torch.contiguous_format)
+    k, v = (
+        torch.cat([own, linear(call, layer, image).view(len(own), -1, own.shape[2])], 1)
+        for own, layer in ((k, adapter.to_k_ip), (v, adapter.to_v_ip))
+    )
+    for heads, norm in (
+        (q, adapter.norm_q),
+        (k[:, :count], adapter.norm_k),
+        (k[:, count:], adapter.norm_ip_k),
+    ):
+        ops.head_norm(heads, attn.inner_dim // attn.heads, attention.settings_of(call, norm), None)
+    return ops.attention(q, k, v, attn.heads)
 
 
 def _example(block: Any) -> Example:
@@ -125,7 +175,8 @@ def _single_example(block: Any) -> Example:
 TRANSFORMER = diffusion_transformer(
     lora_scale_arg="joint_attention_kwargs",
     rewrites={JointTransformerBlock: layers.block_rewrite(_block, _example)},
-    processors=_PROCESSORS,
+    # The last is that of the IP-Adapter's projection, which never calls it.
+    processors=(*_PROCESSORS, _ADAPTER, AttnProcessor2_0),
     parallel="batch",
 )
 CONTROLNET = replace(

@@ -38,7 +38,7 @@ def understands(call: Call, attn: Any, cls: type, processors: tuple[type, ...], 
         reason = has_processor(attn.processor)
     elif extras:
         reason = Reason(f"was given {', '.join(extras)}")
-    elif not all(map(_is_usual_norm, norms)):
+    elif not all(map(is_usual_norm, norms)):
         reason = Reason("has an unusual norm")
     else:
         return all(call.owns(norm, type(norm)) for norm in norms) and _ends_plainly(call, attn)
@@ -56,8 +56,18 @@ def input_format(call: Call, attn: Any, *others: Any, with_added: bool = False) 
 
 def attend(call: Call, attn: Any, *streams: Stream, mask: Tensor | None = None) -> Tensor:
     """All streams' tokens, one after the other, before the layer's last projection. `mask` is as in `mix`."""
-    groups = [joint_layers(attn, stream.is_added, _is_fused(attn)) for stream in streams]
-    joint = project(call, [(group, stream.x) for group, stream in zip(groups, streams, strict=True)])
+    return attend_projected(call, attn, project_streams(call, attn, *streams), *streams, mask=mask)
+
+
+def project_streams(call: Call, attn: Any, *streams: Stream) -> Tensor:
+    """q, k and v side by side, before their norms."""
+    return project(call, [(joint_layers(attn, each.is_added, _is_fused(attn)), each.x) for each in streams])
+
+
+def attend_projected(
+    call: Call, attn: Any, joint: Tensor, *streams: Stream, mask: Tensor | None = None
+) -> Tensor:
+    """The rest of `attend`, which overwrites `joint`."""
     width, start = attn.inner_dim // attn.heads, 0
     for x, rope, is_added in streams:
         q, k, _ = joint[:, start : start + x.shape[1]].chunk(3, 2)
@@ -160,7 +170,7 @@ def _is_fused(attn: Any) -> bool:
     return type(attn.processor).__name__.startswith("Fused")  # Older processors come in pairs.
 
 
-def _is_usual_norm(norm: Any) -> bool:
+def is_usual_norm(norm: Any) -> bool:
     if type(norm) not in (nn.RMSNorm, RMSNorm, nn.LayerNorm) or norm.weight is None or norm.eps is None:
         return False
     return norm.weight.dim() == 1 and (getattr(norm, "bias", None) is not None) == (

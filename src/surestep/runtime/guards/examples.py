@@ -26,6 +26,9 @@ def build(
             else:
                 values = noise.draw(blank.shape, 0.3) + (name == "weight")
             setattr(module, name, nn.Parameter(values) if isinstance(blank, nn.Parameter) else values)
+        # The process's back end may refuse an example's mask, though the user's calls have none.
+        if hasattr(processor := getattr(module, "processor", None), "_attention_backend"):
+            processor._attention_backend = "native"  # type: ignore[union-attr]
     if example.complete:
         example.complete(block)
     layout.arrange(block.modules(), rewrite.packs(block))
