@@ -7,7 +7,7 @@ import pytest
 import torch
 from diffusers.models.transformers import transformer_z_image as source
 from tiny_loras import pipeline_of
-from tiny_models import CASES, Twins, add_lora, noise
+from tiny_models import CASES, Twins, add_lora, noise, seeded
 
 import surestep
 from surestep import ops
@@ -76,6 +76,30 @@ def test_a_controlnets_residuals(device):
     before = twins.agree(SMALL)
     assert distance(twins.agree(SMALL, controlnet_block_samples={0: noise(2, 96, 48)}), before) > 0.01
     assert_fast(twins.fast, calls=2)
+
+
+def test_the_controlnet_pipeline_whose_models_share_layers(device, cpu_graphs, uncompiled):
+    settings = {name: CASES["z-image"].settings[name] for name in ("dim", "n_heads", "n_kv_heads")}
+    places = {"control_layers_places": [0, 1], "control_in_dim": 4, "n_refiner_layers": 1}
+    vae = CASES["vae-decode"]
+    plain = pipeline_of(
+        diffusers.ZImageControlNetPipeline,
+        **build("cpu").components | {"vae": seeded(vae.cls, **vae.settings | {"shift_factor": 0.0})},
+        controlnet=seeded(diffusers.ZImageControlNetModel, **settings, **places),
+    ).to(device)
+    plain.set_progress_bar_config(disable=True)
+    fast = surestep.accelerate(copy.deepcopy(plain), strict=True)
+    control = {
+        "control_image": noise(2, 3, 16, 16).sigmoid(),
+        "height": 16,
+        "width": 16,
+        "guidance_scale": 0.0,
+    }
+    expected = generate(plain, **control)
+    assert distance(generate(fast, **control), expected) < 1e-5
+    assert distance(generate(plain, **control, controlnet_conditioning_scale=0.0), expected) > 1e-3
+    assert_fast(fast.transformer, calls=4)
+    assert surestep.report(fast.transformer).graphs_captured == 1
 
 
 def prompts(*lengths):

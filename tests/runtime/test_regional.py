@@ -13,6 +13,7 @@ import pytest
 import torch
 from diffusers.models.transformers import transformer_ovis_image
 from peft import LoraConfig, inject_adapter_in_model
+from tiny_loras import pipeline_of
 from tiny_models import CASES, flux_inputs, noise, seeded
 from torch import nn
 
@@ -374,6 +375,41 @@ def test_blocks_that_a_class_does_not_declare_are_compiled_and_cached(name, trac
     report = surestep.report(fast)
     assert (report.blocks_fast, tracer.runs, tracer.dynamic_runs) == (blocks, 2 * blocks, 0)
     assert not report.fallbacks and "calls from the step cache: 1" in str(report)
+
+
+@pytest.mark.parametrize(
+    ("name", "cls"),
+    [
+        ("sana", diffusers.SanaPipeline),
+        ("pixart", diffusers.PixArtSigmaPipeline),
+        ("lumina2", diffusers.Lumina2Pipeline),
+    ],
+)
+def test_a_whole_pipeline_with_padded_prompts_and_cfg(name, cls, tracer, device, caplog):
+    def generate(pipe):
+        prompts = {"negative_prompt": None}
+        for prefix, words in (("", [[5], [3]]), ("negative_", [[1], [2]])):
+            prompts[f"{prefix}prompt_embeds"] = noise(2, 5, 8, seed=len(prefix)).to(device)
+            prompts[f"{prefix}prompt_attention_mask"] = (torch.arange(5) < torch.tensor(words)).to(
+                device, torch.int64
+            )
+        if name != "lumina2":
+            prompts["use_resolution_binning"] = False
+        settings = {"height": 64, "width": 64, "num_inference_steps": 2, "output_type": "latent"}
+        pipe.set_progress_bar_config(disable=True)
+        return pipe(**prompts, **settings, generator=torch.Generator().manual_seed(0)).images
+
+    model_cls, settings, blocks = UNDECLARED[name]
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler if name == "lumina2" else diffusers.DDIMScheduler
+    plain = pipeline_of(
+        cls, scheduler=scheduler(), transformer=seeded(model_cls, num_layers=2, **settings)
+    ).to(device)
+    fast = surestep.accelerate(copy.deepcopy(plain), strict=True)
+    compiled._announce.cache_clear()
+    assert distance(generate(fast), generate(plain)) < 1e-5
+    report = surestep.report(fast)
+    assert (tracer.runs, report.plain_calls, report.fallbacks) == (blocks * report.fast_calls, 0, [])
+    assert report.fast_calls >= 2 and f"compiling the blocks of {model_cls.__name__}" in caplog.text
 
 
 def test_a_third_lora_scale_compiles_nothing(tracer):
