@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from surestep.cli.app import main
+from surestep.utils.support import why_diffusers_before
 
 # Triton reads this when a kernel is defined.
 if not torch.cuda.is_available():
@@ -20,6 +21,9 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 def pytest_collection_modifyitems(items):
     for item in items:
+        for mark in item.iter_markers("diffusers"):
+            if cause := why_diffusers_before(*mark.args):
+                item.add_marker(pytest.mark.skip(reason=cause))
         if "gpu" in item.keywords and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
         elif item.get_closest_marker("large") and "PYTEST_XDIST_WORKER" in os.environ:

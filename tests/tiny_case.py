@@ -7,6 +7,7 @@ import torch
 from seeding import seeded, vary_gammas
 
 from surestep.utils.arguments import map_tensors, tensors_in
+from surestep.utils.support import OLDEST_DIFFUSERS
 
 
 class Case(NamedTuple):
@@ -14,6 +15,8 @@ class Case(NamedTuple):
     settings: dict
     inputs: Callable
     method: str = "__call__"
+    # The first release of diffusers that has the class, its settings and its rewrites.
+    oldest: str = OLDEST_DIFFUSERS
 
     def build(self, device="cpu", dtype=torch.float32):
         return torch.nn.Module.to(vary_gammas(seeded(self.cls, **self.settings)), device, dtype)

@@ -13,6 +13,7 @@ from tiny_case import Case
 
 import surestep
 from surestep.utils.metrics import distance
+from surestep.utils.support import has_diffusers
 
 __all__ = ["Case", "noise", "seeded"]
 
@@ -267,6 +268,7 @@ CAUSAL_VAES = {
 CASES |= TRANSFORMERS | CAUSAL_VAES
 for _family in pkgutil.iter_modules(tiny_families.__path__):
     CASES |= import_module(f"tiny_families.{_family.name}").CASES
+CASES = {name: case for name, case in CASES.items() if has_diffusers(case.oldest)}
 
 
 def first_cases():

@@ -10,7 +10,7 @@ import surestep
 def assert_fast():
     def assert_fast(target, plain_calls=0):
         report = surestep.report(target)
-        if int(diffusers.__version__.split(".")[1]) >= 43:
+        if int(diffusers.__version__.split(".")[1]) >= 36:
             assert report.fast_calls and report.plain_calls == len(report.fallbacks) == plain_calls
         else:
             assert not report.fast_calls and "is older than" in str(report)

@@ -35,5 +35,6 @@ CASES = {
         diffusers.Flux2Transformer2DModel,
         SETTINGS | {"guidance_embeds": False, "mlp_ratio": 2.25},
         lambda *size: inputs(*size) | {"guidance": None},
+        oldest="0.37",
     ),
 }

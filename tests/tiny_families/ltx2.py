@@ -53,9 +53,9 @@ SETTINGS = {
 }
 NEWER = ("gated_attn", "audio_gated_attn", "cross_attn_mod", "audio_cross_attn_mod", "perturbed_attn")
 SETTINGS_2_3 = SETTINGS | dict.fromkeys(NEWER, True) | {"rope_type": "split", "use_prompt_embeddings": False}
-MODEL = diffusers.LTX2VideoTransformer3DModel
+MODEL = getattr(diffusers, "LTX2VideoTransformer3DModel", None)
 CASES = {
-    "ltx2.3": Case(MODEL, SETTINGS_2_3, lambda *size: inputs(*size, widths=(48, 32))),
-    "ltx2.3-from-image": Case(MODEL, SETTINGS_2_3, inputs_from_image),
-    "ltx2-interleaved": Case(MODEL, SETTINGS, inputs),
+    "ltx2.3": Case(MODEL, SETTINGS_2_3, lambda *size: inputs(*size, widths=(48, 32)), oldest="0.38"),
+    "ltx2.3-from-image": Case(MODEL, SETTINGS_2_3, inputs_from_image, oldest="0.38"),
+    "ltx2-interleaved": Case(MODEL, SETTINGS, inputs, oldest="0.38"),
 }

@@ -3,17 +3,20 @@ import torch
 from seeding import noise
 from tiny_case import Case
 
+from surestep.utils.support import has_diffusers
+
 
 def inputs(batch, height, width, references=()):
     """Each prompt has its own padding."""
     shapes = [(1, height, width), *references]
+    lengths = {} if has_diffusers("0.37") else {"txt_seq_lens": [7] * batch}
     return {
         "hidden_states": noise(batch, sum(rows * columns for _, rows, columns in shapes), 16),
         "encoder_hidden_states": noise(batch, 7, 24),
         "encoder_hidden_states_mask": torch.ones(batch, 7, dtype=torch.int64).tril(2),
         "timestep": torch.full((batch,), 0.5),
         "img_shapes": [shapes] * batch,
-    }
+    } | lengths
 
 
 def edit_inputs(batch, height, width):
@@ -37,7 +40,7 @@ SETTINGS = {
 CASES = {
     "qwen-image": Case(diffusers.QwenImageTransformer2DModel, SETTINGS, inputs),
     "qwen-image-edit": Case(
-        diffusers.QwenImageTransformer2DModel, SETTINGS | {"zero_cond_t": True}, edit_inputs
+        diffusers.QwenImageTransformer2DModel, SETTINGS | {"zero_cond_t": True}, edit_inputs, oldest="0.37"
     ),
     "qwen-image-controlnet": Case(diffusers.QwenImageControlNetModel, SETTINGS, controlnet_inputs),
 }

@@ -37,4 +37,4 @@ SETTINGS = {
     "face_encoder_num_heads": 2,
     "inject_face_latents_blocks": 1,
 }
-CASES = {"wan-animate": Case(diffusers.WanAnimateTransformer3DModel, SETTINGS, inputs)}
+CASES = {"wan-animate": Case(diffusers.WanAnimateTransformer3DModel, SETTINGS, inputs, oldest="0.37")}

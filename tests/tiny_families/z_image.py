@@ -39,6 +39,9 @@ CASES = {
     # With the usual eps, the norm of each update would hide a test's scaling of a layer's output.
     "z-image": Case(diffusers.ZImageTransformer2DModel, SETTINGS | {"norm_eps": 0.1}, inputs),
     "z-image-omni": Case(
-        diffusers.ZImageTransformer2DModel, SETTINGS | {"siglip_feat_dim": 12, "qk_norm": False}, omni_inputs
+        diffusers.ZImageTransformer2DModel,
+        SETTINGS | {"siglip_feat_dim": 12, "qk_norm": False},
+        omni_inputs,
+        oldest="0.37",
     ),
 }

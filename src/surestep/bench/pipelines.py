@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from surestep.bench.models import build_model, default_dtype, noise
 from surestep.bench.workloads import Job
+from surestep.utils.support import dtype_keyword
 
 CIFAR_MODEL = "google/ddpm-cifar10-32"
 _BETAS = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear", "steps_offset": 1}
@@ -97,7 +98,7 @@ def _svd(device: torch.device, dtype: torch.dtype) -> Job:
 
 def _cifar(device: torch.device, dtype: torch.dtype) -> Job:
     """Trained weights. The loop is written out, since diffusers' pipeline takes no starting noise."""
-    unet = UNet2DModel.from_pretrained(CIFAR_MODEL, dtype=default_dtype(device))
+    unet = UNet2DModel.from_pretrained(CIFAR_MODEL, **dtype_keyword(default_dtype(device)))
     nn.Module.to(unet, device, dtype)
     scheduler = DDIMScheduler.from_pretrained(CIFAR_MODEL)
     start = noise((64 if device.type == "cuda" else 4, 3, 32, 32), device, dtype)

@@ -10,6 +10,7 @@ import typer
 
 from surestep.cli.onediff_variables import explain_variables
 from surestep.runtime.support import why_unsupported
+from surestep.utils.support import note_on_newer_diffusers, why_diffusers_before
 
 _PACKAGES = ("surestep", "torch", "triton", "diffusers", "transformers", "accelerate", "av")
 
@@ -32,6 +33,7 @@ def doctor() -> None:
     if unsupported := why_unsupported():
         print("", *advice, f"surestep leaves every model as it is, since {unsupported}.", sep="\n")
         return
+    advice += _advice_on_diffusers()
 
     device = torch.device("cuda", torch.cuda.current_device()) if has_gpu else torch.device("cpu")
     if not has_gpu and versions["triton"] and not os.environ.get("SURESTEP_KERNELS"):
@@ -84,6 +86,17 @@ def _advice(versions: dict[str, str | None], has_gpu: bool, built_for_cuda: bool
         if not versions[package]:
             advice.append(f"To {purpose}, run: pip install {package}")
     return advice
+
+
+def _advice_on_diffusers() -> list[str]:
+    from surestep.models.registry import ENTRIES
+
+    advice = [
+        f"{entry.class_name} has no rewrite, since {cause}. To use that model at full speed, upgrade it."
+        for entry in ENTRIES
+        if (cause := why_diffusers_before(entry.oldest))
+    ]
+    return [note] if (note := note_on_newer_diffusers()) else advice
 
 
 def _print_checks(device: Any) -> bool:

@@ -15,6 +15,7 @@ import torch
 from surestep.errors import SurestepError, one_line
 from surestep.generation.messages import Message, Notify
 from surestep.utils.names import parts_of
+from surestep.utils.support import dtype_keyword
 
 _UNCONDITIONAL = ("DDPMPipeline", "DDIMPipeline")
 # The part of the free VRAM that weights may take. The rest is for activations.
@@ -42,7 +43,7 @@ def load(cls: Any, model: str, device: torch.device, notify: Notify) -> Any:
     dtype = _gpu_dtypes(_read_index(model)) if device.type == "cuda" else torch.float32
     folder = model if Path(model).exists() else _fetch(partial(cls.download, model), f"cannot load {model}")
     try:
-        pipe = cls.from_pretrained(folder, dtype=dtype, variant=_only_variant(model))
+        pipe = cls.from_pretrained(folder, variant=_only_variant(model), **dtype_keyword(dtype))
     except (OSError, ValueError) as error:
         raise SurestepError(f"cannot load {model}: {one_line(error)}") from error
     if device.type == "cuda" and _bytes_of(pipe) > _MAX_WEIGHTS_FRACTION * torch.cuda.mem_get_info(device)[0]:

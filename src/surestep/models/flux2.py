@@ -1,6 +1,7 @@
 """The blocks of FLUX.2 dev and klein, with klein's KV cache of reference images."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,19 +15,20 @@ from surestep.blocks.dit import attention, heads, layers
 from surestep.blocks.layers import linear
 from surestep.models.flux import joint_streams
 from surestep.models.spec import diffusion_transformer
+from surestep.utils.arguments import tensors_in
 from surestep.utils.reasons import Reason, has_processor
 
-_DOUBLE_PROCESSORS = (source.Flux2AttnProcessor, source.Flux2KVAttnProcessor)
-_SINGLE_PROCESSORS = (source.Flux2ParallelSelfAttnProcessor, source.Flux2KVParallelSelfAttnProcessor)
-_CACHE_ARGUMENTS: dict[type, tuple[str, ...]] = {
-    source.Flux2KVAttnProcessor: ("kv_cache", "kv_cache_mode", "num_ref_tokens"),
-    source.Flux2KVParallelSelfAttnProcessor: (
-        "kv_cache",
-        "kv_cache_mode",
-        "num_ref_tokens",
-        "num_txt_tokens",
-    ),
-}
+_DOUBLE_PROCESSORS: tuple[type, ...] = (source.Flux2AttnProcessor,)
+_SINGLE_PROCESSORS: tuple[type, ...] = (source.Flux2ParallelSelfAttnProcessor,)
+_CACHE_ARGUMENTS: dict[type, tuple[str, ...]] = {}
+if hasattr(source, "Flux2KVAttnProcessor"):  # From diffusers 0.38 on.
+    _DOUBLE_PROCESSORS += (source.Flux2KVAttnProcessor,)
+    _SINGLE_PROCESSORS += (source.Flux2KVParallelSelfAttnProcessor,)
+    _names = "kv_cache", "kv_cache_mode", "num_ref_tokens"
+    _CACHE_ARGUMENTS[source.Flux2KVAttnProcessor] = _names
+    _CACHE_ARGUMENTS[source.Flux2KVParallelSelfAttnProcessor] = (*_names, "num_txt_tokens")
+# In diffusers 0.36, the model splits the modulation into its terms, and the blocks take other names.
+_COMES_SPLIT = not hasattr(source.Flux2Modulation, "split")
 _QUANTIZED_LAYERS = re.compile(r"attn\.(to|add)_\w+(\.0)?|ff\w*\.linear_(in|out)")
 _SLICES = 16
 
@@ -101,8 +103,18 @@ def _single(
     return (x[:, :text_seq_len], x[:, text_seq_len:]) if split_hidden_states else x
 
 
-def _terms(modulation: Tensor, count: int) -> tuple[Tensor, ...]:
+def _with_older_names(rewrite: Callable[..., Any]) -> Callable[..., Any]:
+    def run(call: Call, block: Any, *args: Any, **kwargs: Any) -> Any:
+        named = {name.replace("temb_mod_params", "temb_mod"): value for name, value in kwargs.items()}
+        return rewrite(call, block, *args, **named)
+
+    return run if _COMES_SPLIT else rewrite
+
+
+def _terms(modulation: Any, count: int) -> tuple[Tensor, ...]:
     """The step that fills a KV cache has them for each token, since references have their own timestep."""
+    if _COMES_SPLIT:
+        return tuple(tensors_in(modulation))
     return (modulation[:, None] if modulation.dim() == 2 else modulation).chunk(count, 2)
 
 
@@ -200,15 +212,19 @@ def _example(block: Any) -> Example:
     count, width = block.attn.heads, block.attn.head_dim
     channels, is_single = count * width, isinstance(block, source.Flux2SingleTransformerBlock)
     inputs: dict[str, Any] = {"image_rotary_emb": (Noise((37, width)),) * 2}
+    terms = (Noise((2, 1, channels)),) * 3
     if is_single:
         inputs |= {"hidden_states": Noise((2, 37, channels)), "encoder_hidden_states": None}
-        inputs |= {"temb_mod": Noise((2, 3 * channels))}
+        inputs |= {"temb_mod_params": terms} if _COMES_SPLIT else {"temb_mod": Noise((2, 3 * channels))}
     else:
         inputs |= {
             "hidden_states": Noise((2, 30, channels)),
             "encoder_hidden_states": Noise((2, 7, channels)),
         }
-        inputs |= dict.fromkeys(("temb_mod_img", "temb_mod_txt"), Noise((2, 6 * channels)))
+        if _COMES_SPLIT:
+            inputs |= dict.fromkeys(("temb_mod_params_img", "temb_mod_params_txt"), (terms, terms))
+        else:
+            inputs |= dict.fromkeys(("temb_mod_img", "temb_mod_txt"), Noise((2, 6 * channels)))
     settings = {"dim": channels, "num_attention_heads": count, "attention_head_dim": width}
     return Example(
         settings | {"mlp_ratio": (block.attn if is_single else block).mlp_hidden_dim / channels}, inputs
@@ -219,9 +235,11 @@ TRANSFORMER = diffusion_transformer(
     lora_scale_arg="joint_attention_kwargs",
     rewrites={
         source.Flux2TransformerBlock: Rewrite(
-            _double, _example, quantizes=_QUANTIZED_LAYERS, packs=projections.groups_in
+            _with_older_names(_double), _example, quantizes=_QUANTIZED_LAYERS, packs=projections.groups_in
         ),
-        source.Flux2SingleTransformerBlock: Rewrite(_single, _example, quantizes=_QUANTIZED_LAYERS),
+        source.Flux2SingleTransformerBlock: Rewrite(
+            _with_older_names(_single), _example, quantizes=_QUANTIZED_LAYERS
+        ),
     },
     processors=_DOUBLE_PROCESSORS + _SINGLE_PROCESSORS,
     parallel="sequence",

@@ -14,6 +14,7 @@ from surestep.blocks.dit import attention, layers
 from surestep.blocks.layers import linear
 from surestep.blocks.lora import base_of
 from surestep.models.spec import diffusion_transformer
+from surestep.utils.support import has_diffusers
 
 _PROCESSORS = source.LTX2AudioVideoAttnProcessor, source.LTX2PerturbedAttnProcessor
 _QUANTIZED_LAYERS = re.compile(r"\w*attn\d?\.to_\w+(\.0)?|\w*ff\.net\.(0\.proj|2)")
@@ -325,6 +326,8 @@ def _example(block: Any) -> Example:
         "ca_audio_rotary_emb": rope(audio, 9),
         "encoder_attention_mask": Noise((2, 1, 7)),
     }
+    if not has_diffusers("0.40"):  # Its blocks cannot do without.
+        inputs["temb_prompt_audio"] = Noise((2, 1, 2 * audio_channels))
     return Example(settings, inputs)
 
 

@@ -13,6 +13,10 @@ from surestep.blocks.vae.clips import PaddedConv, as_clip
 from surestep.models.spec import causal_vae
 from surestep.ops.clips import Activation, Padding
 
+# diffusers 0.37 has the same classes under other names.
+_DOWNSAMPLER = getattr(source, "LTXVideoDownsampler3d", None) or source.LTX2VideoDownsampler3d
+_UPSAMPLER = getattr(source, "LTXVideoUpsampler3d", None) or source.LTX2VideoUpsampler3d
+
 
 def _conv(call: Call, layer: Any, causal: bool | None) -> PaddedConv:
     clips.require_classes(call, (layer, source.LTX2VideoCausalConv3d))
@@ -186,15 +190,15 @@ def _encoder_example(model: Any) -> Example:
 def _decoder_example(model: Any) -> Example:
     is_timed = model.time_embedder is not None
     settings = _BARE | {"in_channels": 16, "timestep_conditioning": is_timed, "upsample_factor": (1,)}
-    settings |= {"block_out_channels": (16,), "layers_per_block": (0, 0), "spatio_temporal_scaling": False}
+    settings |= {"block_out_channels": (16,), "layers_per_block": (0, 0), "spatio_temporal_scaling": (False,)}
     return _example("hidden_states", 16, model.conv_in, settings, temb=Noise((2,)) if is_timed else None)
 
 
 VAE = causal_vae(
     rewrites={
         source.LTX2VideoResnetBlock3d: Rewrite(_resnet, _resnet_example),
-        source.LTX2VideoDownsampler3d: Rewrite(_downsample, _downsample_example),
-        source.LTX2VideoUpsampler3d: Rewrite(_upsample, _upsample_example),
+        _DOWNSAMPLER: Rewrite(_downsample, _downsample_example),
+        _UPSAMPLER: Rewrite(_upsample, _upsample_example),
         source.LTX2VideoEncoder3d: Rewrite(_encoder, _encoder_example, calls_blocks=True),
         source.LTX2VideoDecoder3d: Rewrite(_decoder, _decoder_example, calls_blocks=True),
     },

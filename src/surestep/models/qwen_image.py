@@ -15,11 +15,17 @@ from surestep.blocks import projections
 from surestep.blocks.call import Call, Example, Noise, NotUnderstoodError, Rewrite
 from surestep.blocks.dit import attention, layers, rope
 from surestep.blocks.dit.attention import Stream
+from surestep.blocks.dit.backends import is_native
 from surestep.blocks.layers import linear
 from surestep.models.spec import diffusion_transformer
+from surestep.utils.support import has_diffusers
 
 _PROCESSORS = (source.QwenDoubleStreamAttnProcessor2_0,)
 _QUANTIZED_LAYERS = re.compile(r"attn\.(to|add)_\w+(\.0)?|(img|txt)_mlp\.net\.(0\.proj|2)")
+# Before 0.39, diffusers' blocks take the prompt's mask but never read it. In 0.37 and 0.38, the model puts a
+# mask over all keys among the attention's arguments instead.
+_READS_TEXT_MASK = has_diffusers("0.39")
+_SENDS_KEY_MASK = has_diffusers("0.37") and not _READS_TEXT_MASK
 
 
 class _Run(NamedTuple):
@@ -45,7 +51,7 @@ def _block(
     norm, text_norm, last_norm, last_text_norm = (layers.plain_norm(call, each) for each in norms)
     if getattr(attn, "fused_projections", False):
         raise NotUnderstoodError("has fused projections, which its processor does not read")
-    if block.zero_cond_t != (modulate_index is not None):
+    if _has_references(block) != (modulate_index is not None):
         raise NotUnderstoodError("has only one of zero_cond_t and modulate_index")
     if modulate_index is None:
         runs = [_Run(slice(None), _modulation(call, block.img_mod, temb).chunk(6, 2))]
@@ -57,16 +63,19 @@ def _block(
         temb = temb.chunk(2)[0]
     text_shift, text_scale, *text_terms = _modulation(call, block.txt_mod, temb).chunk(6, 2)
 
-    is_ours = attention.understands(call, attn, Attention, _PROCESSORS, extras)
+    unknown = [name for name in extras if not (_SENDS_KEY_MASK and name == "attention_mask")]
+    is_ours = attention.understands(call, attn, Attention, _PROCESSORS, unknown)
     out_format = attention.input_format(call, attn, with_added=True) if is_ours else None
     hidden = ops.empty_tokens(x.shape, x, out_format)
     for tokens, (shift, scale, *_) in runs:
         ops.adaptive_norm(x[:, tokens], norm, scale, shift, out=hidden[:, tokens])
     hidden_text = ops.adaptive_norm(text, text_norm, text_scale, text_shift, out_format=out_format)[1]
     if is_ours:
-        update, text_update = _attend(
-            call, attn, hidden, hidden_text, encoder_hidden_states_mask, image_rotary_emb
-        )
+        if not _READS_TEXT_MASK:
+            mask = _given_mask(attn, extras.get("attention_mask"), (len(x), text.shape[1] + x.shape[1]))
+        else:
+            mask = _key_mask(call, encoder_hidden_states_mask, x.shape[1])
+        update, text_update = _attend(call, attn, hidden, hidden_text, mask, image_rotary_emb)
     else:
         update, text_update = attn(
             hidden_states=hidden,
@@ -79,6 +88,11 @@ def _block(
     x = _add_feed_forward(call, last_norm, block.img_mlp, x, update, runs)
     text = layers.add_feed_forward(call, last_text_norm, block.txt_mlp, text, text_update, text_terms)
     return layers.clipped(text), layers.clipped(x)
+
+
+def _has_references(block: Any) -> bool:
+    """diffusers 0.36 lacks the setting."""
+    return getattr(block, "zero_cond_t", False)
 
 
 def _modulation(call: Call, mod: Any, time: Tensor) -> Tensor:
@@ -106,10 +120,9 @@ def _start_of_references(call: Call, index: Tensor, x: Tensor) -> int:
 
 
 def _attend(
-    call: Call, attn: Any, x: Tensor, text: Tensor, text_mask: Tensor | None, rotations: Any
+    call: Call, attn: Any, x: Tensor, text: Tensor, mask: Tensor | None, rotations: Any
 ) -> tuple[Tensor, Tensor]:
     tables, text_tables = (rope.from_complex(call, each) for each in rotations) if rotations else (None, None)
-    mask = None if text_mask is None else _key_mask(call, text_mask, x.shape[1])
     mixed = attention.attend(
         call, attn, Stream(text, text_tables, is_added=True), Stream(x, tables), mask=mask
     )
@@ -120,12 +133,21 @@ def _attend(
     )
 
 
-def _key_mask(call: Call, text_mask: Tensor, image_tokens: int) -> Tensor:
+def _key_mask(call: Call, text_mask: Tensor | None, image_tokens: int) -> Tensor | None:
+    if text_mask is None:
+        return None
     name = f"mask with {image_tokens} more keys"
     if (mask := call.recall(name, text_mask)) is None:
         mask = F.pad(text_mask, (0, image_tokens), value=1)[:, None, None]
         call.remember(name, text_mask, mask)
     return mask
+
+
+def _given_mask(attn: Any, mask: Tensor | None, keys: tuple[int, int]) -> Tensor | None:
+    """As diffusers' native back end reads it. Any other is handed the mask as it is."""
+    if mask is None or not is_native(attn):
+        return mask
+    return mask[:, None, None] if mask.shape == keys else mask[(None,) * (4 - mask.dim())]
 
 
 def _add_feed_forward(
@@ -148,21 +170,21 @@ def _add_feed_forward(
 
 
 def _example(block: Any) -> Example:
-    heads, width, has_references = block.num_attention_heads, block.attention_head_dim, block.zero_cond_t
+    heads, width, has_references = block.num_attention_heads, block.attention_head_dim, _has_references(block)
     settings = {
         "dim": heads * width,
         "num_attention_heads": heads,
         "attention_head_dim": width,
-        "zero_cond_t": has_references,
     }
-    inputs = {
+    inputs: dict[str, Any] = {
         "hidden_states": Noise((2, 30, heads * width)),
         "encoder_hidden_states": Noise((2, 7, heads * width)),
         "encoder_hidden_states_mask": [[1] * 7, [1] * 2 + [0] * 5],
         "temb": Noise((4 if has_references else 2, heads * width)),
         "image_rotary_emb": (Noise((30, width // 2, 2)), Noise((7, width // 2, 2))),
-        "modulate_index": [[0] * 18 + [1] * 12] * 2 if has_references else None,
     }
+    if has_references:
+        settings["zero_cond_t"], inputs["modulate_index"] = True, [[0] * 18 + [1] * 12] * 2
     return Example(settings, inputs, _drive)
 
 
@@ -172,6 +194,9 @@ def _drive(forward: Any, inputs: dict[str, Any]) -> Any:
         "encoder_hidden_states_mask": inputs["encoder_hidden_states_mask"].bool(),
         "image_rotary_emb": tuple(torch.view_as_complex(each.float()) for each in inputs["image_rotary_emb"]),
     }
+    if _SENDS_KEY_MASK:
+        mask = F.pad(retyped["encoder_hidden_states_mask"], (0, inputs["hidden_states"].shape[1]), value=1)
+        retyped["joint_attention_kwargs"] = {"attention_mask": mask}
     return forward(**inputs | retyped)
 
 

@@ -13,6 +13,7 @@ from torch import nn
 from surestep.errors import one_line
 from surestep.models.spec import ModelSpec, diffusion_transformer
 from surestep.models.stacks import has_repeats, stacked_blocks
+from surestep.utils.support import NEWEST_DIFFUSERS, why_diffusers_before
 
 
 class Entry(NamedTuple):
@@ -20,6 +21,8 @@ class Entry(NamedTuple):
     class_name: str
     # The dotted name of a `ModelSpec`.
     spec_name: str
+    # The release of diffusers from which on the family's parity tests pass.
+    oldest: str
 
 
 ENTRIES: list[Entry] = []
@@ -38,9 +41,9 @@ _PARTS_OF_UNETS = (
 )
 
 
-def register(package: str, class_name: str, spec_name: str) -> None:
+def register(package: str, class_name: str, spec_name: str, oldest: str = NEWEST_DIFFUSERS) -> None:
     """By names, so that nothing is imported yet. The class is defined in `package` or below it."""
-    ENTRIES.append(Entry(package, class_name, spec_name))
+    ENTRIES.append(Entry(package, class_name, spec_name, oldest))
     forget_specs()
 
 
@@ -48,6 +51,7 @@ def forget_specs() -> None:
     _by_class.clear()
     _looks_like_transformer.clear()
     _load.cache_clear()
+    _without_family.cache_clear()
 
 
 def find_spec(model: nn.Module) -> ModelSpec | None:
@@ -65,9 +69,10 @@ def spec_for(model: nn.Module) -> ModelSpec:
 
 def spec_of_class(cls: type) -> ModelSpec | None:
     for base in cls.__mro__:
-        for package, class_name, spec_name in ENTRIES:
+        for package, class_name, spec_name, oldest in ENTRIES:
             if base.__name__ == class_name and f"{base.__module__}.".startswith(f"{package}."):
-                return _load(spec_name, base)
+                cause = why_diffusers_before(oldest)
+                return _without_family(base, cause) if cause else _load(spec_name, base)
     return None
 
 
@@ -78,7 +83,19 @@ def _load(spec_name: str, cls: type[nn.Module]) -> ModelSpec:
         return replace(getattr(import_module(module), name), cls=cls)
     except (ImportError, AttributeError) as error:
         cause = f"is of a family that needs something this release of diffusers lacks ({one_line(error)})"
-        return ModelSpec(cls=cls, role="other", lora_scale_arg=None, graph_limit=None, why_disabled=cause)
+        return _disabled(cls, cause)
+
+
+@cache
+def _without_family(cls: type[nn.Module], cause: str) -> ModelSpec:
+    """A transformer takes the generic path, unsharded since its `_cp_plan` may be incomplete."""
+    if cls.__module__.startswith("diffusers.models.transformers."):
+        return replace(GENERIC, parallel=None, why_generic=cause)
+    return _disabled(cls, f"has no rewrite for this release ({cause})")
+
+
+def _disabled(cls: type[nn.Module], cause: str) -> ModelSpec:
+    return ModelSpec(cls=cls, role="other", lora_scale_arg=None, graph_limit=None, why_disabled=cause)
 
 
 def _is_transformer(model: nn.Module) -> bool:

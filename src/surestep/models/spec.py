@@ -63,8 +63,10 @@ class ModelSpec:
     dtype: torch.dtype | None = None
     # Of a video VAE's config: the frame rate that its family was trained on.
     fps: Callable[[Any], int] | None = None
-    # Why the family's file could not be imported.
+    # Why the model runs only its own code, such as that its family's file could not be imported.
     why_disabled: str | None = None
+    # Why a transformer takes the generic path although its family has rewrites.
+    why_generic: str | None = None
 
     @property
     def is_denoiser(self) -> bool:

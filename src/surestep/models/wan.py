@@ -12,9 +12,12 @@ from surestep.blocks.dit import attention, layers
 from surestep.blocks.layers import linear
 from surestep.blocks.projections import joint_layers
 from surestep.models.spec import diffusion_transformer
+from surestep.utils.reasons import Reason
 
 # The context ends with this many tokens of text. Any before them describe an image.
 _WORDS = 512
+# The context parallelism of diffusers 0.36 shards the context too.
+_SHARDS_CONTEXT = "blocks.*" in source.WanTransformer3DModel._cp_plan
 
 
 def run_block(
@@ -39,7 +42,7 @@ def run_block(
     if middle is None:
         x = hidden = ops.gated_sum(x, update, gate)
     else:
-        is_ours = call.matmul_format and _understands(call, block.attn2, family)
+        is_ours = call.matmul_format and _understands_cross(call, block.attn2, family)
         out_format = call.input_format(block.attn2.to_q) if is_ours else None
         x, hidden = ops.adaptive_norm(x, middle, update=update, gate=gate, out_format=out_format)
     del update
@@ -61,17 +64,17 @@ def _attend_to_itself(call: Call, attn: Any, x: Tensor, tables: Any, family: Mod
 
 
 def _attend_to_context(call: Call, attn: Any, x: Tensor, context: Tensor, family: ModuleType) -> Tensor:
-    if not _understands(call, attn, family):
+    if not _understands_cross(call, attn, family):
         return attn(x, context, None, None)
     width = attn.inner_dim // attn.heads
     q = attention.project(call, [([attn.to_q], x)])
     ops.head_norm(q, width, attention.settings_of(call, attn.norm_q), None)
 
     def read(tokens: Tensor, norm: Any, is_added: bool) -> Tensor:
-        projections = joint_layers(attn, is_added, attn.fused_projections)
+        projections = joint_layers(attn, is_added, attn.fused_projections)[-2:]
         k, v = attention.project(call, [(projections, tokens)]).chunk(2, 2)
         ops.head_norm(k, width, attention.settings_of(call, norm), None)
-        return attention.mix(call, attn, q, k, v)
+        return attention.mix(call, attn, q, k, v, is_shared=_SHARDS_CONTEXT)
 
     if attn.add_k_proj is None:
         mixed = read(context, attn.norm_k, False)
@@ -83,6 +86,16 @@ def _attend_to_context(call: Call, attn: Any, x: Tensor, context: Tensor, family
 
 def _understands(call: Call, attn: Any, family: ModuleType) -> bool:
     return attention.understands(call, attn, family.WanAttention, (family.WanAttnProcessor,))
+
+
+def _understands_cross(call: Call, attn: Any, family: ModuleType) -> bool:
+    """diffusers 0.36 builds VACE's as self-attention, which shows once its projections are fused."""
+    if not _understands(call, attn, family):
+        return False
+    if attn.fused_projections and not attn.is_cross_attention:
+        call.fallbacks[attn] = Reason("has the fused projections of self-attention")
+        return False
+    return True
 
 
 def _rope(call: Call, cosines: Tensor, sines: Tensor) -> ops.Rope:

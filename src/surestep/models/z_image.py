@@ -138,6 +138,8 @@ def _drive(forward: Any, inputs: dict[str, Any]) -> Any:
     """Once with one timestep, and once with Omni's two."""
     mask, (noisy, clean) = inputs["attn_mask"].bool(), inputs["times"]
     common = inputs["x"], mask, torch.view_as_complex(inputs["freqs_cis"].float())
+    if not hasattr(source, "select_per_token"):  # diffusers 0.36 has no Omni.
+        return forward(*common, noisy)
     return forward(*common, noisy), forward(*common, None, mask.long(), noisy, clean)
 
 

@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from surestep.errors import SurestepError
 from surestep.models import spec_for
 from surestep.parallel.gathering import gather, lengths_of
+from surestep.utils.support import why_diffusers_before
 
 
 def can_shard(model: Any) -> bool:
@@ -21,6 +22,11 @@ def can_shard(model: Any) -> bool:
 
 def shard(model: Any) -> None:
     """Ulysses attention, in the variant that takes any number of tokens."""
+    if cause := why_diffusers_before("0.41"):
+        raise SurestepError(
+            f"cannot shard the tokens of {type(model).__name__}, since {cause}; "
+            "upgrade it, or leave --parallel out"
+        )
     world_size, heads = dist.get_world_size(), model.config.get("num_attention_heads")
     # The last rank would get no head.
     if isinstance(heads, int) and -heads % world_size >= math.ceil(heads / world_size):

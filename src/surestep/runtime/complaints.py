@@ -38,12 +38,19 @@ def complain(
         raise SurestepError(f"strict mode: {errors[0]}")
     problems = [
         *disabled,
+        *_generic_denoisers(denoisers),
         *_slow_denoisers(parts, denoisers, options),
         *errors,
         *_idle_options(attached, options),
     ]
     if problems:
         warnings.warn(f"surestep: {'; '.join(problems)}", stacklevel=3)
+
+
+def _generic_denoisers(denoisers: Attached) -> Iterator[str]:
+    for name, (model, _) in denoisers.items():
+        if cause := spec_for(model).why_generic:
+            yield f"{name or 'the model'} has no rewrite and is compiled, since {cause}; upgrade it"
 
 
 def _slow_denoisers(parts: Mapping[str, nn.Module], denoisers: Attached, options: Options) -> Iterator[str]:

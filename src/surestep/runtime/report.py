@@ -39,4 +39,6 @@ class Report:
             places.setdefault(reason, []).append(join_names(part_name, block))
         for reason, (first, *others) in places.items():
             lines.append(f"{first} {reason}" + (f" (as do {len(others)} more)" if others else ""))
+        if self.parts:  # Or the notes are in the only row.
+            lines += self._notes
         return "\n".join(lines)

@@ -8,6 +8,7 @@ from surestep.runtime.engine import Engine
 from surestep.runtime.guards.coverage import count_blocks
 from surestep.runtime.report import Fallback, Report
 from surestep.utils.names import join_names
+from surestep.utils.support import note_on_newer_diffusers
 
 _COUNTS = ("fast_calls", "plain_calls", "blocks_fast", "blocks_total", "graphs_captured")
 
@@ -18,6 +19,8 @@ def report_on(parts: dict[str, nn.Module]) -> Report:
         total.fallbacks += report.fallbacks
         for count in _COUNTS:
             setattr(total, count, getattr(total, count) + getattr(report, count))
+    if note := note_on_newer_diffusers():
+        total._notes[note] = None
     return total
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from surestep.models import spec_for
 from surestep.runtime.dispatch import Invocation, detoured, running
 from surestep.runtime.executors.base import Attempt, Executor, Outcome
 from surestep.runtime.executors.block_compiler import BlockCompiler
@@ -49,7 +50,8 @@ class Compiled(Executor[RegionScan]):
 
     def notes(self, model: nn.Module, scan: RegionScan) -> Iterator[str]:
         how = "its repeated blocks go through torch.compile" if scan.taken else "its output is only checked"
-        yield f"no rewrite for {type(model).__name__}: {how}"
+        since = f", since {cause}" if (cause := spec_for(model).why_generic) else ""
+        yield f"no rewrite for {type(model).__name__}{since}: {how}"
 
     def _new_scan(self, model: nn.Module) -> RegionScan:
         return RegionScan(model, self._options)
