@@ -11,7 +11,9 @@ def enliven(model):
     """Move every bias, norm and zeroed layer off its initial value, where leaving it out would not show."""
     generator = torch.Generator().manual_seed(1)
     with torch.no_grad():
-        for weight in model.parameters():
+        for name, weight in model.named_parameters():
+            if name.endswith("_pad_token"):  # Before 0.39, diffusers leaves Z-Image's uninitialized.
+                weight.zero_()
             if weight.dim() == 1 or not weight.any():
                 weight += 0.2 * torch.randn(weight.shape, generator=generator)
     return model.eval()

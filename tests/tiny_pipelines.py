@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import diffusers
+import tokenizers
 import torch
 import transformers
 from PIL import Image
@@ -271,7 +272,13 @@ def _image_vae(**settings: object) -> diffusers.AutoencoderKL:
 def _t5_tokenizer() -> object:
     """One token a letter."""
     pieces = ["<pad>", "</s>", "<unk>", "▁", *string.ascii_lowercase]
-    return transformers.T5Tokenizer(vocab=[(piece, 0.0) for piece in pieces], extra_ids=0)
+    vocab = [(piece, 0.0) for piece in pieces]
+    if not transformers.__version__.startswith("4."):
+        return transformers.T5Tokenizer(vocab=vocab, extra_ids=0)
+    inner = tokenizers.Tokenizer(tokenizers.models.Unigram(vocab, unk_id=2))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    inner.post_processor = tokenizers.processors.TemplateProcessing("$A </s>", special_tokens=[("</s>", 1)])
+    return transformers.T5TokenizerFast(tokenizer_object=inner, extra_ids=0)
 
 
 def _text_config() -> transformers.CLIPTextConfig:

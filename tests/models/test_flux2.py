@@ -66,6 +66,7 @@ def test_dev_with_reference_images(device):
     assert (report.fast_calls, report.graphs_captured, report.fallbacks) == (6, 2, [])
 
 
+@pytest.mark.diffusers("0.37")
 def test_klein_with_true_cfg_and_a_scaled_lora(device):
     pipes = pipelines(diffusers.Flux2KleinPipeline, "flux2-klein", device)
     for pipe in pipes:
@@ -77,6 +78,7 @@ def test_klein_with_true_cfg_and_a_scaled_lora(device):
     assert report.graphs_captured
 
 
+@pytest.mark.diffusers("0.38")
 def test_the_kv_cache_is_fast_and_belongs_to_one_generation(device):
     pipes = pipelines(diffusers.Flux2KleinKVPipeline, "flux2-klein", device)
     # A graph of the step that fills the cache would be replayed for the third.
@@ -87,6 +89,7 @@ def test_the_kv_cache_is_fast_and_belongs_to_one_generation(device):
     assert all("has no CUDA graph" in fallback.reason for fallback in report.fallbacks)
 
 
+@pytest.mark.diffusers("0.38")
 def test_either_model_reads_the_others_kv_cache(device):
     twins = Twins("flux2", device)
     models, inputs = (twins.plain, twins.fast), map_tensors(lambda x: x.to(device), twins.case.inputs(*SMALL))

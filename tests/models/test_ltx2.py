@@ -15,6 +15,7 @@ from surestep.runtime.attachment import engine_of
 from surestep.runtime.executors import rewritten
 from surestep.utils.metrics import distance
 
+pytestmark = pytest.mark.diffusers("0.38")
 SMALL, TOKENS = (2, 4, 4), 16
 
 
@@ -88,9 +89,9 @@ def generate(pipe, **options):
 
 
 @pytest.mark.parametrize("name", ["ltx2.3", "ltx2-interleaved"])
-@pytest.mark.parametrize("cls", [diffusers.LTX2Pipeline, diffusers.LTX2ImageToVideoPipeline])
+@pytest.mark.parametrize("cls", ["LTX2Pipeline", "LTX2ImageToVideoPipeline"])
 def test_a_pipeline_matches_diffusers(cls, name, device):
-    pipe, options = pipeline(cls, name, device), {"use_cross_timestep": name == "ltx2.3"}
+    pipe, options = pipeline(getattr(diffusers, cls), name, device), {"use_cross_timestep": name == "ltx2.3"}
     expected = generate(pipe, **options)
     surestep.accelerate(pipe.transformer, strict=True)
     assert distance(generate(pipe, **options), expected) < 1e-4

@@ -10,6 +10,7 @@ import surestep
 from surestep.models import spec_for
 from surestep.utils.metrics import distance
 
+pytestmark = pytest.mark.diffusers("0.37")
 DECODE, ENCODE = HALVES = "ltx2-vae-decode", "ltx2-vae-encode"
 
 
@@ -51,8 +52,12 @@ def test_a_call_may_ask_for_causality(name, device):
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
-        (DECODE, {"decoder_spatial_padding_mode": "zeros", "upsample_type": ("temporal", "spatial")}),
-        (DECODE, {"upsample_residual": False, "decoder_causal": True}),
+        pytest.param(
+            DECODE,
+            {"decoder_spatial_padding_mode": "zeros", "upsample_type": ("temporal", "spatial")},
+            marks=pytest.mark.diffusers("0.38"),
+        ),
+        (DECODE, {"upsample_residual": (False,) * 2, "decoder_causal": True}),
         (
             DECODE,
             {
@@ -97,7 +102,7 @@ def test_tiling_and_slicing(name, device):
 @pytest.mark.parametrize(
     ("settings", "reason"),
     [
-        ({"decoder_inject_noise": True}, "injects noise"),
+        ({"decoder_inject_noise": (True,) * 3}, "injects noise"),
         ({"decoder_spatial_padding_mode": "circular"}, "padding"),
     ],
 )

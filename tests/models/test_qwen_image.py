@@ -34,7 +34,9 @@ def generate(pipe, samples=2, **changes):
     """With true CFG. The prompts are padded, and the negative ones are shorter and are not."""
     prompts = {
         "prompt_embeds": noise(samples, 7, 24),
-        "prompt_embeds_mask": torch.ones(samples, 7, dtype=torch.int64).tril(3),
+        "prompt_embeds_mask": torch.ones(samples, 7, dtype=torch.int64).tril(
+            5
+        ),  # 0.36 needs the longest unpadded.
         "negative_prompt_embeds": noise(samples, 3, 24),
         "negative_prompt_embeds_mask": torch.ones(samples, 3, dtype=torch.int64),
     }
@@ -63,6 +65,7 @@ def test_the_pipeline_with_a_lora_is_fast_and_scanned_once(device, monkeypatch):
     assert_fast(fast, transformer=12)
 
 
+@pytest.mark.diffusers("0.37")
 def test_the_edit_pipeline_with_two_reference_images(device, monkeypatch):
     monkeypatch.setattr("diffusers.pipelines.qwenimage.pipeline_qwenimage_edit_plus.VAE_IMAGE_SIZE", 32 * 32)
     plain = build(diffusers.QwenImageEditPlusPipeline, device, transformer="qwen-image-edit")
@@ -87,6 +90,7 @@ def test_the_controlnet_pipeline(step_cache, device):
     assert_fast(fast, transformer=4 if step_cache else 6, controlnet=2 if step_cache else 3)
 
 
+@pytest.mark.diffusers("0.37")
 def test_the_mask_may_have_holes_or_be_left_out(device):
     twins = Twins("qwen-image", device)
     masks = None, torch.tensor([[0.0, 1, 1, 0, 1, 0, 1], [0] * 7])
@@ -94,6 +98,7 @@ def test_the_mask_may_have_holes_or_be_left_out(device):
     assert distance(first, second) > 1e-3 and twins.report.fallbacks == []
 
 
+@pytest.mark.diffusers("0.37")
 def test_edit_with_no_reference_and_with_one_timestep_for_all_samples(device):
     twins = Twins("qwen-image-edit", device)
     before = twins.agree(SMALL)
@@ -103,6 +108,7 @@ def test_edit_with_no_reference_and_with_one_timestep_for_all_samples(device):
     assert (twins.report.plain_calls, twins.report.fallbacks) == (0, [])
 
 
+@pytest.mark.diffusers("0.37")
 def test_references_that_begin_at_different_tokens_fall_back(device):
     twins = Twins("qwen-image-edit", device, strict=False)
     shapes = [(1, 4, 4), (1, 2, 7)]
@@ -110,6 +116,7 @@ def test_references_that_begin_at_different_tokens_fall_back(device):
     assert "begin at different tokens" in str(twins.report)
 
 
+@pytest.mark.diffusers("0.37")
 def test_the_layered_model(device, monkeypatch):
     case = CASES["qwen-image"]
     settings = case.settings | {"use_additional_t_cond": True, "use_layer3d_rope": True}
@@ -121,6 +128,7 @@ def test_the_layered_model(device, monkeypatch):
     assert (twins.report.plain_calls, twins.report.fallbacks) == (0, [])
 
 
+@pytest.mark.diffusers("0.37")
 def test_edit_in_fp8(monkeypatch):
     monkeypatch.setattr(rewritten, "has_fp8_matmuls", lambda *_: True)
     twins = Twins("qwen-image-edit", fp8=True)
@@ -139,6 +147,7 @@ def test_fused_projections_are_not_read(device):
     assert "has fused projections" in str(twins.report)
 
 
+@pytest.mark.diffusers("0.37")
 def test_edit_runs_on_our_kernels(kernel_device, launches, monkeypatch):
     if kernel_device.type == "cpu":
         monkeypatch.setattr("surestep.runtime.guards.probe.failing", lambda *_: {})

@@ -15,6 +15,7 @@ import surestep
 from surestep.models import registry, spec_for
 from surestep.runtime.attachment import engine_of, models_in
 from surestep.runtime.executors import rewritten
+from surestep.runtime.executors.lora_scale import applies_lora_scale
 from surestep.runtime.step_cache import scope
 from surestep.utils.arguments import map_tensors
 from surestep.utils.metrics import distance
@@ -34,12 +35,14 @@ DENOISERS = [name for name in FIRST if spec_of(name) and spec_of(name).is_denois
 GRAPHED = [name for name in DENOISERS if spec_of(name).graph_limit]
 
 
+@pytest.mark.diffusers("0.38")
 def test_every_spec_has_a_tiny_case():
     built = [CASES[name].build("meta") for name in FIRST] + list(map(build_text_encoder, PARTS))
     covered = {spec_for(model).cls.__name__ for each in built for model in models_in(each).values()}
     assert {entry.class_name for entry in registry.ENTRIES} <= covered
 
 
+@pytest.mark.diffusers("0.37")  # AnimateDiff's forward takes a scale in 0.36, and ignores it.
 @pytest.mark.parametrize("name", DENOISERS)
 def test_a_spec_names_its_forwards_own_arguments(name):
     spec = spec_of(name)
@@ -49,7 +52,8 @@ def test_a_spec_names_its_forwards_own_arguments(name):
     assert {*named, *shared} - {""} <= parameters.keys()
     scale_args = [name for name in parameters if name.endswith("attention_kwargs")]
     takes_loras = hasattr(spec.cls, "add_adapter")
-    assert [spec.lora_scale_arg] == (scale_args if scale_args and takes_loras else [None])
+    argument = spec.lora_scale_arg if applies_lora_scale(spec.cls) else None
+    assert [argument] == (scale_args if scale_args and takes_loras else [None])
     assert spec.parallel != "sequence" or spec.cls._cp_plan
 
 
@@ -62,7 +66,10 @@ def test_a_graph_follows_its_inputs(name, device):
     assert (twins.report.graphs_captured, twins.report.fallbacks) == (name in GRAPHED, [])
 
 
-@pytest.mark.parametrize("name", [name for name in DENOISERS if spec_of(name).lora_scale_arg])
+@pytest.mark.parametrize(
+    "name",
+    [name for name in DENOISERS if spec_of(name).lora_scale_arg and applies_lora_scale(CASES[name].cls)],
+)
 def test_the_lora_scale_is_followed_by_one_graph(name, device):
     twins, argument = Twins(name, device), spec_of(name).lora_scale_arg
     for model in (twins.plain, twins.fast):

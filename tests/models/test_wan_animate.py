@@ -11,6 +11,7 @@ from tiny_models import Twins, noise, seeded
 import surestep
 from surestep.utils.metrics import distance
 
+pytestmark = pytest.mark.diffusers("0.37")
 SMALL = (2, 4, 4)
 
 

@@ -43,6 +43,7 @@ def assert_fast(model, calls):
     assert report.blocks_fast == report.blocks_total > 0
 
 
+@pytest.mark.diffusers("0.42")
 def test_the_pipeline_with_a_lora_is_fast_and_scanned_once(device, monkeypatch):
     plain = build(device)
     add_lora(plain.transformer)
@@ -68,6 +69,7 @@ def test_samples_of_different_sizes_and_timesteps(device):
     assert_fast(twins.fast, calls=1)
 
 
+@pytest.mark.diffusers("0.37")
 def test_a_controlnets_residuals(device):
     twins = Twins("z-image", device)
     before = twins.agree(SMALL)
@@ -75,6 +77,7 @@ def test_a_controlnets_residuals(device):
     assert_fast(twins.fast, calls=2)
 
 
+@pytest.mark.diffusers("0.37")
 def test_omni_follows_its_noise_mask(device):
     twins = Twins("z-image-omni", device)
     assert distance(twins.agree(SMALL, image_noise_mask=[[0, 1], [1, 0]]), twins.agree(SMALL)) > 1e-3

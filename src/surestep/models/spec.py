@@ -36,6 +36,8 @@ class ModelSpec:
     inputs: Inputs = field(default_factory=Inputs)
     # The argument whose "scale" the forward applies to LoRAs. No default: left out, the scale would be 1.
     lora_scale_arg: str | None
+    # The children that the forward of diffusers 0.36 runs before it applies that scale.
+    before_lora_scale: tuple[str, ...] = ()
     # By the class of block. A transformer that has none goes to torch.compile.
     rewrites: Mapping[type, Rewrite] = field(default_factory=dict)
     # The attention processors that the rewrites stand in for.

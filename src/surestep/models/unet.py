@@ -46,6 +46,10 @@ CONDITIONAL = replace(
     role="denoiser",
     inputs=Inputs("sample", "timestep", "encoder_hidden_states"),
     lora_scale_arg="cross_attention_kwargs",
+    before_lora_scale=(
+        *("time_embedding", "class_embedding", "add_embedding"),
+        *("encoder_hid_proj", "conv_in", "position_net"),
+    ),
     graph_limit=4 * GRAPH_POSITIONS,
     step_cache="deep_cache",
     parallel="batch",

@@ -21,7 +21,8 @@ from surestep.runtime.executors import graphs
 from surestep.runtime.executors.base import Attempt, Executor, Outcome
 from surestep.runtime.executors.cuda_graph import side_stream
 from surestep.runtime.executors.fp32 import InFp32
-from surestep.runtime.executors.scales import Scales, lora_scale_applied
+from surestep.runtime.executors.lora_scale import lora_scale_applied
+from surestep.runtime.executors.scales import Scales
 from surestep.runtime.guards import probe
 from surestep.runtime.guards.opaque import is_from_library
 from surestep.runtime.guards.scan import RewriteScan
