@@ -4,6 +4,7 @@ import json
 import os
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 from child_processes import run_as_ranks
@@ -51,6 +52,7 @@ def refusal_of_a_kv_cache():
         return str(error)
 
 
+@pytest.mark.diffusers("0.41")
 def test_the_shards_of_tokens_make_up_the_whole(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     statuses, errors = run_as_ranks([__file__], {}, {}, {})

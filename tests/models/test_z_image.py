@@ -46,6 +46,7 @@ def assert_fast(model, calls):
     assert report.blocks_fast == report.blocks_total > 0
 
 
+@pytest.mark.diffusers("0.42")
 def test_the_pipeline_with_a_lora_is_fast_and_scanned_once(device, cpu_graphs, monkeypatch):
     plain = build(device)
     add_lora(plain.transformer)
@@ -71,6 +72,7 @@ def test_samples_of_different_sizes_and_timesteps(device, cpu_graphs):
     assert_fast(twins.fast, calls=1)
 
 
+@pytest.mark.diffusers("0.37")
 def test_a_controlnets_residuals(device):
     twins = Twins("z-image", device)
     before = twins.agree(SMALL)
@@ -78,6 +80,7 @@ def test_a_controlnets_residuals(device):
     assert_fast(twins.fast, calls=2)
 
 
+@pytest.mark.diffusers("0.37")
 def test_the_controlnet_pipeline_whose_models_share_layers(device, cpu_graphs, uncompiled):
     settings = {name: CASES["z-image"].settings[name] for name in ("dim", "n_heads", "n_kv_heads")}
     places = {"control_layers_places": [0, 1], "control_in_dim": 4, "n_refiner_layers": 1}
@@ -118,6 +121,7 @@ def test_one_graph_serves_all_prompts_of_a_padded_length(device, cpu_graphs):
     assert_fast(twins.fast, calls=7)
 
 
+@pytest.mark.diffusers("0.37")
 @pytest.mark.parametrize("size", [(1, 8, 16), (3, 6, 10)])  # The first has no padding.
 def test_a_graph_follows_a_controlnets_residuals(size, device, cpu_graphs):
     twins, shape = Twins("z-image", device), (size[0], 64 if size[0] == 1 else 96, 48)
@@ -206,6 +210,7 @@ def test_a_release_that_places_tokens_otherwise_keeps_its_forward(device, cpu_gr
     assert (twins.report.graphs_captured, twins.report.fast_calls) == (0, 3)
 
 
+@pytest.mark.diffusers("0.37")
 def test_omni_follows_its_noise_mask(device, cpu_graphs):
     twins = Twins("z-image-omni", device)
     assert distance(twins.agree(SMALL, image_noise_mask=[[0, 1], [1, 0]]), twins.agree(SMALL)) > 1e-3

@@ -74,6 +74,8 @@ class ModelSpec:
     inputs: Inputs = field(default_factory=Inputs)
     # The argument whose "scale" the forward applies to LoRAs. No default: left out, the scale would be 1.
     lora_scale_arg: str | None
+    # The children that the forward of diffusers 0.36 runs before it applies that scale.
+    before_lora_scale: tuple[str, ...] = ()
     # By the class of block. A transformer that has none goes to torch.compile.
     rewrites: Mapping[type, Rewrite] = field(default_factory=dict)
     # The attention processors that the rewrites stand in for.
@@ -104,8 +106,10 @@ class ModelSpec:
     dtype: torch.dtype | None = None
     # Of a video VAE's config: the frame rate that its family was trained on.
     fps: Callable[[Any], int] | None = None
-    # Why the family's file could not be imported.
+    # Why the model runs only its own code, such as that its family's file could not be imported.
     why_disabled: str | None = None
+    # Why a transformer takes the generic path although its family has rewrites.
+    why_generic: str | None = None
 
     @property
     def is_denoiser(self) -> bool:

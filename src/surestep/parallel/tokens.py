@@ -19,6 +19,7 @@ from surestep.parallel.gathering import gather, lengths_of
 from surestep.runtime.attachment import engine_of
 from surestep.utils.arguments import map_tensors
 from surestep.utils.signatures import argument_names, by_name
+from surestep.utils.support import why_diffusers_before
 
 
 def can_shard(model: Any) -> bool:
@@ -32,6 +33,11 @@ def can_shard(model: Any) -> bool:
 
 def shard(model: Any) -> None:
     """Ulysses attention, in the variant that takes any number of tokens."""
+    if cause := why_diffusers_before("0.41"):
+        raise SurestepError(
+            f"cannot shard the tokens of {type(model).__name__}, since {cause}; "
+            "upgrade it, or leave --parallel out"
+        )
     world_size, ours = dist.get_world_size(), spec_for(model).token_plan
     heads = model.config.get("num_attention_heads", model.config.get("n_heads"))
     # The last rank would get no head.
