@@ -62,6 +62,7 @@ def test_users_processors_are_called(name):
     assert "Halving" in str(twins.report) and twins.report.plain_calls == 0
 
 
+@pytest.mark.diffusers("0.38")  # Z-Image used to send a mask in every call.
 @pytest.mark.parametrize(
     ("name", "changes"),
     [

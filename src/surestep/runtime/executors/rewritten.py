@@ -111,7 +111,7 @@ class Rewritten(Executor[RewriteScan]):
         is_trusted = scan.is_trusted and not call.is_replaced
         scales = self._scales if is_trusted and self._scales.refresh() else None
         if staged is not None and scales is not None:
-            if reason := staging.why_failed(model, spec, device, attempt.sample.dtype):
+            if reason := staging.why_failed(model, spec, device):
                 self._stats.fall_back("", reason.after("keeps its own forward, which"), self._options.strict)
                 graph_call = None
             else:

@@ -27,11 +27,13 @@ def staged_call(model: nn.Module, spec: ModelSpec, call: Invocation) -> Invocati
     return None if arguments is None else Invocation((), arguments, RewrittenForward(staged.run))
 
 
-def why_failed(model: nn.Module, spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> Reason | None:
-    """Compares the two forwards on a small model, once in a process."""
+def why_failed(model: nn.Module, spec: ModelSpec, device: torch.device) -> Reason | None:
+    """Compares the two forwards on a small model. In fp32, since bf16's tolerance would hide a lost mask."""
     staged = spec.staged_forward
     assert staged is not None
-    return probe.failing({model: Rewrite(staged.stage_and_run, staged.example)}, device, dtype).get(model)
+    return probe.failing({model: Rewrite(staged.stage_and_run, staged.example)}, device, torch.float32).get(
+        model
+    )
 
 
 def _has_stock_methods(cls: type) -> bool:
