@@ -76,7 +76,7 @@ def test_a_back_end_that_takes_no_mask_passes_the_probe(name, changes, unchecked
         return 2 * own(**kwargs)
 
     backends, key = attention_dispatch._AttentionBackendRegistry._backends, "_native_math"
-    own, twins = backends[key], Twins(name)
+    own, twins = backends[key], Twins(name, graphs=False)
     monkeypatch.setitem(backends, key, without_masks)
     with attention_dispatch.attention_backend(key):
         doubled = twins.agree(SMALL, **changes)

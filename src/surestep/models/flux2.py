@@ -135,7 +135,7 @@ def _attend_beside_mlp(call: Call, attn: Any, x: Tensor, rope: Any, extras: dict
         return linear(call, attn.to_out, torch.cat([mixed, attn.mlp_act_fn(wide)], 2))
     gate, value = wide.chunk(2, 2)
     if call.owns(attn.to_out, nn.Linear) and not call.input_format(attn.to_out):
-        return layers.through_swiglu(call, attn.to_out, gate, value, beside=mixed)
+        return layers.through_swiglu(call, attn.to_out, gate, value, beside=mixed, overwrite=True)
     # LoRAs and FP8 need one input. SwiGLU writes its part in place, so only attention's is copied.
     both = mixed.new_empty((*mixed.shape[:2], width + gate.shape[2]))
     both[..., :width] = mixed
@@ -185,8 +185,7 @@ def _add_feed_forward(call: Call, norm: ops.Norm, ff: Any, x: Tensor, update: Te
     def run(rows: Tensor) -> Tensor:
         if not is_ours:
             return ff(rows)
-        gate, value = attention.project(call, [([ff.linear_in], rows)]).chunk(2, 2)
-        return layers.through_swiglu(call, ff.linear_out, gate, value)
+        return layers.through_swiglu(call, ff.linear_out, *linear(call, ff.linear_in, rows).chunk(2, 2))
 
     update = (
         torch.cat([run(rows) for rows in hidden.chunk(_SLICES, 1)], 1) if call.slice_elements else run(hidden)

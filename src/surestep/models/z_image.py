@@ -109,7 +109,7 @@ def _terms(call: Call, mod: Any, time: Tensor) -> tuple[Tensor, ...]:
 
 def _swiglu(call: Call, ff: Any, x: Tensor) -> Tensor:
     gate, value = attention.project(call, [([ff.w1, ff.w3], x)]).chunk(2, 2)
-    return layers.through_swiglu(call, ff.w2, gate, value)
+    return layers.through_swiglu(call, ff.w2, gate, value, overwrite=True)
 
 
 def _packs(block: Any) -> Iterator[list[Any]]:

@@ -82,14 +82,14 @@ def through_gelu(call: Call, first: Any, last: Any, x: Tensor, beside: Tensor | 
 
 
 def through_swiglu(
-    call: Call, last: Any, gate: Tensor, value: Tensor, beside: Tensor | None = None
+    call: Call, last: Any, gate: Tensor, value: Tensor, beside: Tensor | None = None, overwrite: bool = False
 ) -> Tensor:
     """`last` of the channels of `beside`, followed by those of `silu(gate) × value`.
 
-    It may overwrite `gate`.
+    With `overwrite`, that product may take the place of `gate`.
     """
     if not call.input_format(last) and (weights := call.weights(last, nn.Linear)):
-        wide = ops.swiglu(gate, value, gate)
+        wide = ops.swiglu(gate, value, gate if overwrite else None)
         if beside is None:
             return ops.linear(wide.flatten(0, 1), *weights).unflatten(0, wide.shape[:2])
         return ops.joined_linear(beside[None], wide[None], *weights)[0]
