@@ -5,6 +5,7 @@ import copy
 import peft
 import pytest
 import torch
+from diffusers.models import attention_dispatch
 from tiny_models import CASES, Twins, first_cases, noise
 
 from surestep.models import registry, spec_for
@@ -61,6 +62,47 @@ def test_users_processors_are_called(name):
     assert "Halving" in str(twins.report) and twins.report.plain_calls == 0
 
 
+@pytest.mark.diffusers("0.38")  # Z-Image used to send a mask in every call.
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("qwen-image", {"encoder_hidden_states_mask": None}),
+        ("z-image", {"cap_feats": [noise(7, 24), noise(9, 24)]}),
+    ],
+)
+def test_a_back_end_that_takes_no_mask_passes_the_probe(name, changes, unchecked, monkeypatch):
+    def without_masks(attn_mask=None, **kwargs):
+        assert attn_mask is None
+        return 2 * own(**kwargs)
+
+    backends, key = attention_dispatch._AttentionBackendRegistry._backends, "_native_math"
+    own, twins = backends[key], Twins(name, graphs=False)
+    monkeypatch.setitem(backends, key, without_masks)
+    with attention_dispatch.attention_backend(key):
+        doubled = twins.agree(SMALL, **changes)
+    assert distance(twins.agree(SMALL, **changes), doubled) > 1e-3
+    assert (twins.report.fast_calls, twins.report.fallbacks) == (2, [])
+
+
+class Doubling(torch.nn.Module):
+    def forward(self, x):
+        return 2 * x
+
+
+@pytest.mark.parametrize("name", ["qwen-image", "z-image"])  # Their processors do without a dropout.
+def test_attention_may_end_without_a_dropout_or_in_another_layer(name):
+    def last_layers(model):
+        return [layer.to_out for layer in model.modules() if hasattr(layer, "to_out")]
+
+    twins = Twins(name, strict=False)
+    for layers in (*last_layers(twins.plain), *last_layers(twins.fast)):
+        del layers[1]
+    twins.agree(SMALL)
+    assert (twins.report.fast_calls, twins.report.fallbacks) == (1, [])
+    twins.follow(lambda model: last_layers(model)[0].append(Doubling()), size=SMALL)
+    assert twins.report.plain_calls == 0 and "Doubling" in str(twins.report)
+
+
 @pytest.mark.parametrize("name", [name for name in TRANSFORMERS if hasattr(CASES[name].cls, "add_adapter")])
 def test_a_lora_on_every_linear_layer_stays_fast(name, device):
     def add_loras(model):
@@ -79,17 +121,12 @@ def test_a_lora_on_every_linear_layer_stays_fast(name, device):
 def test_the_shards_of_a_batch_make_up_the_whole(name, samples, monkeypatch):
     case, shards = CASES[name], []
     model, inputs = case.build(), case.inputs(samples, 4, 4)
-
-    def outputs():
-        found = tensors_in(model(**inputs))
-        return [torch.stack(found)] if isinstance(inputs[SPECS[name].inputs.latents], list) else found
-
-    expected = outputs()
+    expected = tensors_in(model(**inputs))
     batches.shard(model)
     monkeypatch.setattr(batches, "gather", lambda own, lengths: own)
     monkeypatch.setattr(batches.dist, "get_world_size", lambda: 2)
     for rank in range(2):
         monkeypatch.setattr(batches.dist, "get_rank", lambda rank=rank: rank)
-        shards.append(outputs())
+        shards.append(tensors_in(model(**inputs)))
     for whole, *parts in zip(expected, *shards, strict=True):
         assert len(parts[0]) < len(whole) and distance(torch.cat(parts), whole) < 1e-5

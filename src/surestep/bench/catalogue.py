@@ -20,6 +20,8 @@ class Streaming(NamedTuple):
 
 MAIN = ("sd15-unet", "sdxl-unet", "svd-unet", "sdxl-vae", "svd-vae")
 SMALL = ("small-sd-unet", "small-sd-vae", "small-svd-unet", "small-svd-vae")
+# They have no rewrites, so their blocks go through torch.compile.
+_GENERIC = ("sana-transformer", "pixart-transformer")
 _ALSO_SMALL = (
     "cogvideox-vae",
     "wan-vae",
@@ -34,6 +36,7 @@ _ALSO_SMALL = (
     "wan-vace-transformer",
     "ltx2-transformer",
     "hunyuan-video15-transformer",
+    *_GENERIC,
 )
 TEXT = ("clip-text", "t5-text")
 # The cap on reserved VRAM, in GiB, for every method but "uncapped".
@@ -84,7 +87,9 @@ PRESETS = {
     "train-vae": tuple(name for name in TRAINING if not name.startswith("small")),
 }
 PEERS = ("eager", "compile", "no-graphs", "step-cache", "fp8", "torchao", "uncapped")
-_TRANSFORMERS = tuple(name for name in WORKLOADS if name.endswith("transformer"))
+_TRANSFORMERS = tuple(
+    name for name in WORKLOADS if name.endswith("transformer") and not name.endswith(_GENERIC)
+)
 # The peers that only some workloads have.
 _ONLY_FOR = {
     "step-cache": ("sdxl-pipeline", "svd-pipeline"),

@@ -15,6 +15,7 @@ import torch
 from surestep.errors import SurestepError, one_line
 from surestep.generation.messages import Message, Notify
 from surestep.utils.names import parts_of
+from surestep.utils.support import dtype_keyword
 
 _UNCONDITIONAL = ("DDPMPipeline", "DDIMPipeline")
 # The part of the free VRAM that weights may take. The rest is for activations.
@@ -53,7 +54,7 @@ def load_on_cpu(cls: Any, model: str, device: torch.device) -> Any:
     dtype = gpu_dtypes(read_index(model)) if device.type == "cuda" else torch.float32
     folder = model if Path(model).exists() else fetch(partial(cls.download, model), f"cannot load {model}")
     try:
-        return cls.from_pretrained(folder, dtype=dtype, variant=_only_variant(model))
+        return cls.from_pretrained(folder, variant=_only_variant(model), **dtype_keyword(dtype))
     except (OSError, ValueError) as error:
         raise SurestepError(f"cannot load {model}: {one_line(error)}") from error
 

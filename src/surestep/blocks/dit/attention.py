@@ -11,11 +11,13 @@ from torch import Tensor, nn
 from surestep import ops
 from surestep.blocks import layers, lora
 from surestep.blocks.call import Call
+from surestep.blocks.dit.backends import active_backend, takes_uneven_shards, whole_mask
 from surestep.blocks.projections import joint_layers
 from surestep.utils.reasons import Reason, has_processor
 from surestep.weights.packing import packed
 
 _NORM_NAMES = ("norm_q", "norm_k", "norm_added_q", "norm_added_k")
+_LENGTHS = "lengths of the samples"
 
 
 class Stream(NamedTuple):
@@ -36,13 +38,10 @@ def understands(call: Call, attn: Any, cls: type, processors: tuple[type, ...], 
         reason = has_processor(attn.processor)
     elif extras:
         reason = Reason(f"was given {', '.join(extras)}")
-    elif not all(map(_is_usual_norm, norms)):
+    elif not all(map(is_usual_norm, norms)):
         reason = Reason("has an unusual norm")
     else:
-        dropout = inner.get("to_out") and inner["to_out"][1]
-        return all(call.owns(norm, type(norm)) for norm in norms) and (
-            dropout is None or call.owns(dropout, nn.Dropout)
-        )
+        return all(call.owns(norm, type(norm)) for norm in norms) and _ends_plainly(call, attn)
     call.fallbacks[attn] = reason
     return False
 
@@ -57,8 +56,18 @@ def input_format(call: Call, attn: Any, *others: Any, with_added: bool = False) 
 
 def attend(call: Call, attn: Any, *streams: Stream, mask: Tensor | None = None) -> Tensor:
     """All streams' tokens, one after the other, before the layer's last projection. `mask` is as in `mix`."""
-    groups = [joint_layers(attn, stream.is_added, _is_fused(attn)) for stream in streams]
-    joint = project(call, [(group, stream.x) for group, stream in zip(groups, streams, strict=True)])
+    return attend_projected(call, attn, project_streams(call, attn, *streams), *streams, mask=mask)
+
+
+def project_streams(call: Call, attn: Any, *streams: Stream) -> Tensor:
+    """q, k and v side by side, before their norms."""
+    return project(call, [(joint_layers(attn, each.is_added, _is_fused(attn)), each.x) for each in streams])
+
+
+def attend_projected(
+    call: Call, attn: Any, joint: Tensor, *streams: Stream, mask: Tensor | None = None
+) -> Tensor:
+    """The rest of `attend`, which overwrites `joint`."""
     width, start = attn.inner_dim // attn.heads, 0
     for x, rope, is_added in streams:
         q, k, _ = joint[:, start : start + x.shape[1]].chunk(3, 2)
@@ -104,23 +113,45 @@ def mix(
         backend, parallel = processor._attention_backend, processor._parallel_config if is_shared else None
         if parallel is not None or (backend or active_backend()) != "native":
             call.why_no_graph = "its attention has another back end, or is shared among processes"
+            if is_shared and mask is not None and mask.shape[-1] == k.shape[1] and takes_uneven_shards(attn):
+                mask = whole_mask(attn, mask)
             heads = (tokens.unflatten(2, (-1, width)) for tokens in (q, k, v))
             mixed = attention_dispatch.dispatch_attention_fn(
                 *heads, attn_mask=mask, backend=backend, parallel_config=parallel
             )
             return mixed.flatten(2).to(q.dtype)
-    if mask is not None:
-        return ops.masked_attention(q, k, v, q.shape[2] // width, mask)
-    return ops.attention(q, k, v, q.shape[2] // width)
+    count = q.shape[2] // width
+    if mask is None:
+        return ops.attention(q, k, v, count)
+    if (lengths := call.recall(_LENGTHS, mask)) is None:
+        return ops.masked_attention(q, k, v, count, mask)
+    samples = zip(q.split(1), k.split(1), v.split(1), lengths, strict=True)
+    return torch.cat([ops.attention(q, k[:, :length], v[:, :length], count) for q, k, v, length in samples])
 
 
-def active_backend() -> Any:
-    """diffusers' choice for the whole process."""
-    return attention_dispatch._AttentionBackendRegistry.get_active_backend()[0]
+def key_mask(call: Call, lengths: Sequence[int], device: torch.device) -> Tensor | None:
+    """For samples that are padded to the longest. `mix` leaves their padding out, and so needs no mask."""
+    if len(set(lengths)) == 1:
+        return None
+    positions = torch.arange(max(lengths), device=device)
+    mask = torch.stack([positions < length for length in lengths])[:, None, None]
+    call.remember(_LENGTHS, mask, lengths)
+    return mask
 
 
 def settings_of(call: Call, norm: Any) -> ops.Norm | None:
     return None if norm is None else ops.Norm(*call.weight_and_bias(norm), norm.eps)
+
+
+def _ends_plainly(call: Call, attn: Any) -> bool:
+    """Whether nothing but a dropout follows the last projection. Some layers have none, or no list."""
+    last = attn._modules.get("to_out")
+    dropout = last._modules.get("1") if isinstance(last, nn.ModuleList | nn.Sequential) else None
+    if dropout is None or call.owns(dropout, nn.Dropout) or call.owns(dropout, nn.Identity):
+        return True
+    if dropout not in call.opaque:
+        call.fallbacks[attn] = Reason(f"has a {type(dropout).__name__} after its last projection")
+    return False
 
 
 def _normalise_heads(x: Tensor, width: int, norm: ops.Norm | None, rope: ops.Rope | None) -> None:
@@ -139,7 +170,7 @@ def _is_fused(attn: Any) -> bool:
     return type(attn.processor).__name__.startswith("Fused")  # Older processors come in pairs.
 
 
-def _is_usual_norm(norm: Any) -> bool:
+def is_usual_norm(norm: Any) -> bool:
     if type(norm) not in (nn.RMSNorm, RMSNorm, nn.LayerNorm) or norm.weight is None or norm.eps is None:
         return False
     return norm.weight.dim() == 1 and (getattr(norm, "bias", None) is not None) == (

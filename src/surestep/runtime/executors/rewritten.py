@@ -14,11 +14,12 @@ from surestep.ops.backend import pinned_backend, small_images, tf32_in_fp16, why
 from surestep.ops.op import checking, failures
 from surestep.runtime import quantizing
 from surestep.runtime.dispatch import Invocation, Running, run_model
-from surestep.runtime.executors import graphs
+from surestep.runtime.executors import graphs, staging
 from surestep.runtime.executors.base import Attempt, Executor, Outcome
 from surestep.runtime.executors.cuda_graph import side_stream
 from surestep.runtime.executors.fp32 import InFp32
-from surestep.runtime.executors.scales import Scales, lora_scale_applied
+from surestep.runtime.executors.lora_scale import lora_scale_applied
+from surestep.runtime.executors.scales import Scales
 from surestep.runtime.guards import probe
 from surestep.runtime.guards.opaque import is_from_library
 from surestep.runtime.guards.scan import RewriteScan
@@ -90,7 +91,9 @@ class Rewritten(Executor[RewriteScan]):
             self._prepared, self._stats.device = None, device
             self.reset()
         self._pace_layouts()
-        graph_call = self._as_graph_call(model, spec, call, attempt)
+        staged = staging.staged_call(model, spec, call)
+        is_capturable = staged is not None or spec.staged_forward is None
+        graph_call = self._as_graph_call(model, spec, staged or call, attempt) if is_capturable else None
         if graph_call is not None:
             if outcome := self._replay(model, graph_call):
                 return outcome
@@ -101,6 +104,12 @@ class Rewritten(Executor[RewriteScan]):
             self._scales = Scales(scan.names, device)
         is_trusted = scan.is_trusted and not call.is_replaced
         scales = self._scales if is_trusted and self._scales.refresh() else None
+        if staged is not None and scales is not None:
+            if reason := staging.why_failed(model, spec, device):
+                self._stats.fall_back("", reason.after("keeps its own forward, which"), self._options.strict)
+                graph_call = None
+            else:
+                call = staged
         if graph_call is not None:
             if scales is not None:
                 return self._warm_up_or_capture(model, scan, scales, graph_call, attempt)

@@ -1,34 +1,13 @@
 """The strengths of LoRAs and IP-Adapters, mirrored in one tensor so that sweeping them needs no new graph."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from typing import Any
 
 import torch
-from diffusers.utils import USE_PEFT_BACKEND, scale_lora_layers, unscale_lora_layers
 from torch import Tensor, nn
 
 from surestep.blocks.call import ScaleKey
 from surestep.blocks.strengths import strength_attribute
-from surestep.models import ModelSpec
-from surestep.runtime.dispatch import Invocation
-
-
-@contextmanager
-def lora_scale_applied(model: nn.Module, spec: ModelSpec, call: Invocation) -> Iterator[Invocation]:
-    """Do what the model's forward does with a LoRA scale, but around it, where `Scales` sees the result."""
-    name = spec.lora_scale_arg if spec.has_stock_forward(model) and not call.is_replaced else None
-    extras = call.kwargs.get(name or "")
-    if name is None or not (USE_PEFT_BACKEND and isinstance(extras, dict) and "scale" in extras):
-        yield call
-        return
-    extras = dict(extras)
-    scale = extras.pop("scale")
-    scale_lora_layers(model, scale)
-    try:
-        yield call._replace(kwargs=call.kwargs | {name: extras})
-    finally:
-        unscale_lora_layers(model, scale)
 
 
 class Scales:
