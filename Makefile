@@ -8,9 +8,15 @@ BIN := $(VENV)/bin
 HAS_TORCH := import importlib.util, sys; sys.exit(importlib.util.find_spec("torch") is None)
 TORCH_FOLDER := import importlib.util as u, pathlib; print(pathlib.Path(u.find_spec("torch").origin).parents[1])
 SITE_FOLDER := import sysconfig; print(sysconfig.get_path("purelib"))
-OLD_STACK_TESTS := test-diffusers-0.24 test-diffusers-0.30
+# surestep leaves models unchanged on the first kind of stack, and rewrites them on the second.
+PLAIN_STACK_TESTS := test-diffusers-0.24 test-diffusers-0.30
+FAST_STACK_TESTS := $(addprefix test-diffusers-0.,36 37 38 39 40 41 42)
+PARITY_TESTS := tests/models/test_releases.py tests/compat/test_scripts.py \
+	tests/blocks/test_models.py::test_model_matches_its_twin_at_any_size \
+	tests/models/test_registry.py::test_the_lora_scale_is_followed_by_one_graph \
+	tests/models/test_registry.py::test_the_step_cache_serves_the_steps_between_full_ones
 
-.PHONY: demo test test-large test-sanitizer test-old-stacks $(OLD_STACK_TESTS) test-image lint
+.PHONY: demo test test-large test-sanitizer test-old-stacks $(PLAIN_STACK_TESTS) $(FAST_STACK_TESTS) test-image lint
 
 demo: $(VENV)/.installed
 	$(BIN)/surestep generate
@@ -27,14 +33,17 @@ test-sanitizer: $(VENV)/.installed-dev
 		--kernel-name 'regex=^[a-z_]+_kernel$$' \
 		$(BIN)/python -m pytest -m 'gpu and not large' tests/kernels
 
-test-old-stacks: $(OLD_STACK_TESTS)
+test-old-stacks: $(PLAIN_STACK_TESTS) test-diffusers-0.36
+
+$(PLAIN_STACK_TESTS): TESTS = tests/compat
+$(FAST_STACK_TESTS): TESTS = $(PARITY_TESTS)
 
 # Each stack lies in a folder that comes first on the path. The installed plugins may need what it hides.
-$(OLD_STACK_TESTS): test-%: $(VENV)/stacks/%
+$(PLAIN_STACK_TESTS) $(FAST_STACK_TESTS): test-%: $(VENV)/stacks/%
 	PYTHONPATH=$< PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 OMP_NUM_THREADS=1 \
-		$(BIN)/python -m pytest --quiet --disable-warnings tests/compat
+		$(BIN)/python -m pytest --quiet --disable-warnings $(TESTS)
 
-$(VENV)/stacks/%: tests/compat/stacks/%.txt $(VENV)/.installed-dev
+$(VENV)/stacks/%: tests/compat/stacks/%.txt $(wildcard tests/compat/stacks/*.txt) $(VENV)/.installed-dev
 	rm -rf $@
 	$(BIN)/python -m pip install --quiet --no-deps --no-compile --target $@ --requirement $<
 

@@ -1,13 +1,20 @@
 """A tiny model's class and settings, with inputs of any size for it."""
 
 from collections.abc import Callable
+from importlib import import_module
 from typing import NamedTuple
 
+import diffusers
 import torch
 from seeding import seeded, vary_gammas
 
 from surestep.utils.arguments import map_tensors, tensors_in
 from surestep.utils.support import OLDEST_DIFFUSERS
+
+
+def ltx2_class(name):
+    """Older releases keep LTX-2's lesser models beside its pipelines."""
+    return getattr(diffusers, name, None) or getattr(import_module("diffusers.pipelines.ltx2"), name)
 
 
 class Case(NamedTuple):

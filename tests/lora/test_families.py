@@ -8,7 +8,7 @@ import pytest
 import safetensors.torch
 import tiny_pipelines
 import torch
-from diffusers.pipelines.ltx2 import LTX2TextConnectors
+from tiny_case import ltx2_class
 from tiny_loras import factors_for, has_weights, kohya_factors_for, noise, pipeline_of, weights_of
 
 import surestep
@@ -105,7 +105,7 @@ def ltx2():
     sizes = {
         f"{modality}_connector_{name}": size for modality in ("video", "audio") for name, size in each.items()
     }
-    connectors = LTX2TextConnectors(caption_channels=32, text_proj_in_factor=2, **sizes)
+    connectors = ltx2_class("LTX2TextConnectors")(caption_channels=32, text_proj_in_factor=2, **sizes)
 
     def step(pipe):
         video, audio, _ = pipe.connectors(noise(1, 3, 64), torch.ones(1, 3, dtype=torch.long))

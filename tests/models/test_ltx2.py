@@ -1,11 +1,13 @@
 """LTX-2's pipelines, and the variants and inputs that only it has."""
 
 import copy
+import inspect
 
 import diffusers
 import pytest
 import torch
 from seeding import noise, seeded
+from tiny_case import ltx2_class
 from tiny_families import ltx2
 from tiny_models import CASES, Twins
 
@@ -61,7 +63,7 @@ def pipeline(cls, name, device):
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(),
         vae=seeded(diffusers.AutoencoderKLLTX2Video, **vae),
         audio_vae=seeded(diffusers.AutoencoderKLLTX2Audio, **audio_vae),
-        connectors=seeded(diffusers.LTX2TextConnectors, **connectors),
+        connectors=seeded(ltx2_class("LTX2TextConnectors"), **connectors),
         transformer=CASES[name].build(),
         **dict.fromkeys(("text_encoder", "tokenizer", "vocoder")),
     )
@@ -73,7 +75,9 @@ def generate(pipe, **options):
     """With CFG, STG and modality guidance, as by default, for two prompts of unequal length."""
     mask = torch.ones(2, 6, dtype=torch.int64).triu(1).to(pipe.device)
     if isinstance(pipe, diffusers.LTX2ImageToVideoPipeline):
-        options |= {"image": noise(1, 3, 32, 32).sigmoid(), "image_crf": 0}
+        options |= {"image": noise(1, 3, 32, 32).sigmoid()}
+        if "image_crf" in inspect.signature(pipe.__call__).parameters:
+            options |= {"image_crf": 0}
     outputs = pipe(
         prompt_embeds=noise(2, 6, 48).to(pipe.device),
         negative_prompt_embeds=noise(2, 6, 48, seed=1).to(pipe.device),
@@ -125,7 +129,12 @@ INPUTS = {
 }
 
 
-@pytest.mark.parametrize("name", INPUTS)
+def with_releases(names, newer):
+    marks = {name: pytest.mark.diffusers(release) for name, release in newer.items()}
+    return [pytest.param(name, marks=marks.get(name, ())) for name in names]
+
+
+@pytest.mark.parametrize("name", with_releases(INPUTS, {"IC-LoRA's mask": "0.39"}))
 def test_special_inputs_stay_fast(name, device):
     twins = Twins("ltx2.3", device)
     assert distance(twins.agree(SMALL, **INPUTS[name]), twins.agree(SMALL)) > 10 * twins.tolerance
@@ -142,7 +151,7 @@ VARIANTS = {
 }
 
 
-@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.parametrize("name", with_releases(VARIANTS, {"2.5": "0.40"}))
 def test_other_settings_stay_fast(name, device, monkeypatch):
     base = "ltx2.3" if "perturbed_attn" in VARIANTS[name] else "ltx2-interleaved"
     monkeypatch.setitem(CASES, name, CASES[base]._replace(settings=VARIANTS[name]))

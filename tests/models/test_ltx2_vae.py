@@ -3,6 +3,7 @@ import copy
 import diffusers
 import pytest
 import torch
+from tiny_case import ltx2_class
 from tiny_models import CASES, Twins, noise, seeded
 from vae_checks import SMALL, assert_all_fast, assert_every_hook_is_heeded, assert_runs_on_kernels, twins_with
 
@@ -19,7 +20,7 @@ def test_a_pipeline_that_encodes_and_decodes(is_timed, device):
     case = CASES[DECODE]
     vae = case._replace(settings=case.settings | {"timestep_conditioning": is_timed}).build()
     upsampler = seeded(
-        diffusers.LTX2LatentUpsamplerModel, in_channels=8, mid_channels=32, num_blocks_per_stage=1
+        ltx2_class("LTX2LatentUpsamplerModel"), in_channels=8, mid_channels=32, num_blocks_per_stage=1
     )
     plain = diffusers.LTX2LatentUpsamplePipeline(vae, upsampler).to(device)
     fast = surestep.accelerate(copy.deepcopy(plain), strict=True)

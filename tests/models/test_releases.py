@@ -9,6 +9,7 @@ import pytest
 import tiny_pipelines
 import torch
 from diffusers.models import attention_dispatch
+from tiny_loras import factors_for, pipeline_of
 from tiny_models import CASES, Twins, noise
 
 import surestep
@@ -186,9 +187,18 @@ def test_the_doctor_names_a_family_that_needs_a_newer_release(needs_newer, comma
     assert "FluxTransformer2DModel" not in output
 
 
+@pytest.mark.parametrize("version", ["0.36.0", f"{support.NEWEST_DIFFUSERS}.0"])
+def test_a_lora_that_an_older_release_cannot_convert_suggests_an_upgrade(version, pretend):
+    pipe = pipeline_of(diffusers.WanPipeline, transformer=CASES["wan"].build())
+    pretend(version)
+    with pytest.raises(surestep.SurestepError, match="cannot load a LoRA") as caught:
+        surestep.lora.load(pipe, factors_for({"diffusion_model.nowhere": (8, 8)}))
+    assert ("diffusers 0.36.0 knows fewer layouts" in str(caught.value)) == (version == "0.36.0")
+
+
 def test_tokens_are_not_sharded_on_a_release_that_cannot(pretend):
     pretend("0.40.0")
-    with pytest.raises(surestep.SurestepError, match=r"0\.40\.0 is older than 0\.41; upgrade it"):
+    with pytest.raises(surestep.SurestepError, match=r"0\.40\.0 is older than 0\.41; upgrade diffusers"):
         tokens.shard(CASES["flux"].build())
 
 

@@ -6,8 +6,7 @@ import diffusers
 import pytest
 import tiny_pipelines
 import torch
-from diffusers.hooks import apply_taylorseer_cache
-from diffusers.hooks.hooks import CacheContext, _set_cache_context
+from diffusers.hooks import apply_taylorseer_cache, hooks
 from tiny_generations import latents_of
 
 import surestep
@@ -40,7 +39,10 @@ def test_it_is_diffusers_taylorseer_in_lite_mode(name, settings, reused, device)
         apply_taylorseer_cache(
             plain.transformer, replace(LITE, use_lite_mode=False, cache_identifiers=["proj_out"])
         )
-        _set_cache_context(plain.transformer, CacheContext("both"))
+        if hasattr(hooks, "CacheContext"):
+            hooks._set_cache_context(plain.transformer, hooks.CacheContext("both"))
+        else:  # Before diffusers 0.41.
+            hooks.HookRegistry.check_if_exists_or_initialize(plain.transformer)._set_context("both")
     else:
         for part in parts:
             getattr(plain, part).enable_cache(LITE)

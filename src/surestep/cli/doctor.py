@@ -92,7 +92,7 @@ def _advice_on_diffusers() -> list[str]:
     from surestep.models.registry import ENTRIES
 
     advice = [
-        f"{entry.class_name} has no rewrite, since {cause}. To use that model at full speed, upgrade it."
+        f"{entry.class_name} has no rewrite, since {cause}. If you use that model, upgrade diffusers."
         for entry in ENTRIES
         if (cause := why_diffusers_before(entry.oldest))
     ]

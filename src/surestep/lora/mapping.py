@@ -8,6 +8,7 @@ number its rows. What comes back says where each row goes, for any kind of adapt
 from collections.abc import Iterator
 from typing import Any
 
+import diffusers
 import torch
 from torch import Tensor
 
@@ -15,6 +16,7 @@ from surestep.errors import SurestepError, one_line
 from surestep.lora.entries import Entry
 from surestep.lora.keys import UNKNOWN, keys_by_layer, unknown_key
 from surestep.lora.layers import PEFT_PREFIX, Layers, Target
+from surestep.utils.support import NEWEST_DIFFUSERS, has_diffusers
 
 # Row r of entry e has the number (e + 1) * _STRIDE + r, which fp64 holds exactly.
 _STRIDE = 2**24
@@ -45,16 +47,24 @@ def map_entries(
             failure = error
     if lacks_settings and not any(_lacks_peft_prefix(result) for result in results):
         raise SurestepError(
-            "its alpha is in PEFT's adapter_config.json; pass a local folder that contains that file"
+            "its alpha is in PEFT's adapter_config.json; pass a local folder that contains that file."
+            f"{upgrade_hint()}"
         ) from failure
     if failure and not results:
         if unknown := next((entry for entry in entries if UNKNOWN in entry.keys), None):
             raise unknown_key(unknown.name) from failure
         raise SurestepError(
             f"diffusers cannot convert its layout for a {type(pipe).__name__} ({one_line(failure)}). "
-            f"It has layers such as {unresolved[0].name}: is it for another model?"
+            f"It has layers such as {unresolved[0].name}: is it for another model?{upgrade_hint()}"
         ) from failure
     return max((_targets(layers, entries, result) for result in results), key=lambda it: sum(map(bool, it)))
+
+
+def upgrade_hint() -> str:
+    """To follow a full stop. Each release of diffusers brings more converters."""
+    if has_diffusers(NEWEST_DIFFUSERS):
+        return ""
+    return f" diffusers {diffusers.__version__} knows fewer layouts than later releases, so try upgrading it."
 
 
 def _lacks_peft_prefix(result: list[tuple[str, int, Tensor]]) -> bool:

@@ -14,7 +14,7 @@ from surestep.lora.deltas import Delta, LowRank
 from surestep.lora.entries import Entry, read_entries
 from surestep.lora.fetching import fetch
 from surestep.lora.layers import Layers, Target
-from surestep.lora.mapping import map_entries
+from surestep.lora.mapping import map_entries, upgrade_hint
 from surestep.lora.options import Options
 from surestep.lora.scaling import require_mergeable_settings, scaling_of
 from surestep.lora.state import Slot
@@ -122,5 +122,6 @@ def _explain(unmapped: list[str], layers: Layers) -> list[str]:
         notes.append(f"it is also for {', '.join(absent)}, which is None")
     if names := [name for name in unmapped if not layers.absent_part(name)]:
         rest = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-        notes.append(f"diffusers finds no layer in this pipeline for {', '.join(names[:_NAMES_SHOWN])}{rest}")
+        note = f"diffusers finds no layer in this pipeline for {', '.join(names[:_NAMES_SHOWN])}{rest}"
+        notes.append(f"{note}.{hint}" if (hint := upgrade_hint()) else note)
     return notes

@@ -25,7 +25,7 @@ def shard(model: Any) -> None:
     if cause := why_diffusers_before("0.41"):
         raise SurestepError(
             f"cannot shard the tokens of {type(model).__name__}, since {cause}; "
-            "upgrade it, or leave --parallel out"
+            "upgrade diffusers, or leave --parallel out"
         )
     world_size, heads = dist.get_world_size(), model.config.get("num_attention_heads")
     # The last rank would get no head.

@@ -50,7 +50,7 @@ def complain(
 def _generic_denoisers(denoisers: Attached) -> Iterator[str]:
     for name, (model, _) in denoisers.items():
         if cause := spec_for(model).why_generic:
-            yield f"{name or 'the model'} has no rewrite and is compiled, since {cause}; upgrade it"
+            yield f"{name or 'the model'} has no rewrite and is compiled, since {cause}"
 
 
 def _slow_denoisers(parts: Mapping[str, nn.Module], denoisers: Attached, options: Options) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """Do what a model's forward does with a LoRA scale, but around it, where `Scales` sees the result."""
 
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -20,7 +21,7 @@ def lora_scale_applied(model: nn.Module, spec: ModelSpec, call: Invocation) -> I
         yield call
         return
     # diffusers 0.36 has no decorator for it. Its forwards also take the argument by position.
-    is_inline = not has_diffusers("0.38") and not hasattr(type(model).forward, "__wrapped__")
+    is_inline = _scales(inspect.unwrap(type(model).forward))
     if is_inline and name in argument_names(model)[: len(call.args)]:
         call = call._replace(args=(), kwargs=by_name(model, call.args, call.kwargs))
     extras = call.kwargs.get(name)
@@ -46,10 +47,8 @@ def lora_scale_applied(model: nn.Module, spec: ModelSpec, call: Invocation) -> I
 
 def applies_lora_scale(cls: Any) -> bool:
     """Not those of ControlNet and AnimateDiff before diffusers 0.37, or Z-Image's before 0.42."""
-    return has_diffusers("0.42") or _names_scaling(cls.forward)
+    return has_diffusers("0.42") or _scales(inspect.unwrap(cls.forward, stop=_scales))
 
 
-def _names_scaling(function: Any) -> bool:
-    names = getattr(getattr(function, "__code__", None), "co_names", ())
-    inner = getattr(function, "__wrapped__", None)
-    return "scale_lora_layers" in names or (inner is not None and _names_scaling(inner))
+def _scales(function: Any) -> bool:
+    return "scale_lora_layers" in getattr(getattr(function, "__code__", None), "co_names", ())
