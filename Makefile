@@ -14,7 +14,8 @@ FAST_STACK_TESTS := $(addprefix test-diffusers-0.,36 37 38 39 40 41 42)
 PARITY_TESTS := tests/models/test_releases.py tests/compat/test_scripts.py \
 	tests/blocks/test_models.py::test_model_matches_its_twin_at_any_size \
 	tests/models/test_registry.py::test_the_lora_scale_is_followed_by_one_graph \
-	tests/models/test_registry.py::test_the_step_cache_serves_the_steps_between_full_ones
+	tests/models/test_registry.py::test_the_step_cache_serves_the_steps_between_full_ones \
+	$(addprefix tests/models/test_,flux2.py qwen_image.py z_image.py) -k "not our_kernels"
 
 .PHONY: demo test test-large test-sanitizer test-old-stacks $(PLAIN_STACK_TESTS) $(FAST_STACK_TESTS) test-image lint
 

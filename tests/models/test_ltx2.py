@@ -72,7 +72,7 @@ def pipeline(cls, name, device):
 
 
 def generate(pipe, **options):
-    """With CFG, STG and modality guidance, as by default, for two prompts of unequal length."""
+    """With CFG, STG and modality guidance, for two prompts of unequal length."""
     mask = torch.ones(2, 6, dtype=torch.int64).triu(1).to(pipe.device)
     if isinstance(pipe, diffusers.LTX2ImageToVideoPipeline):
         options |= {"image": noise(1, 3, 32, 32).sigmoid()}
@@ -86,6 +86,8 @@ def generate(pipe, **options):
         generator=torch.Generator().manual_seed(0),
         **{"height": 32, "width": 32, "num_frames": 3, "num_inference_steps": 2} | options,
         spatio_temporal_guidance_blocks=[1],
+        stg_scale=1.0,
+        modality_scale=3.0,
         output_type="latent",
         return_dict=False,
     )
