@@ -36,7 +36,7 @@ def shard(model: Any) -> None:
     if cause := why_diffusers_before("0.41"):
         raise SurestepError(
             f"cannot shard the tokens of {type(model).__name__}, since {cause}; "
-            "upgrade it, or leave --parallel out"
+            "upgrade diffusers, or leave --parallel out"
         )
     world_size, ours = dist.get_world_size(), spec_for(model).token_plan
     heads = model.config.get("num_attention_heads", model.config.get("n_heads"))
