@@ -17,7 +17,8 @@ PARITY_TESTS := tests/models/test_releases.py tests/compat/test_scripts.py \
 	tests/models/test_registry.py::test_the_step_cache_serves_the_steps_between_full_ones \
 	$(addprefix tests/models/test_,flux2.py qwen_image.py z_image.py) -k "not our_kernels"
 
-.PHONY: demo test test-large test-sanitizer test-old-stacks $(PLAIN_STACK_TESTS) $(FAST_STACK_TESTS) test-image lint
+.PHONY: demo test test-large test-sanitizer test-old-stacks $(PLAIN_STACK_TESTS) $(FAST_STACK_TESTS)
+.PHONY: test-quantizers test-image lint
 
 demo: $(VENV)/.installed
 	$(BIN)/surestep generate
@@ -38,9 +39,12 @@ test-old-stacks: $(PLAIN_STACK_TESTS) test-diffusers-0.36
 
 $(PLAIN_STACK_TESTS): TESTS = tests/compat
 $(FAST_STACK_TESTS): TESTS = $(PARITY_TESTS)
+# Not in .venv, since diffusers imports torchao wherever it finds it, which is slow.
+test-quantizers: TESTS = tests/runtime/test_prequantized.py tests/streaming/test_other_models.py \
+	-k "gguf or bitsandbytes or torchao"
 
 # Each stack lies in a folder that comes first on the path. The installed plugins may need what it hides.
-$(PLAIN_STACK_TESTS) $(FAST_STACK_TESTS): test-%: $(VENV)/stacks/%
+$(PLAIN_STACK_TESTS) $(FAST_STACK_TESTS) test-quantizers: test-%: $(VENV)/stacks/%
 	PYTHONPATH=$< PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 OMP_NUM_THREADS=1 \
 		$(BIN)/python -m pytest --quiet --disable-warnings $(TESTS)
 

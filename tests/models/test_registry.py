@@ -15,7 +15,6 @@ import surestep
 from surestep.models import registry, spec_for
 from surestep.runtime import quantizing
 from surestep.runtime.attachment import engine_of, models_in
-from surestep.runtime.executors import rewritten
 from surestep.runtime.executors.lora_scale import applies_lora_scale
 from surestep.runtime.step_cache import scope
 from surestep.utils.arguments import map_tensors
