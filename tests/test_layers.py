@@ -16,7 +16,7 @@ LAYERS = [
     "compare train",
     "generation",
     "__init__ sliced",
-    "recompute lora warmup parallel",
+    "recompute lora warmup parallel tuning",
     "runtime",
     "runtime.step_cache",
     "runtime.recovery",

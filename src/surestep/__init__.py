@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from surestep import lora
     from surestep.recompute.api import low_memory
     from surestep.runtime.api import Report, accelerate, report, restore
+    from surestep.tuning.api import tune
     from surestep.warmup.api import load_warmup, save_warmup
 
 __all__ = [
@@ -22,8 +23,9 @@ __all__ = [
     "report",
     "restore",
     "save_warmup",
+    "tune",
 ]
-_HOMES = {"low_memory": "recompute", "load_warmup": "warmup", "save_warmup": "warmup"}
+_HOMES = {"low_memory": "recompute", "load_warmup": "warmup", "save_warmup": "warmup", "tune": "tuning"}
 
 
 def __getattr__(name: str) -> Any:

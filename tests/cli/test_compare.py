@@ -11,6 +11,7 @@ from PIL import Image
 
 from surestep.compare import scores
 from surestep.generation import loading
+from surestep.runtime.profile import as_profile
 
 HOSTILE = '<script>alert("x")</script> & <img src=x> 猫'
 
@@ -73,7 +74,7 @@ def test_the_page_shows_what_generate_gives_and_scores_that(command, models):
         page.texts["h2"][:2] == [f"{HOSTILE} (seed 1)", f"{HOSTILE} (seed 2)"] and "script" not in page.tags
     )
     assert str(models) not in Path("surestep-compare.html").read_text(encoding="utf-8")
-    assert list(page.table) == ["diffusers", "surestep", "step_cache=3"]
+    assert list(page.table) == ["diffusers", "surestep", "step_cache=3", "only 2 steps"]
     plain, cached, shown = (
         np.stack([pixels(file) for file in page.media[label]])
         for label in ("diffusers", "step_cache=3", "difference of step_cache=3")
@@ -86,7 +87,9 @@ def test_the_page_shows_what_generate_gives_and_scores_that(command, models):
     assert row["PSNR, dB"] == f"{-10 * math.log10(errors.mean()):.1f}" and row["PSNR, dB"] in output
     assert row["worst, dB"] == f"{-10 * math.log10(errors.max()):.1f}"
     assert float(row["SSIM"]) < float(page.table["surestep"]["SSIM"]) and float(row["time, s"]) > 0
-    assert ["step cache" in report for report in page.texts["pre"]] == [False, True]
+    assert ["step cache" in report for report in page.texts["pre"]] == [False, True, False]
+    assert command("generate", *argv, "--seed", 2, "--steps", 2)[0] == 0
+    assert np.array_equal(pixels(page.media["only 2 steps"][1]), pixels("surestep.png"))
 
 
 def test_clips_are_shown_as_videos(command, models):
@@ -116,6 +119,30 @@ def test_without_settings_it_tries_the_defaults(command, models):
     assert list(Page().table)[2:] == ["step_cache=2", "step_cache=3", "step_cache=5"]
 
 
+@pytest.mark.filterwarnings("ignore:surestep. quantize")
+def test_an_option_that_had_no_effect_gets_no_figures(command, models):
+    assert command("compare", models / "ddpm", "--steps", 1, "--count", 2, "--step-cache", 2, "--fp8")[0] == 0
+    page = Page()
+    for setting in ("step_cache=2", "fp8=True"):
+        assert set(page.table[setting].values()) == {setting, "no effect", "-"} and setting not in page.media
+
+
+def test_tune_writes_a_profile_and_the_page(command, models):
+    status, output, _ = command("tune", models / "ddpm", "--steps", 6, "--count", 1, "--min-psnr", 10)
+    assert status == 0 and "steps run in full" in output
+    profile, page = as_profile("surestep-profile.json"), Page("surestep-profile.html")
+    assert list(page.table)[:3] == ["diffusers", "surestep", "profile"] and len(page.table) == 4
+    assert float(page.table["profile"]["PSNR, dB"]) == pytest.approx(profile.psnr, abs=0.2)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [("--min-psnr nan", "positive"), ("--min-psnr 30 --out a.html", "name a .json")],
+)
+def test_tune_refuses_bad_options(options, message, assert_refused):
+    assert_refused("tune", "a-model", *options.split(), saying=message)
+
+
 def test_the_scores_of_flat_images_follow_the_formulas():
     dark, light = ([[Image.new("RGB", (16, 16), (level,) * 3)]] for level in (51, 102))
     found = scores.score(dark, light)
@@ -136,6 +163,6 @@ def test_the_scores_of_flat_images_follow_the_formulas():
     ],
 )
 def test_a_bad_request_gets_one_line_before_any_loading(argv, message, assert_refused, models, monkeypatch):
-    monkeypatch.setattr(loading, "load", lambda *args: pytest.fail("it was loaded"))
+    monkeypatch.setattr(loading, "load_on_cpu", lambda *args: pytest.fail("it was loaded"))
     model, *options = argv.split()
     assert_refused("compare", models / model, *options, saying=message)

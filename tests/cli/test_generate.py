@@ -30,8 +30,8 @@ def models(tmp_path_factory):
 @pytest.fixture
 def loaded(monkeypatch):
     """The pipelines loaded so far."""
-    pipes, load = [], loading.load
-    monkeypatch.setattr(loading, "load", lambda *args: pipes.append(load(*args)) or pipes[-1])
+    pipes, load = [], loading.load_on_cpu
+    monkeypatch.setattr(loading, "load_on_cpu", lambda *args: pipes.append(load(*args)) or pipes[-1])
     return pipes
 
 
@@ -98,12 +98,12 @@ def test_what_a_pipeline_changes_of_the_request_is_reported(name, options, messa
 
 
 def test_a_size_that_the_pipeline_rounds_is_reported(command, models, monkeypatch):
-    def load_with_the_real_scale(*args, load=loading.load):
+    def load_with_the_real_scale(*args, load=loading.load_on_cpu):
         pipe = load(*args)
         pipe.vae_scale_factor = 8
         return pipe
 
-    monkeypatch.setattr(loading, "load", load_with_the_real_scale)
+    monkeypatch.setattr(loading, "load_on_cpu", load_with_the_real_scale)
     status, _, errors = command("generate", models / "flux", "--prompt", "a", "--size", "40x32", "--steps", 1)
     assert status == 0 and "made --size {}x{}, not 40x32".format(*Image.open("surestep.png").size) in errors
 

@@ -72,7 +72,7 @@ def test_a_rerun_skips_what_is_done_and_redoes_what_was_edited(run, monkeypatch)
     run("list.txt", "a cat\na dog")
     assert run("list.txt", "a cow\na dog\na cat")[1].endswith("1 written, 2 already there\n")
     assert run("list.txt", "a cow", "--steps", 3)[1].endswith("1 written\n")
-    monkeypatch.setattr(loading, "load", lambda *_: pytest.fail("loaded a model that no job needs"))
+    monkeypatch.setattr(loading, "load_on_cpu", lambda *_: pytest.fail("loaded a model that no job needs"))
     assert run("list.txt", "a cow")[:2] == (0, "surestep-out: 1 already there\n")
 
 
@@ -143,14 +143,14 @@ def test_a_file_is_complete_or_absent(run, monkeypatch):
 def test_one_jobs_fp32_retry_does_not_reach_the_next(run, monkeypatch):
     from surestep.utils import arguments
 
-    load, run_pipeline, are_finite = loading.load, sampling.run_pipeline, arguments.are_finite
+    load, run_pipeline, are_finite = loading.load_on_cpu, sampling.run_pipeline, arguments.are_finite
     forced = []
 
     def overflow_once(pipe, request, *args):
         forced.extend([False] * (request.prompt == "huge"))
         return run_pipeline(pipe, request, *args)
 
-    monkeypatch.setattr(loading, "load", lambda *args: load(*args).to(torch.float16))
+    monkeypatch.setattr(loading, "load_on_cpu", lambda *args: load(*args).to(torch.float16))
     monkeypatch.setattr(sampling, "run_pipeline", overflow_once)
     monkeypatch.setattr(arguments, "are_finite", lambda sizes: forced.pop() if forced else are_finite(sizes))
     with pytest.warns(UserWarning, match="runs in fp32"):

@@ -32,7 +32,7 @@ import numpy as np, torch
 from surestep.cli import app
 from surestep.generation import loading, sampling
 
-def load(*args, load=loading.load):
+def load(*args, load=loading.load_on_cpu):
     pipe = load(*args)
     for name, part in pipe.components.items():
         if name in ("unet", "transformer", "vae"):
@@ -49,7 +49,7 @@ def note(name, x):
     if os.environ.get("DIES_AT") == name:
         os._exit(9)
 
-loading.load = load
+loading.load_on_cpu = load
 sampling.write = lambda pipe, results, path: np.save(path, np.array(results))
 works = {}
 for index, (name, argv) in enumerate(json.load(open("commands.json"))):

@@ -113,9 +113,9 @@ def tile(pipe):
 def test_a_switch_that_moves_the_image(switch, device):
     twins = PipelineTwins(tiny_pipelines.sd, device)
     twins.follow(switch)
-    # Under layerwise casting every layer is hooked, so no block is fast.
+    # Under layerwise casting the convolutions are hooked, so a block that has nothing else is not fast.
     report = surestep.report(twins.fast)
-    assert "rerun" not in str(report) and (report.plain_calls > 0) == ("has no fast layer" in str(report))
+    assert "rerun" not in str(report) and (report.blocks_fast < report.blocks_total) == (switch is not tile)
 
 
 def test_perturbed_attention_comes_and_goes(device):

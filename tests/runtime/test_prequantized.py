@@ -17,7 +17,9 @@ from surestep.utils.arguments import map_tensors, tensors_in
 from surestep.utils.metrics import distance
 
 SMALL = (2, 4, 4)
-FAMILIES = [name for name in first_cases() if getattr(spec_of_class(CASES[name].cls), "is_transformer", False)]
+FAMILIES = [
+    name for name in first_cases() if getattr(spec_of_class(CASES[name].cls), "is_transformer", False)
+]
 # GGUF packs 32 channels together.
 WIDTHS = {"num_attention_heads": 2}
 

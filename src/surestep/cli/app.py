@@ -11,6 +11,7 @@ from surestep.cli.doctor import doctor
 from surestep.cli.generate import generate
 from surestep.cli.messages import print_error
 from surestep.cli.train_vae import PASS_THROUGH, train_vae
+from surestep.cli.tune import tune
 from surestep.errors import SurestepError
 
 app = typer.Typer(
@@ -19,7 +20,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (generate, compare, bench, doctor):
+for command in (generate, compare, tune, bench, doctor):
     app.command()(command)
 app.command(context_settings=PASS_THROUGH)(train_vae)
 

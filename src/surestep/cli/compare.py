@@ -8,7 +8,6 @@ import typer
 from surestep.cli import options
 from surestep.errors import SurestepError
 from surestep.generation.paths import require_writable
-from surestep.generation.request import Request, parse_size
 from surestep.runtime.options import Quantize
 from surestep.runtime.support import require_support
 
@@ -17,12 +16,12 @@ _DEFAULT_INTERVALS = [2, 3, 5]
 
 def compare(
     model: options.Model = options.DEFAULT_MODEL,
-    prompt: Annotated[list[str] | None, typer.Option(help="What to generate. Repeat it for more.")] = None,
+    prompt: options.Prompts = None,
     image: options.Image = None,
     steps: options.Steps = None,
     size: options.Size = None,
     frames: options.Frames = None,
-    seed: Annotated[list[int] | None, typer.Option(help="Repeat it for more. Default: 0.")] = None,
+    seed: options.Seeds = None,
     count: options.Count = None,
     step_cache: Annotated[
         list[int] | None, typer.Option(help="A setting to try. Repeat it for more. Default: 2, 3 and 5.")
@@ -34,12 +33,7 @@ def compare(
     out: Annotated[Path, typer.Option(help="The page to write.")] = Path("surestep-compare.html"),
 ) -> None:
     """Show what each setting saves and how it changes the images, on one HTML page."""
-    prompts: list[str | None] = list(dict.fromkeys(prompt or [])) or [None]
-    requests = [
-        Request(model, text, image, steps, parse_size(size), frames, number, count)
-        for text in prompts
-        for number in dict.fromkeys(seed or [0])
-    ]
+    requests = options.requests_for(model, prompt, image, steps, size, frames, seed, count)
     intervals = step_cache or _DEFAULT_INTERVALS
     if min(intervals) < 1:
         raise SurestepError(f"--step-cache must be at least 1, not {min(intervals)}")
@@ -50,11 +44,11 @@ def compare(
     require_writable(out)
     require_support("compare")
 
-    from surestep.cli.comparing import run_comparison
+    from surestep.cli.comparing import Comparison
 
     settings: dict[str, Any] = {f"step_cache={interval}": {"step_cache": interval} for interval in intervals}
     settings |= {f'quantize="{name}"': {"quantize": name} for name in quantize or ()}
     if fp8 and "fp8" not in (quantize or ()):
         settings["fp8=True"] = {"fp8": True}
-    print(run_comparison(requests, {"surestep": {}} | settings, out))
+    print(Comparison(requests).write_page(settings, out))
     print(f"Wrote {out}")

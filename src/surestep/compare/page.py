@@ -29,8 +29,9 @@ _METHOD = f"""Times are medians of whole generations, after a first run that als
 compare 8-bit images with diffusers' own from the same seed: they show how much an image changed, not
 whether it got worse. "Worst" is the lowest PSNR of a single image or clip. VRAM is the peak that PyTorch
 reserved, and is not measured on a CPU. Beneath each result is its difference from diffusers',
-{DIFFERENCE_GAIN} times as bright. Clips are compressed for this page after they are scored. Random weights
-prove nothing about quality."""
+{DIFFERENCE_GAIN} times as bright. Clips are compressed for this page after they are scored. A row such as
+"only 7 steps" is the exact path with as many steps as a cache runs in full. Random weights prove nothing
+about quality."""
 
 
 def summary(trials: Sequence[Trial]) -> list[list[str]]:
@@ -43,7 +44,8 @@ def summary(trials: Sequence[Trial]) -> list[list[str]]:
             quality = [_decibels(scores), _decibels([worst]), f"{ssim_of(scores):.4f}"]
         speed = [f"{seconds:.2f}", f"{times[0] / seconds:.2f}×", f"{trial.first_seconds:.1f}"]
         vram = "-" if trial.peak_bytes is None else f"{trial.peak_bytes / 2**20:.0f}"
-        rows.append([trial.setting, *quality, *speed, vram])
+        cells = [*quality, *speed, vram]
+        rows.append([trial.setting, *(["no effect", *"-" * (len(cells) - 1)] if trial.is_idle else cells)])
     return rows
 
 
@@ -65,7 +67,9 @@ def as_html(title: str, description: str, headings: Sequence[str], trials: Seque
         _text("p", _METHOD),
     ]
     for index, heading in enumerate(headings):
-        figures = "".join(_figure(trial.setting, trial.samples[index]) for trial in trials)
+        figures = "".join(
+            _figure(trial.setting, trial.samples[index]) for trial in trials if not trial.is_idle
+        )
         lines.append(f'{_text("h2", heading)}<div class="samples">{figures}</div>')
     lines.append(_text("h2", "What ran fast"))
     for trial in trials[1:]:

@@ -1,8 +1,11 @@
 """Run the same requests under each setting."""
 
 import gc
+import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -10,8 +13,11 @@ import torch
 
 import surestep
 from surestep.compare.scores import Clips, Score, difference, score
+from surestep.errors import SurestepError
+from surestep.runtime.attachment import denoisers_of, named_models
+from surestep.weights.quantize import is_quantized
 
-PLAIN = "diffusers"
+PLAIN, EXACT = "diffusers", "surestep"
 
 
 class Media(NamedTuple):
@@ -36,24 +42,29 @@ class Trial:
     samples: list[Sample]
     peak_bytes: int | None
     report: str
+    is_idle: bool = False
 
 
 def run_trials(
     pipe: Any,
     device: torch.device,
-    runs: Sequence[Callable[[], Clips]],
+    runs: Sequence[Callable[[int | None], Clips]],
     encode: Callable[[Clips], Media],
-    settings: dict[str, dict[str, Any]],
+    lossy_settings: dict[str, dict[str, Any]],
+    steps: int | None,
     announce: Callable[[str], None],
 ) -> list[Trial]:
-    """Plain diffusers first, and then `accelerate` with the options of each setting."""
-    trials: list[Trial] = []
+    """Plain diffusers, the exact path, and `accelerate` with the options of each setting.
+
+    A run takes a number of steps in place of its own `steps`.
+    """
     references: list[Clips] = []
-    for setting, options in ({PLAIN: None} | settings).items():
+
+    def run_trial(setting: str, options: dict[str, Any] | None, fewer_steps: int | None = None) -> Trial:
         if options is not None:
             surestep.accelerate(pipe, **options)
         announce(f"{setting}: warming up")
-        first_seconds, _ = _timed(runs[0], device)
+        first_seconds, _ = _timed(partial(runs[0], fewer_steps), device)
         gc.collect()
         if device.type == "cuda":
             torch.cuda.empty_cache()
@@ -61,7 +72,7 @@ def run_trials(
         samples = []
         for index, run in enumerate(runs):
             announce(f"{setting}: {index + 1} of {len(runs)}")
-            seconds, clips = _timed(run, device)
+            seconds, clips = _timed(partial(run, fewer_steps), device)
             if options is None:
                 references.append(clips)
                 samples.append(Sample(seconds, encode(clips)))
@@ -70,9 +81,35 @@ def run_trials(
                 samples.append(Sample(seconds, encode(clips), score(*pair), encode(difference(*pair))))
         peak = torch.cuda.max_memory_reserved(device) if device.type == "cuda" else None
         report = "" if options is None else str(surestep.report(pipe))
-        trials.append(Trial(setting, first_seconds, samples, peak, report))
+        trial = Trial(setting, first_seconds, samples, peak, report, bool(options) and not _is_lossy(pipe))
         surestep.restore(pipe)
-    return trials
+        return trial
+
+    trials = {PLAIN: run_trial(PLAIN, None), EXACT: run_trial(EXACT, {})}
+    for setting, options in lossy_settings.items():
+        trials[setting] = run_trial(setting, options)
+        if steps and not trials[setting].is_idle and (fewer := _full_steps(options, steps)) < steps:
+            # Image-to-image refuses a number of steps of which its strength leaves none.
+            with suppress(SurestepError):
+                name = f"only {fewer} steps"
+                trials[name] = trials.get(name) or run_trial(name, {}, fewer)
+            surestep.restore(pipe)
+    return list(trials.values())
+
+
+def _is_lossy(pipe: Any) -> bool:
+    """Whether a step was cached or a weight is quantized."""
+    return any(engine.stats.cached_calls for _, engine in denoisers_of(pipe).values()) or any(
+        is_quantized(layer) for model in named_models(pipe).values() for layer in model.modules()
+    )
+
+
+def _full_steps(options: dict[str, Any], steps: int) -> int:
+    """At least two, which every scheduler takes."""
+    share = (
+        options["profile"].share_of_full_steps if "profile" in options else 1 / options.get("step_cache", 1)
+    )
+    return max(2, math.ceil(round(steps * share, 6)))
 
 
 def _timed(run: Callable[[], Clips], device: torch.device) -> tuple[float, Clips]:

@@ -185,7 +185,8 @@ def _add_feed_forward(call: Call, norm: ops.Norm, ff: Any, x: Tensor, update: Te
     def run(rows: Tensor) -> Tensor:
         if not is_ours:
             return ff(rows)
-        return layers.through_swiglu(call, ff.linear_out, *linear(call, ff.linear_in, rows).chunk(2, 2))
+        gate, value = linear(call, ff.linear_in, rows).chunk(2, 2)
+        return layers.through_swiglu(call, ff.linear_out, gate, value)
 
     update = (
         torch.cat([run(rows) for rows in hidden.chunk(_SLICES, 1)], 1) if call.slice_elements else run(hidden)

@@ -2,10 +2,12 @@
 
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from numbers import Integral
 from typing import Any, Literal, TypeVar, get_args
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
@@ -13,14 +15,17 @@ from torch import nn
 from surestep.errors import SurestepError
 from surestep.ops.backend import forced_backend
 from surestep.runtime.options import Options, Quantize
+from surestep.runtime.profile import Profile, as_profile
 from surestep.runtime.report import Fallback, Report
 from surestep.runtime.support import why_unsupported
-from surestep.utils.names import is_within, join_names, parts_of
+from surestep.utils.names import is_within, named_parts, parts_of
 
 Target = TypeVar("Target")
 _BACK_ON_THE_CPU = (
     'surestep: without vram, what it had placed is back on the CPU. Pass vram, or call to("cuda")'
 )
+# The arguments of the latest `accelerate` of each target.
+_arguments: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
 
 
 def accelerate(
@@ -32,6 +37,7 @@ def accelerate(
     quantize: Quantize | None = None,
     fp8: bool = False,
     step_cache: int | None = None,
+    profile: Profile | str | os.PathLike[str] | None = None,
     strict: bool = False,
     capturable: type | Iterable[type] = (),
 ) -> Target:
@@ -43,6 +49,7 @@ def accelerate(
     may replay: they only compute, from their arguments and their own attributes. `step_cache=3` runs the
     full denoiser only at every third step, which changes the image. So does `quantize`, which stores large
     matrices in `"fp8"` or `"int8"`; `"auto"` picks by the GPU. `fp8=True` means `quantize="fp8"`.
+    `profile` takes the place of those two: it is what `tune` returned, or its file.
 
     `vram` puts a pipeline on the GPU within a budget: `"auto"`, a size such as `"22GiB"`, or bytes. Weights
     that do not fit are streamed from host RAM, and the result is the same.
@@ -50,10 +57,14 @@ def accelerate(
     if os.environ.get("SURESTEP_DISABLE", "") not in ("", "0"):
         return _placed_by_diffusers(target, vram)
     options = _checked_options(graphs, _checked_format(quantize, fp8), step_cache, strict, capturable)
+    tuned = None if profile is None else as_profile(profile)
+    if tuned is not None:
+        if options.quantize or options.step_cache:
+            raise SurestepError("a profile sets the quantization and the steps: drop quantize and step_cache")
+        options = replace(options, quantize=tuned.quantize)
     forced_backend()
     ignored = (ignore,) if isinstance(ignore, str) else tuple(ignore)
-    # Within a bare module, names start at its children.
-    parts: dict[str, nn.Module] = {"": target} if isinstance(target, nn.Module) else parts_of(target)
+    parts = named_parts(target)
     _warn_of_unknown(ignored, parts)
     if reason := why_unsupported():
         if strict:
@@ -69,22 +80,61 @@ def accelerate(
     if placement.unplace(parts) and vram is None:
         warnings.warn(_BACK_ON_THE_CPU, stacklevel=2)
     attached, quantized_layers, pool = {}, 0, Pool()
-    for part_name, part in parts.items():
-        for path, model in attachment.models_in(part).items():
-            name = join_names(part_name, path)
-            if is_within(name, ignored):
-                attachment.detach(model)
-                continue
-            prefix = f"{name}." if name else ""
-            inner = tuple(other.removeprefix(prefix) for other in ignored if other.startswith(prefix))
-            own = replace(options, ignored=inner)
-            quantized_layers += attachment.attach(model, own, pool)
-            attached[name] = model, own
+    for name, model in attachment.named_models(target).items():
+        if is_within(name, ignored):
+            attachment.detach(model)
+            continue
+        prefix = f"{name}." if name else ""
+        inner = tuple(other.removeprefix(prefix) for other in ignored if other.startswith(prefix))
+        own = replace(options if tuned is None else tuned.options_for(name, options), ignored=inner)
+        quantized_layers += attachment.attach(model, own, pool)
+        attached[name] = model, own
     if vram is not None:
         placement.place(parts, limit, ignored)
-    complaints.complain(parts, attached, replace(options, ignored=ignored), quantized_layers)
+    complaints.complain(parts, attached, replace(options, ignored=ignored), quantized_layers, tuned)
     postprocess.attach(target)
+    lossy = {"quantize": options.quantize, "step_cache": step_cache} if tuned is None else {"profile": tuned}
+    exact = {"ignore": ignored, "graphs": graphs, "vram": vram, "capturable": options.capturable}
+    if isinstance(target, Hashable):  # A user's class that defines equality has no hash.
+        _arguments[target] = exact | lossy | {"strict": strict}
     return target
+
+
+@contextmanager
+def trying_options(target: Any) -> Iterator[Callable[[Profile | None], None]]:
+    """Yields a function that applies a profile in place of the user's lossy options, until the end."""
+    from surestep.runtime import attachment, placement, postprocess
+    from surestep.runtime.executors.graphs import Pool
+
+    engines = {model: attachment.engine_of(model) for model in attachment.named_models(target).values()}
+    before = {model: engine.options for model, engine in engines.items() if engine}
+    arguments = _arguments.get(target) if isinstance(target, Hashable) else None
+    if (arguments or {}).get("vram") is None and any(map(placement.is_placed, named_parts(target).values())):
+        raise SurestepError("a part of the pipeline was placed by itself: pass vram for the whole pipeline")
+
+    def apply(profile: Profile | None) -> None:
+        changes: dict[str, Any] = {"quantize": None, "step_cache": None, "profile": profile, "strict": False}
+        accelerate(target, **(arguments or {}) | changes)
+
+    try:
+        yield apply
+    finally:
+        if arguments is not None:
+            accelerate(target, **arguments)
+        else:
+            _forget_arguments(target)
+            pool = Pool()
+            for model in engines:
+                if model in before:
+                    attachment.attach(model, before[model], pool)
+                else:
+                    attachment.detach(model)
+            postprocess.detach(target)
+
+
+def _forget_arguments(target: Any) -> None:
+    if isinstance(target, Hashable):
+        _arguments.pop(target, None)
 
 
 def restore(target: Target) -> Target:
@@ -101,6 +151,7 @@ def restore(target: Target) -> Target:
             attachment.detach(module)
             patching.uninstall_everywhere(module)
     postprocess.detach(target)
+    _forget_arguments(target)
     return target
 
 

@@ -17,7 +17,7 @@ from surestep.runtime.engine import Engine
 from surestep.runtime.executors.graphs import Pool
 from surestep.runtime.options import Options
 from surestep.utils.context import set_to
-from surestep.utils.names import join_names, parts_of
+from surestep.utils.names import join_names, named_parts, parts_of
 from surestep.weights import layout
 
 _wrapper: ContextVar[Any] = ContextVar("surestep_wrapper", default=None)
@@ -96,6 +96,23 @@ def models_in(module: nn.Module) -> dict[str, nn.Module]:
 def engine_of(model: nn.Module) -> Engine | None:
     forward = vars(model).get("_surestep")
     return None if forward is None else forward.engine
+
+
+def named_models(target: Any) -> dict[str, nn.Module]:
+    return {
+        join_names(part_name, path): model
+        for part_name, part in named_parts(target).items()
+        for path, model in models_in(part).items()
+    }
+
+
+def denoisers_of(target: Any) -> dict[str, tuple[nn.Module, Engine]]:
+    """The accelerated ones, with the ControlNets."""
+    return {
+        name: (model, engine)
+        for name, model in named_models(target).items()
+        if spec_for(model).is_denoiser and (engine := engine_of(model))
+    }
 
 
 def attach(model: nn.Module, options: Options, pool: Pool) -> int:

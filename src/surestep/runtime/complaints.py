@@ -11,6 +11,7 @@ from surestep.models import spec_for
 from surestep.runtime import attachment, quantizing
 from surestep.runtime.guards import coverage
 from surestep.runtime.options import Options
+from surestep.runtime.profile import Profile
 from surestep.runtime.step_cache import schedule
 from surestep.utils.names import is_within
 
@@ -20,7 +21,11 @@ _DENOISER_PARTS = ("unet", "transformer", "transformer_2", "unconditional_transf
 
 
 def complain(
-    parts: Mapping[str, nn.Module], attached: Attached, options: Options, quantized_layers: int
+    parts: Mapping[str, nn.Module],
+    attached: Attached,
+    options: Options,
+    quantized_layers: int,
+    profile: Profile | None,
 ) -> None:
     """One warning holds all the problems. Under `strict`, a lossy option with nothing to act on raises."""
     denoisers = {name: pair for name, pair in attached.items() if spec_for(pair[0]).is_denoiser}
@@ -47,6 +52,10 @@ def complain(
         *(_unquantized(denoisers) if quantized_layers else ()),
         *_idle_options(attached, options),
     ]
+    if profile and (
+        mismatches := profile.mismatches({name: model for name, (model, _) in denoisers.items()})
+    ):
+        problems.append(f"the profile's bound may not hold, since {', and '.join(mismatches)}: tune again")
     if problems:
         warnings.warn(f"surestep: {'; '.join(problems)}", stacklevel=3)
 
@@ -86,7 +95,7 @@ def _idle_options(attached: Attached, options: Options) -> Iterator[str]:
     obstacles = {
         name or "the model": schedule.why_never(model, own)
         for name, (model, own) in attached.items()
-        if options.step_cache and spec_for(model).is_denoiser
+        if (options.step_cache or own.full_steps) and spec_for(model).is_denoiser
     }
     if obstacles and all(obstacles.values()):
         yield "step_cache has no effect: " + ", and ".join(f"{name} {why}" for name, why in obstacles.items())

@@ -76,7 +76,7 @@ class Engine:
             return self._decline(model, call, Reason(spec.why_disabled))
         if spec.executor == "graph_only":
             return self._run_unchecked(model, call, spec.inputs.latents)
-        plan = schedule.plan_for(spec, self.options)
+        plan = schedule.plan_for(model, self.options)
         if plan is None:
             return self.guard(model, call)
         with self._lock:

@@ -16,6 +16,9 @@ class Options:
     capturable: tuple[type, ...] = ()
     step_cache: int | None = None
     quantize: Quantize | None = None
+    # From a profile: the steps that run in full, and how many the pipeline and this model took when tuned.
+    full_steps: tuple[int, ...] | None = None
+    tuned_steps: tuple[int | None, int] = (None, 0)
 
     @classmethod
     def from_pickle(cls, fp8: bool = False, **fields: Any) -> "Options":

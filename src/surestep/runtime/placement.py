@@ -91,9 +91,13 @@ def place(parts: Mapping[str, nn.Module], vram: int | None, ignored: tuple[str, 
         )
 
 
+def is_placed(part: nn.Module) -> bool:
+    return _PLACED in vars(part)
+
+
 def unplace(parts: Mapping[str, nn.Module]) -> bool:
     """Move back to the CPU whatever `place` has placed. False if it had placed nothing."""
-    placed = [part for part in parts.values() if _PLACED in vars(part)]
+    placed = [part for part in parts.values() if is_placed(part)]
     for part in placed:
         if (component := vars(part)[_PLACED]) is not None:
             component.release()
@@ -124,7 +128,7 @@ def describe(parts: Mapping[str, nn.Module]) -> list[str]:
         for name, part in parts.items():
             if name in components:
                 lines.append(f"  {name}: {_describe(components[name])}")
-            elif _PLACED in vars(part):
+            elif is_placed(part):
                 lines.append(f"  {name}: stays on the GPU")
     return lines
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -12,7 +13,7 @@ from surestep.ops import FP8, INT8, Format
 from surestep.ops.backend import DTYPES
 from surestep.ops.fp8 import has_fp8_matmuls, has_scaled_mm
 from surestep.ops.int8 import has_int8_matmuls
-from surestep.runtime.options import Options
+from surestep.runtime.options import Options, Quantize
 from surestep.runtime.stats import Stats
 from surestep.utils.hooks import has_library_hook, moves_weights
 from surestep.weights import quantize
@@ -71,6 +72,14 @@ def matmul_formats(
     """Those in which the device can multiply, if the model has any quantized weights."""
     tests = ((FP8, has_fp8_matmuls), (INT8, has_int8_matmuls))
     return tuple(each for each, has_matmuls in tests if weights and has_matmuls(device, dtype))
+
+
+def fast_formats(model: nn.Module, options: Options, device: torch.device) -> list[Quantize]:
+    """Those in which the device would multiply this model's weights."""
+    if why_not(model) or not (layers := chosen_layers(model, options.ignored)):
+        return []
+    tests: dict[Quantize, Any] = {"fp8": has_fp8_matmuls, "int8": has_int8_matmuls}
+    return [name for name, has_matmuls in tests.items() if has_matmuls(device, layers[0].weight.dtype)]
 
 
 def notes(model: nn.Module, options: Options, stats: Stats) -> Iterator[str]:

@@ -15,6 +15,11 @@ def parts_of(target: Any) -> dict[str, nn.Module]:
     return {name: value for name, value in vars(target).items() if isinstance(value, nn.Module)}
 
 
+def named_parts(target: Any) -> dict[str, nn.Module]:
+    """As options name them: within a bare module, names start at its children."""
+    return {"": target} if isinstance(target, nn.Module) else parts_of(target)
+
+
 def join_names(*names: str) -> str:
     return ".".join(filter(None, names))
 

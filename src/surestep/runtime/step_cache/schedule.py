@@ -1,6 +1,7 @@
 """Which of a denoiser's calls run in full, and which earlier call each of the others draws on."""
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from surestep.models import ModelSpec, spec_for
+from surestep.models import spec_for
 from surestep.runtime import patching
 from surestep.runtime.dispatch import Invocation
 from surestep.runtime.guards import calls
@@ -22,26 +23,59 @@ from surestep.utils.context import set_to
 from surestep.utils.reasons import REPLACED, Code, Reason
 from surestep.utils.signatures import by_name
 
+_FEWEST_FULL_STEPS = 3
+
 
 class Plan(NamedTuple):
     is_full: Callable[[int], bool]
     # Of a UNet's cut: DeepCache's usual one, below the first layer.
     depth: int = 1
+    # Given the pipeline's number of steps at the start of a generation, the plan to follow in its place.
+    for_steps: Callable[[int], "Plan | None"] = lambda steps: None
 
 
-_override: ContextVar[Plan | None] = ContextVar("surestep_plan", default=None)
+_override: ContextVar[Plan | Mapping[nn.Module, Plan] | None] = ContextVar("surestep_plan", default=None)
 
 
-def planned(plan: Plan) -> AbstractContextManager[None]:
-    """Follow `plan`, whatever the models' options say."""
+def planned(plan: Plan | Mapping[nn.Module, Plan]) -> AbstractContextManager[None]:
+    """Follow `plan`, or each model's own, whatever the models' options say."""
     return set_to(_override, plan)
 
 
-def plan_for(spec: ModelSpec, options: Options) -> Plan | None:
-    plan, interval = _override.get(), options.step_cache
-    if plan is None and interval is not None:
-        plan = Plan(lambda step: step % interval == 0)
-    return plan if plan is not None and spec.step_cache else None
+def plan_for(model: nn.Module, options: Options) -> Plan | None:
+    if not spec_for(model).step_cache:
+        return None
+    if (plan := _override.get()) is not None:
+        return plan if isinstance(plan, Plan) else plan.get(model)
+    if options.full_steps is not None:
+        return _tuned_plan(options.full_steps, *options.tuned_steps)
+    return None if options.step_cache is None else _regular_plan(options.step_cache)
+
+
+def _regular_plan(interval: int) -> Plan:
+    def warn_of_few(steps: int) -> None:
+        if steps > 1 and (full := -(-steps // interval)) < _FEWEST_FULL_STEPS:
+            warnings.warn(
+                f"surestep: step_cache={interval} runs only {full} of {steps} steps in full, which may spoil "
+                "the image. Lower it, or let surestep.tune choose the steps",
+                stacklevel=1,
+            )
+
+    return Plan(lambda step: step % interval == 0, for_steps=warn_of_few)
+
+
+def _tuned_plan(full_steps: tuple[int, ...], pipeline_steps: int | None, own_steps: int) -> Plan:
+    def for_steps(steps: int) -> Plan | None:
+        if pipeline_steps in (None, steps):
+            return None
+        warnings.warn(
+            f"surestep: the profile was tuned for {pipeline_steps} steps, not {steps}, so every step runs in "
+            "full. Tune again with this number of steps",
+            stacklevel=1,
+        )
+        return Plan(lambda step: True)
+
+    return Plan(lambda step: step in full_steps or step >= own_steps, for_steps=for_steps)
 
 
 @dataclass
@@ -63,12 +97,13 @@ class _Progress:
     """One model's, through one generation. A step is a run of calls at one timestep."""
 
     timestep: float
+    plan: Plan
     direction: float = 0.0
     step: int = 0
     calls: int = 0
     slots: dict[int, _Slot] = field(default_factory=dict)
 
-    def move_to(self, timestep: float, plan: Plan) -> None:
+    def move_to(self, timestep: float) -> None:
         if timestep == self.timestep:
             return
         change, self.timestep, self.calls = timestep - self.timestep, timestep, 0
@@ -76,7 +111,7 @@ class _Progress:
             self.direction, self.step, self.slots = 0.0, 0, {}
             return
         self.direction, self.step = change, self.step + 1
-        if plan.is_full(self.step):
+        if self.plan.is_full(self.step):
             for slot in self.slots.values():
                 slot.is_current = False
 
@@ -94,7 +129,7 @@ def run(model: nn.Module, call: Invocation, plan: Plan, guarded: Run, options: O
         return run_uncached(REPLACED)
     named, state = by_name(model, call.args, call.kwargs), scope.state()
     inputs = spec_for(model).inputs_of(model, named)
-    timestep = _as_number(timesteps := named.get(inputs.timestep))
+    timestep = as_number(timesteps := named.get(inputs.timestep))
     if state is None:
         return run_uncached(Reason("was called outside a pipeline"))
     if timestep is None:
@@ -105,8 +140,10 @@ def run(model: nn.Module, call: Invocation, plan: Plan, guarded: Run, options: O
         return run_uncached(Reason("sees only its own tokens' timesteps, so its processes might disagree"))
     if reason := _why_not(model, call, plan, options):
         return run_uncached(reason)
-    progress = state.setdefault(model, _Progress(timestep))
-    progress.move_to(timestep, plan)
+    if (progress := state.get(model)) is None:
+        steps = scope.pipeline_steps()
+        progress = state[model] = _Progress(timestep, (steps and plan.for_steps(steps)) or plan)
+    progress.move_to(timestep)
     place, progress.calls = progress.calls, progress.calls + 1
     # Out of the table while it runs: a call that raises leaves nothing to draw on.
     slot = progress.slots.pop(place, None)
@@ -139,7 +176,7 @@ def _why_not(model: nn.Module, call: Invocation, plan: Plan, options: Options) -
     return Reason(obstacle) if obstacle else None
 
 
-def _as_number(timestep: Any) -> float | None:
+def as_number(timestep: Any) -> float | None:
     if isinstance(timestep, Tensor) and timestep.numel():
         return timestep.max().item()  # Tokens that are given, not generated, have timestep 0.
     return timestep if isinstance(timestep, int | float) else None

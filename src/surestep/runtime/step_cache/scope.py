@@ -25,9 +25,22 @@ def state() -> dict[Any, Any] | None:
     """
     if (explicit := _explicit.get()) is not None:
         return explicit
+    variables = _pipeline_variables()
+    return None if variables is None else variables.setdefault(_NAME, {})
+
+
+def pipeline_steps() -> int | None:
+    """How many steps the running pipeline takes. Image-to-image skips its scheduler's first ones."""
+    scheduler = getattr((_pipeline_variables() or {}).get("self"), "scheduler", None)
+    if (timesteps := getattr(scheduler, "timesteps", None)) is None:
+        return None
+    return len(timesteps) - (getattr(scheduler, "begin_index", None) or 0)
+
+
+def _pipeline_variables() -> Any:
     for frame, _ in traceback.walk_stack(sys._getframe(1)):
         if frame.f_code.co_name == "__call__":
             variables = frame.f_locals
             if hasattr(type(variables.get("self")), "components"):
-                return variables.setdefault(_NAME, {})
+                return variables
     return None

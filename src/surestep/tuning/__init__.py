@@ -1,0 +1,1 @@
+"""Find the fastest lossy settings that keep a user's own images within a bound."""
