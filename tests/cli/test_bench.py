@@ -186,7 +186,14 @@ def own_recompile_limit():
         yield
 
 
-@pytest.mark.parametrize("name", [name for name, entry in models._ARCHITECTURES.items() if "dtype" in entry])
+@pytest.mark.parametrize(
+    "name",
+    [
+        name
+        for name, entry in models._ARCHITECTURES.items()
+        if "dtype" in entry and name in catalogue.WORKLOADS
+    ],
+)
 def test_the_compile_peer_runs_in_bf16(name, uncompiled, own_recompile_limit, monkeypatch):
     if name.endswith("vae"):  # Few CPUs have fast convolutions in bf16.
         shape = workloads._SHAPES[f"small-{name}"]
