@@ -1,5 +1,6 @@
 """`tune`, and profiles in use."""
 
+import itertools
 import json
 import math
 import pickle
@@ -44,7 +45,8 @@ def flux():
 
 
 @pytest.mark.parametrize(("name", "denoiser"), [("flux", "transformer"), ("sd", "unet")])
-def test_a_saved_profile_gives_the_psnr_that_it_states(name, denoiser, device, tmp_path):
+def test_a_saved_profile_gives_the_psnr_that_it_states(name, denoiser, device, tmp_path, monkeypatch):
+    monkeypatch.setattr(runs, "perf_counter", itertools.count().__next__)  # Load must not end the search.
     pipe = getattr(tiny_pipelines, name)().to(device)
     exact = draw(surestep.accelerate(pipe))
     bound = psnr(draw(surestep.accelerate(pipe, step_cache=2)), exact) - 3
