@@ -52,7 +52,7 @@ def main(capability):
         sys.modules[f"surestep.ops.{name}"].own_matmuls = lambda *tensors: is_hopper
     int8.has_tma = lambda device: is_hopper
     int8_matmul.tile_for = lambda device: int8_matmul.tile_of(divmod(capability, 10))
-    sys.modules["surestep.ops.fp16_conv"].has_tma = lambda x: is_hopper
+    sys.modules["surestep.ops.fp16_conv"].has_tma = lambda device: is_hopper
 
     def blank(*shape):
         return torch.zeros(shape, dtype=torch.float16)

@@ -8,8 +8,7 @@ from tf32 import to_tf32
 
 from surestep import ops
 from surestep.ops import op
-from surestep.ops.backend import tf32_in_fp16
-from surestep.ops.fp16_conv import has_tma
+from surestep.ops.backend import has_tma, tf32_in_fp16
 from surestep.utils.metrics import distance
 
 
@@ -21,7 +20,7 @@ def allowed():
 
 @pytest.fixture
 def hopper(kernel_device):
-    if not has_tma(torch.empty(1, device=kernel_device)):
+    if not has_tma(torch.device(kernel_device)):
         pytest.skip("the convolution's kernel needs Hopper")
     return kernel_device
 

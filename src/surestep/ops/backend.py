@@ -82,11 +82,16 @@ def rehearsal(device: torch.device) -> AbstractContextManager[list[Any]]:
 def own_matmuls(*tensors: Tensor) -> bool:
     """Whether our matmuls, which load through Hopper's TMA, may serve these tensors."""
     x = tensors[0]
-    if x.dtype not in HALVES or (x.is_cuda and not is_hopper(x.device)):
+    if x.dtype not in HALVES or not has_tma(x.device):
         return False
     if x.dtype == torch.float16 and torch_private.allows_fp16_accumulation():
         return False
     return not any(tensor.data_ptr() % 16 for tensor in tensors)
+
+
+def has_tma(device: torch.device) -> bool:
+    """Triton's interpreter has it too."""
+    return device.type != "cuda" or is_hopper(device)
 
 
 @cache

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from surestep.ops.backend import has_kernels, is_hopper, is_tf32_in_fp16, kernels, shape_error
+from surestep.ops.backend import has_kernels, has_tma, is_tf32_in_fp16, kernels, shape_error
 from surestep.ops.norms import check_finish, finish
 from surestep.ops.op import op
 from surestep.ops.values import FeatureMap, dense
@@ -41,12 +41,7 @@ def fp16_gains(weight: Tensor, gamma: Tensor, beta: Tensor | None = None) -> Ten
 
 
 def takes_fp16(weight: Tensor, *others: Tensor | None) -> bool:
-    return _fills_tiles(*weight.shape[:2]) and has_tma(weight) and has_kernels(weight, *others)
-
-
-def has_tma(x: Tensor) -> bool:
-    """Triton's interpreter has it too."""
-    return not x.is_cuda or is_hopper(x.device)
+    return _fills_tiles(*weight.shape[:2]) and has_tma(weight.device) and has_kernels(weight, *others)
 
 
 def fp16_conv(
@@ -109,7 +104,7 @@ def _suits_kernel(
     x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, residual: Tensor | None
 ) -> bool:
     is_aligned = not any(each.data_ptr() % 16 for each in (x, weight, residual) if each is not None)
-    fits = _fills_tiles(len(weight), x.shape[-1]) and is_aligned and has_tma(x)
+    fits = _fills_tiles(len(weight), x.shape[-1]) and is_aligned and has_tma(x.device)
     return fits and has_kernels(x, weight) and has_kernels(scales, bias, residual)
 
 

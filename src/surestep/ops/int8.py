@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from surestep.ops.backend import HALVES, is_hopper, kernels, shape_error, why_no_kernels
+from surestep.ops.backend import HALVES, has_tma, kernels, shape_error, why_no_kernels
 from surestep.ops.op import failures, op
 from surestep.ops.quantizing import quantized_rows
 from surestep.ops.values import INT8, Quantized, dense
@@ -74,11 +74,6 @@ def _suits_tma_kernel(
     if gates or few_rows or not has_tma(out.device) or (x.values.data_ptr() | weight.values.data_ptr()) % 16:
         return False
     return _suits_kernel(x, weight, bias, out)
-
-
-def has_tma(device: torch.device) -> bool:
-    """Triton's interpreter has it too."""
-    return device.type != "cuda" or is_hopper(device)
 
 
 @_matmul.implementation(_TMA_KERNEL, _suits_tma_kernel)

@@ -65,14 +65,14 @@ def _errors(gram: np.ndarray, weights: np.ndarray, extrapolates: bool) -> np.nda
     A transformer extrapolates from a and b, unless b is the first. A UNet keeps what b has left.
     """
     size = len(gram)
-    errors = np.full((size, size, size + 1), np.inf)
+    unit, errors = np.eye(size), np.full((size, size, size + 1), np.inf)
     for b in range(size):
         later = np.arange(b + 1, size)
         # Row i is the sum over the first i + 1 cached steps, as a combination of the exact outputs.
-        kept = np.cumsum(weights[later, None] * (np.eye(size)[b] - np.eye(size)[later]), axis=0)
+        kept = np.cumsum(weights[later, None] * (unit[b] - unit[later]), axis=0)
         reach = np.cumsum(weights[later] * (later - b))
         for a in range(max(b, 1)):
-            slope = (np.eye(size)[b] - np.eye(size)[a]) / (b - a) if extrapolates and b else np.zeros(size)
+            slope = (unit[b] - unit[a]) / (b - a) if extrapolates and b else np.zeros(size)
             mix = kept + reach[:, None] * slope
             errors[a, b, b + 1] = 0
             errors[a, b, b + 2 :] = np.sqrt(np.maximum((mix @ gram * mix).sum(1), 0))

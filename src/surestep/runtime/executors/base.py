@@ -6,7 +6,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from torch import Tensor, nn
 
-from surestep.runtime import dispatch, patching
+from surestep.runtime import dispatch, patching, quantizing
 from surestep.runtime.dispatch import Invocation
 from surestep.runtime.guards.scan import Scan
 from surestep.runtime.options import Options
@@ -97,4 +97,5 @@ class Executor(ABC, Generic[S]):
     def _new_scan(self, model: nn.Module) -> S: ...
 
     def _prepare_weights(self, model: nn.Module, scan: S) -> None:
-        return None
+        if self._options.quantize:
+            quantizing.settle(model, self._options)

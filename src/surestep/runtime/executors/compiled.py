@@ -57,10 +57,6 @@ class Compiled(Executor[RegionScan]):
     def reset(self) -> None:
         self._compiler.forget_checks()
 
-    def _prepare_weights(self, model: nn.Module, scan: RegionScan) -> None:
-        if self._options.quantize:
-            quantizing.settle(model, self._options)
-
     def notes(self, model: nn.Module, scan: RegionScan) -> Iterator[str]:
         yield from quantizing.notes(model, self._options, self._stats)
         how = "its repeated blocks go through torch.compile" if scan.taken else "its output is only checked"

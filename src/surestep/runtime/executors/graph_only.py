@@ -73,10 +73,6 @@ class GraphOnly(Executor[_GraphScan]):
         else:
             yield note if scan.snapshot.quantized else f"left as it was: {note}"
 
-    def _prepare_weights(self, model: nn.Module, scan: _GraphScan) -> None:
-        if self._options.quantize:
-            quantizing.settle(model, self._options)
-
     def _new_scan(self, model: nn.Module) -> _GraphScan:
         return _GraphScan(model, self._options)
 

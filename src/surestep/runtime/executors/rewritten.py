@@ -77,8 +77,7 @@ class Rewritten(Executor[RewriteScan]):
         return RewriteScan(model, self._options)
 
     def _prepare_weights(self, model: nn.Module, scan: RewriteScan) -> None:
-        if self._options.quantize:
-            quantizing.settle(model, self._options)
+        super()._prepare_weights(model, scan)
         if scan.weights_stay_put:
             exposed, groups = scan.exposed_modules(), list(scan.spec.packed_groups(model))
             layout.disarrange(exposed, (group for group in groups if exposed.issuperset(group)))
