@@ -1,66 +1,99 @@
-"""Get a file's tensors as they were saved, with PEFT's settings. diffusers finds or downloads the file."""
+"""Get a file's tensors as they were saved, with PEFT's settings.
 
-import inspect
+diffusers' `lora_state_dict` would drop DoRA's magnitudes, and whatever its converters have no place for. What
+it reads files with is private, and changes between releases.
+"""
+
 import json
+import warnings
 from collections.abc import Mapping
-from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
+import safetensors
+import torch
+
 from surestep.errors import SurestepError
 from surestep.lora.layers import PEFT_PREFIX
-from surestep.lora.options import FETCHING, Options
+from surestep.lora.options import Options
 
-_BASE = "diffusers.loaders.lora_base"
+_USUAL_STEM = "pytorch_lora_weights"
+# Training scripts leave such files beside the LoRA.
+_TRAINING_STATE = ("scheduler", "optimizer", "checkpoint")
 
 
 def fetch(pipe: Any, source: Any, options: Options) -> tuple[dict[str, Any], dict[str, Any]]:
     if isinstance(source, Mapping):
         return dict(source), {}
-    folder, fetching = Path(source), options.fetching
-    if folder.is_file():
-        folder, fetching = folder.parent, fetching | {"weight_name": folder.name}
-    elif folder.is_absolute() and not folder.exists():
-        raise SurestepError("there is no such file")
-    if str(fetching.get("weight_name")).endswith(".safetensors"):
-        fetching = {"use_safetensors": True} | fetching  # Or a damaged file is tried as a pickle.
-    # `lora_state_dict` would drop DoRA's magnitudes, and whatever its converters have no place for.
-    owner = import_module(_BASE) if find_spec(_BASE) else None
-    read = getattr(owner, "_fetch_state_dict", None) or getattr(pipe, "_fetch_state_dict", None)
-    settings: dict[str, Any] = {}
-    if read is None:
-        tensors = _read_converted(pipe, folder.as_posix(), fetching, options.unet_config)
-    else:
-        tensors, settings = _read(pipe, read, folder.as_posix(), fetching)
-    config = folder / (fetching.get("subfolder") or "") / "adapter_config.json"
+    path = _locate(Path(source), **options.fetching)
+    tensors, header = _read(path)
+    config = path.with_name("adapter_config.json")
     if any(key.startswith(PEFT_PREFIX) for key in tensors) and config.is_file():
-        settings = json.loads(config.read_bytes())
-    return tensors, settings
-
-
-def _read(pipe: Any, read: Any, source: str, fetching: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    arguments = dict.fromkeys(FETCHING) | {"force_download": False} | fetching
-    if allow_pickle := arguments["use_safetensors"] is None:
-        arguments["use_safetensors"] = True
-    if "return_file_metadata" in inspect.signature(read).parameters:
-        arguments["return_file_metadata"] = True
-    result = read(source, **arguments, user_agent={"framework": "pytorch"}, allow_pickle=allow_pickle)
-    # How much follows the tensors depends on diffusers' release.
-    tensors, *rest = result if isinstance(result, tuple) else (result,)
-    settings, header = [*(it or {} for it in rest), {}, {}][:2]
+        return tensors, json.loads(config.read_bytes())
+    if settings := json.loads(header.get("lora_adapter_metadata") or "{}"):
+        return tensors, settings
     # MiniMax-H3's files may have one alpha for all layers in their header.
-    if not settings and hasattr(pipe, "transformer_ref_name") and "alpha" in header:
-        has_alphas = any(key.endswith(".alpha") for key in tensors)
-        settings = {} if has_alphas else {"lora_alpha": float(header["alpha"])}
-    return tensors, settings
+    has_alphas = any(key.endswith(".alpha") for key in tensors)
+    if hasattr(pipe, "transformer_ref_name") and "alpha" in header and not has_alphas:
+        return tensors, {"lora_alpha": float(header["alpha"])}
+    return tensors, {}
 
 
-def _read_converted(pipe: Any, source: str, fetching: dict[str, Any], unet_config: Any) -> dict[str, Any]:
-    """Before 0.30, diffusers cannot fetch a file without converting it."""
-    if "token" in fetching:
-        fetching = fetching | {"use_auth_token": fetching["token"]}
-    tensors, alphas = pipe.lora_state_dict(source, **fetching, unet_config=unet_config)
-    if any(key.endswith(".lora_magnitude_vector.weight") for key in tensors):
-        raise SurestepError("diffusers before 0.30 loses the axis of a DoRA's magnitudes; upgrade it")
-    return tensors | (alphas or {})
+def _read(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
+    if path.suffix.lower() not in (".safetensors", ".sft"):
+        return torch.load(path, map_location="cpu", weights_only=True), {}
+    with safetensors.safe_open(path, "pt") as file:
+        names = file.keys()
+        return {name: file.get_tensor(name) for name in names}, file.metadata() or {}
+
+
+def _locate(
+    source: Path,
+    weight_name: str | None = None,
+    subfolder: str | None = None,
+    use_safetensors: bool | None = None,
+    **hub_options: Any,
+) -> Path:
+    """`source` is a file, a folder, or a name on the Hub."""
+    if source.is_file():
+        return source
+    suffixes = {None: (".safetensors", ".bin"), True: (".safetensors",), False: (".bin",)}[use_safetensors]
+    if source.is_dir():
+        for folder in (source, source / (subfolder or "")):
+            name = weight_name or _choose([file.name for file in folder.glob("*")], suffixes)
+            if name and (folder / name).is_file():
+                return folder / name
+        raise SurestepError(f"the folder has no {weight_name or ' or '.join(suffixes) + ' file'}")
+    if source.is_absolute():
+        raise SurestepError("there is no such file")
+    repository = source.as_posix()
+    if weight_name is None:
+        if hub_options.get("local_files_only"):
+            raise SurestepError("local_files_only needs a weight_name, since the Hub cannot be asked for it")
+        access = {name: hub_options.get(name) for name in ("revision", "token")}
+        files, prefix = (
+            huggingface_hub.list_repo_files(repository, **access),
+            f"{subfolder}/" * bool(subfolder),
+        )
+        weight_name = _choose(
+            [name.removeprefix(prefix) for name in files if name.startswith(prefix)], suffixes
+        )
+        if weight_name is None:
+            raise SurestepError(f"the repository has no {' or '.join(suffixes)} file")
+    return Path(huggingface_hub.hf_hub_download(repository, weight_name, subfolder=subfolder, **hub_options))
+
+
+def _choose(names: list[str], suffixes: tuple[str, ...]) -> str | None:
+    """The file that `load_lora_weights` would take."""
+    names = [name for name in names if not any(word in name for word in _TRAINING_STATE)]
+    for suffix in suffixes:
+        found = [name for name in names if name.endswith(suffix)]
+        if found := [name for name in found if name.endswith(_USUAL_STEM + suffix)] or found:
+            if len(found) > 1:
+                warnings.warn(
+                    f"surestep: loading {found[0]}, one of {len(found)} LoRA files; choose with weight_name",
+                    stacklevel=1,
+                )
+            return found[0]
+    return None
