@@ -33,6 +33,7 @@ class SimulatedGpu:
 
     def upload(self, target, host):
         """The copy is as late as it may be, and what it overwrites is gone at once."""
+        assert torch.is_inference_mode_enabled() or not target.is_inference()
         self.log.append(("upload", host.data_ptr()))
         self.uploaded += host.nbytes
         self._issued += 1

@@ -8,6 +8,7 @@ import torch
 import transformers
 from seeding import seeded
 from tiny_models import CASES
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import surestep
 from surestep.runtime import budget
@@ -40,6 +41,17 @@ def component_of(part):
     return vars(part)["_surestep_vram"]
 
 
+class Matmuls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if "mm" in function.__name__:
+            self.calls.append((function, [(each.shape, each.stride()) for each in args]))
+        return function(*args, **kwargs or {})
+
+
 class Pair:
     """An accelerated model that is resident, and one with the same weights that is streamed."""
 
@@ -54,6 +66,15 @@ class Pair:
             expected = self.case.run(self.resident, size, **changes)
             assert torch.equal(self.case.run(self.streamed, size, **changes), expected)
         return expected
+
+    def require_same_matmuls(self):
+        """A CPU gives the same bits for matmuls whose shapes would make a GPU pick different kernels."""
+        if self.resident.device.type == "cpu":
+            with Matmuls() as expected:
+                self.case.run(self.resident, SMALL)
+            with Matmuls() as streamed:
+                self.case.run(self.streamed, SMALL)
+            assert streamed.calls == expected.calls != []
 
     def follow(self, change):
         before = self.agree(calls=3)

@@ -136,8 +136,10 @@ def test_weights_that_are_quantized_already_stream_as_they_are(streaming_device,
 
 def test_diffusers_first_block_cache_works_on_a_streamed_model(streaming_device):
     pair = Pair("flux", streaming_device, strict=False)
+    pair.agree()  # Under diffusers' hooks, a resident model's q, k and v would not be packed.
     for model in (pair.resident, pair.streamed):
         model.enable_cache(diffusers.FirstBlockCacheConfig(threshold=10))
     with pair.resident.cache_context("cond"), pair.streamed.cache_context("cond"):
         pair.agree(calls=3)
+        pair.require_same_matmuls()
     assert len(pair.blocks.streamed) > 2

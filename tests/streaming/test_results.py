@@ -71,9 +71,11 @@ def test_a_checkpoint_loads(flux, assign):
 
 def test_writes_through_a_state_dict_that_is_kept_are_followed(streaming_device):
     pair = Pair("flux", streaming_device, share=3)
+    pair.agree()  # A state dict that is older than the first call keeps q, k and v from being packed.
     states = {model: model.state_dict() for model in (pair.resident, pair.streamed)}
     for name in ("transformer_blocks.1.ff.net.2.weight", "proj_out.weight"):
         pair.follow(lambda model, name=name: states[model][name].data.mul_(2))
+    pair.require_same_matmuls()
 
 
 def test_what_a_hook_writes_during_a_call_lasts(flux):
@@ -103,8 +105,10 @@ def test_a_copy_of_a_weight_does_not_follow_it(flux):
 
 def test_an_unmerged_lora_and_its_scale(flux):
     flux.follow(add_lora)
+    flux.require_same_matmuls()
     assert not torch.equal(flux.agree(joint_attention_kwargs={"scale": 0.5}), flux.agree())
     flux.follow(lambda model: model.fuse_lora(lora_scale=3))
+    flux.require_same_matmuls()
 
 
 @pytest.mark.parametrize("fp8", [False, True])

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from torch import Tensor
+import torch
 
 from surestep.utils.interrupts import run_to_completion
 from surestep.weights.streaming.gpu import Gpu
@@ -12,8 +12,9 @@ from surestep.weights.streaming.spread import SLOTS, spread
 
 
 class _Buffer:
-    def __init__(self, memory: Tensor) -> None:
-        self.memory = memory
+    def __init__(self, gpu: Gpu, nbytes: int) -> None:
+        with torch.inference_mode(False):  # Or only calls in that mode could write it.
+            self.memory = gpu.empty(nbytes)
         # The block and the version of it that this holds, or will once `event` has passed.
         self.block: int | None = None
         self.version: int | None = None
@@ -59,9 +60,9 @@ class Blocks:
         plan = spread(self.sizes, room)
         for index in sorted(plan.resident - self._resident.keys()):
             self.moves += 1
-            self._resident[index] = _Buffer(self._gpu.empty(self.groups[index].nbytes))
+            self._resident[index] = _Buffer(self._gpu, self.groups[index].nbytes)
         if plan.slot and not self._slots:
-            self._slots = [_Buffer(self._gpu.empty(plan.slot)) for _ in range(SLOTS)]
+            self._slots = [_Buffer(self._gpu, plan.slot) for _ in range(SLOTS)]
 
     def evict(self, index: int) -> None:
         self.moves += 1

@@ -96,6 +96,7 @@ class Lent:
 
     def __init__(self, parameter: Tensor) -> None:
         self.parameter, self.version, self.address = parameter, parameter._version, parameter.data_ptr()
+        self.requires_grad = parameter.requires_grad
 
 
 class PlainEntry(Entry):
@@ -112,9 +113,15 @@ class PlainEntry(Entry):
             self._adopt(index, OffloadedWeight, stored, on_replaced)
 
     def views(self, gpu: list[Tensor]) -> list[Any]:
-        # matmul picks its kernel by `requires_grad`, even without gradients.
-        pairs = zip(self._parts(gpu[0]), self.weights, strict=True)
-        return [Lent(nn.Parameter(part, weight.requires_grad)) for part, weight in pairs]
+        return [Lent(nn.Parameter(part, requires_grad=False)) for part in self._parts(gpu[0])]
+
+    def lend(self, views: list[Any]) -> None:
+        for weight, view in zip(self.weights, views, strict=True):
+            # matmul picks its kernel by this, even without gradients, and adding a LoRA changes it.
+            if view.requires_grad != weight.requires_grad:
+                with subclasses_ignored():
+                    view.parameter.requires_grad = view.requires_grad = weight.requires_grad
+        super().lend(views)
 
     def take_back(self, views: list[Any], may_move: bool = False) -> bool:
         """What a hook has written into the copy goes into the weight."""
