@@ -10,7 +10,7 @@ TORCH_FOLDER := import importlib.util as u, pathlib; print(pathlib.Path(u.find_s
 SITE_FOLDER := import sysconfig; print(sysconfig.get_path("purelib"))
 # surestep leaves models unchanged on the first kind of stack, and rewrites them on the second.
 PLAIN_STACK_TESTS := test-diffusers-0.24 test-diffusers-0.30
-FAST_STACK_TESTS := $(addprefix test-diffusers-0.,36 37 38 39 40 41 42)
+FAST_STACK_TESTS := $(addprefix test-diffusers-0.,36 37 38 39 40 41 42 43)
 PARITY_TESTS := tests/models/test_releases.py tests/compat/test_scripts.py \
 	tests/blocks/test_models.py::test_model_matches_its_twin_at_any_size \
 	tests/models/test_registry.py::test_the_lora_scale_is_followed_by_one_graph \

@@ -1,9 +1,12 @@
 """Merged adapters give diffusers' images, and come off without a trace."""
 
 import json
+import os
 import random
+import shutil
 
 import diffusers
+import huggingface_hub
 import peft
 import pytest
 import safetensors.torch
@@ -220,6 +223,29 @@ def test_the_options_of_load_lora_weights_are_taken(pipe, tmp_path):
     lora.delete(plain)
     lora.load(plain, second)
     assert has_weights(pipe, weights_of(plain))
+
+
+def test_the_file_is_chosen_as_diffusers_does_in_a_folder_and_on_the_hub(pipe, tmp_path, monkeypatch):
+    for name in ("optimizer.safetensors", "other.bin", "style.safetensors"):
+        (tmp_path / name).write_bytes(b"not a LoRA")
+    safetensors.torch.save_file(tensors := peft_layout(pipe), tmp_path / "style.safetensors")
+    lora.load(plain := tiny_pipelines.sd(), tensors)
+    downloads = []
+
+    def download(repository, name, **options):
+        downloads.append((repository, name, options["revision"]))
+        return str(tmp_path / name)
+
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda *_, **__: os.listdir(tmp_path))
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    for source in (tmp_path, "someone/style"):
+        lora.load(pipe, source, revision="v2")
+        assert has_weights(pipe, weights_of(plain))
+        lora.delete(pipe)
+    assert downloads == [("someone/style", "style.safetensors", "v2")]
+    shutil.copy(tmp_path / "style.safetensors", tmp_path / "copy.safetensors")
+    with pytest.warns(UserWarning, match="one of 2 LoRA files"):
+        lora.load(pipe, tmp_path)
 
 
 @pytest.mark.parametrize("setting", [{"init_lora_weights": "pissa_niter_4"}, {"use_qalora": True}])

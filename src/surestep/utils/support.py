@@ -10,7 +10,7 @@ OLDEST_TORCH = "2.6"
 # Older releases differ outside the blocks, where no probe looks: 0.30 leaves a LoRA's scale off the time
 # embedding, and 0.24 orders SVD's temporal context differently. The registry may ask more for a family.
 OLDEST_DIFFUSERS = "0.36"
-NEWEST_DIFFUSERS = "0.43"
+NEWEST_DIFFUSERS = "0.44"
 
 
 def why_too_old() -> str | None:
