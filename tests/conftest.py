@@ -97,6 +97,7 @@ def kernel_device(device, monkeypatch):
     monkeypatch.setenv("SURESTEP_KERNELS", "triton")
     if device.type == "cpu":
         keep_masks_boolean(monkeypatch)
+        round_as_a_gpu_does(monkeypatch)
         skip_unread_checks(monkeypatch)
         patch_language_once_per_launch(monkeypatch)
     return device
@@ -125,11 +126,26 @@ def new_machine(device, unchecked, monkeypatch):
         pytest.skip("a process runs either compiled or interpreted kernels")
     if device.type == "cpu":
         keep_masks_boolean(monkeypatch)
+        round_as_a_gpu_does(monkeypatch)
         skip_unread_checks(monkeypatch)
         patch_language_once_per_launch(monkeypatch)
     monkeypatch.setattr(backend, "_unfit_device", lambda device: None)
     backend._why_no_kernels.cache_clear()
     return device
+
+
+def round_as_a_gpu_does(monkeypatch):
+    """The interpreter loses the carry when a mantissa rounds up to the next power of two."""
+    from triton.runtime import interpreter
+
+    own = interpreter._convert_float
+
+    def convert(values, source, target, rounding):
+        if not target.is_fp8():
+            return own(values, source, target, rounding)
+        return torch.tensor(values).clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+
+    monkeypatch.setattr(interpreter, "_convert_float", convert)
 
 
 def skip_unread_checks(monkeypatch):

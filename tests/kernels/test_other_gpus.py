@@ -22,8 +22,10 @@ EVERYWHERE |= {
     "quantize",
     "int8_matmul",
     "residual",
+    "quantize_queries",
+    "quantize_keys",
 }
-ONLY_ON = {90: {"int8_tma_matmul", "fp8_conv", "conv", "geglu", "fp16_filters"}}
+ON_HOPPER = {"int8_tma_matmul", "fp8_conv", "conv", "geglu", "fp16_filters", "quantized_tma_attention"}
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +47,7 @@ def test_kernels_compile_and_fit(capability, compiler):
     line = compiler.stdout.readline()
     assert line, "the compiler failed; see the captured stderr"
     variants = json.loads(line)
-    assert {name.removesuffix("_kernel") for name, _ in variants} == EVERYWHERE | ONLY_ON.get(
-        capability, set()
+    assert {name.removesuffix("_kernel") for name, _ in variants} == EVERYWHERE | (
+        ON_HOPPER if capability == 90 else {"quantized_attention"}
     )
     assert [variant for variant in variants if variant[1] > 1024 * SHARED_KIB[capability]] == []

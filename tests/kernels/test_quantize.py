@@ -12,24 +12,8 @@ from surestep.utils.metrics import distance
 ROUNDING = 0.035
 
 
-def round_as_a_gpu_does(monkeypatch):
-    """The interpreter loses the carry when a mantissa rounds up to the next power of two."""
-    from triton.runtime import interpreter
-
-    own = interpreter._convert_float
-
-    def convert(values, source, target, rounding):
-        if not target.is_fp8():
-            return own(values, source, target, rounding)
-        return torch.tensor(values).clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
-
-    monkeypatch.setattr(interpreter, "_convert_float", convert)
-
-
 @pytest.fixture(autouse=True)
-def fit_gpu(kernel_device, dtype, monkeypatch):
-    if kernel_device.type == "cpu":
-        round_as_a_gpu_does(monkeypatch)
+def fit_gpu(kernel_device, dtype):
     if dtype == torch.float32 or (
         kernel_device.type == "cuda" and torch.cuda.get_device_capability() < (8, 9)
     ):

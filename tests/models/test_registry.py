@@ -32,6 +32,7 @@ def spec_of(name):
 
 FIRST = first_cases()
 DENOISERS = [name for name in FIRST if spec_of(name) and spec_of(name).is_denoiser]
+MASKED = ("chroma", "qwen-image", "qwen-image-controlnet")
 GRAPHED = [name for name in DENOISERS if spec_of(name).graph_limit]
 
 
@@ -89,6 +90,16 @@ def test_fp8_quantizes_layers_and_stays_near_the_exact_result(name, monkeypatch)
     assert quantized and not any("norm_out" in name or "emb" in name for name in quantized)
     assert twins.report.fallbacks == []
     assert torch.equal(twins.case.run(surestep.restore(twins.fast), SMALL), exact)
+
+
+@pytest.mark.parametrize("name", [name for name in DENOISERS if spec_of(name).inputs.prompt])
+def test_8_bit_attention_moves_the_result_a_little_or_says_why_not(name, recwarn):
+    twins = Twins(name, attention="8bit")
+    apart = distance(twins.case.run(twins.fast, SMALL), twins.case.run(twins.plain, SMALL))
+    if name in MASKED:
+        assert apart < 1e-5 and any("its attention has a mask" in str(each.message) for each in recwarn)
+    else:
+        assert 1e-5 < apart < 0.03 and "attention runs in FP8" in str(twins.report)
 
 
 @pytest.mark.parametrize("name", [name for name in DENOISERS if spec_of(name).step_cache])

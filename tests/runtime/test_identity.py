@@ -174,7 +174,7 @@ def test_what_pickles_of_each_format_hold_can_still_be_built(path, version, argu
     layer = torch.nn.Identity()
     forward = pkgutil.resolve_name(path)(layer, version, *arguments)
     defaults = {"capturable": (), "step_cache": None, "quantize": None}
-    defaults |= {"full_steps": None, "tuned_steps": (None, 0)}
+    defaults |= {"full_steps": None, "tuned_steps": (None, 0), "attention": "exact"}
     renamed = (
         OPTIONS | {"quantize": "fp8"} if value == OPTIONS | {"fp8": True} else value for value in arguments
     )

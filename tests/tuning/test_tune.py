@@ -16,7 +16,7 @@ import surestep
 from surestep.runtime import placement, quantizing
 from surestep.runtime.attachment import denoisers_of
 from surestep.runtime.profile import Profile, TunedModel, as_profile
-from surestep.tuning import images, runs
+from surestep.tuning import images, runs, tuner
 
 STEPS = 8
 
@@ -84,6 +84,20 @@ def test_quantization_is_chosen_if_it_is_faster_within_the_bound(gain, bound, ch
     )
 
 
+@pytest.mark.parametrize(("gain", "bound", "chosen"), [(2, 20, "8bit"), (1, 20, "exact"), (2, 300, "exact")])
+def test_8_bit_attention_is_chosen_if_it_is_faster_within_the_bound(gain, bound, chosen, flux, monkeypatch):
+    clock = [0.0]
+
+    def timed_draw(pipe):
+        clock[0] += 1 / gain if denoisers_of(pipe)["transformer"][1].options.attention == "8bit" else 1
+        return draw(pipe, 1)
+
+    monkeypatch.setattr(runs, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(tuner, "has_attention_kernel", lambda *args: True)
+    profile = surestep.tune(flux, timed_draw, min_psnr=bound)
+    assert profile.attention == chosen and profile.is_exact == (profile.psnr is None) == (chosen == "exact")
+
+
 def test_a_budget_of_vram_outlasts_tuning(flux, simulated_gpu):
     def placed_draw(pipe):
         assert placement.is_placed(pipe.transformer)
@@ -148,9 +162,16 @@ def test_a_pickle_keeps_the_profile(flux):
     assert torch.equal(draw(flux), expected) and cached_calls(flux) == 5
 
 
-def test_a_profile_excludes_the_options_that_it_sets(flux):
-    with pytest.raises(surestep.SurestepError, match="drop quantize and step_cache"):
-        surestep.accelerate(flux, profile=profile_for(flux), step_cache=2)
+def test_a_keyword_beside_a_profile_wins(flux, tmp_path):
+    replace(profile_for(flux), quantize="fp8", attention="8bit").save(path := tmp_path / "profile.json")
+    keywords = {"quantize": "int8", "attention": "exact", "step_cache": 2}
+    results = [draw(surestep.accelerate(flux, profile=path))]
+    assert "attention runs in FP8" in str(surestep.report(flux))
+    for name, value in keywords.items():
+        results.append(draw(surestep.accelerate(flux, profile=path, **{name: value})))
+        assert not torch.equal(results[0], results[-1])
+    expected = draw(surestep.accelerate(flux, **keywords))
+    assert torch.equal(draw(surestep.accelerate(flux, profile=path, **keywords)), expected)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -166,6 +187,7 @@ def test_a_profile_that_an_editor_has_saved_opens(encoding, flux, tmp_path):
     [
         ({"format": 99}, "install a newer surestep"),
         ({"quantize": "int4"}, "int4"),
+        ({"attention": "4bit"}, "4bit"),
         ({"models": []}, "damaged"),
         ({"models": {"unet": {"steps": 4, "full_steps": [1, 2]}}}, "must hold 0"),
     ],

@@ -86,14 +86,15 @@ PRESETS = {
     "vram": tuple(name for name in STREAMING if not name.startswith("small")),
     "train-vae": tuple(name for name in TRAINING if not name.startswith("small")),
 }
-PEERS = ("eager", "compile", "no-graphs", "step-cache", "fp8", "torchao", "uncapped")
+EIGHT_BITS = ("fp8", "int8", "8bit-attention", "all-8bit")
+PEERS = ("eager", "compile", "no-graphs", "step-cache", *EIGHT_BITS, "torchao", "uncapped")
 _TRANSFORMERS = tuple(
     name for name in WORKLOADS if name.endswith("transformer") and not name.endswith(_GENERIC)
 )
 # The peers that only some workloads have.
 _ONLY_FOR = {
     "step-cache": ("sdxl-pipeline", "svd-pipeline"),
-    "fp8": (*(name for name in WORKLOADS if name.endswith("unet")), *_TRANSFORMERS),
+    **dict.fromkeys(EIGHT_BITS, (*(name for name in WORKLOADS if name.endswith("unet")), *_TRANSFORMERS)),
     "torchao": ("flux-transformer",),
     "uncapped": tuple(CAPPED),
 }

@@ -14,6 +14,12 @@ from surestep.utils.arguments import map_tensors, tensors_in
 from surestep.utils.torch_private import set_recompile_limit
 
 _MOST_RECOMPILATIONS = 256
+_EIGHT_BITS: dict[str, dict[str, Any]] = {
+    "fp8": {"quantize": "fp8"},
+    "int8": {"quantize": "int8"},
+    "8bit-attention": {"attention": "8bit"},
+    "all-8bit": {"quantize": "fp8", "attention": "8bit"},
+}
 
 
 def apply_method(method: str, target: Any, strict: bool) -> None:
@@ -21,8 +27,8 @@ def apply_method(method: str, target: Any, strict: bool) -> None:
         surestep.accelerate(target, graphs=False if method == "no-graphs" else "auto", strict=strict)
     elif method == "step-cache":
         surestep.accelerate(target, step_cache=3, strict=strict)
-    elif method == "fp8":
-        surestep.accelerate(target, fp8=True, strict=strict)
+    elif method in _EIGHT_BITS:
+        surestep.accelerate(target, **_EIGHT_BITS[method], strict=strict)
     elif method == "torchao":
         _quantize_by_torchao(target)
         _compile(target)

@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
-from surestep.bench.catalogue import EXCLUSIVE, LARGE, peers_of
+from surestep.bench.catalogue import EIGHT_BITS, EXCLUSIVE, LARGE, peers_of
 from surestep.bench.worker import Worker
 
 RESULTS_FORMAT = 1
 # They need mostly the same kernels, so they share a cache.
-_OURS = ("surestep", "step-cache", "fp8", "uncapped")
+_OURS = ("surestep", "step-cache", *EIGHT_BITS, "uncapped")
 Metrics = dict[str, Any]
 
 

@@ -3,6 +3,7 @@
 from surestep.kernels import (
     adaptive_norm,
     attention,
+    attention_operands,
     compiling,
     conv,
     fp8_conv,
@@ -16,6 +17,7 @@ from surestep.kernels import (
     moments,
     pixel_norm,
     quantize,
+    quantized_attention,
     residual,
     rms_norm,
     small_norm,
@@ -27,6 +29,7 @@ from surestep.kernels import (
 __all__ = [
     "adaptive_norm",
     "attention",
+    "attention_operands",
     "compiling",
     "conv",
     "fp8_conv",
@@ -40,6 +43,7 @@ __all__ = [
     "moments",
     "pixel_norm",
     "quantize",
+    "quantized_attention",
     "residual",
     "rms_norm",
     "small_norm",

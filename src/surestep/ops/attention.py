@@ -8,6 +8,8 @@ from torch import Tensor
 
 from surestep.ops.backend import HALVES, has_kernels, is_hopper, is_tf32_in_fp16, kernels
 from surestep.ops.op import op
+from surestep.ops.quantized_attention import attend_if_asked
+from surestep.ops.tokens import even_rows
 from surestep.utils import torch_private
 
 _MAX_FUSED_HEAD_DIM = 256
@@ -33,7 +35,8 @@ def attention(
         raise ValueError(
             f"attention needs lengths divisible by lanes={lanes}, got {rows} queries and {k.shape[1]} keys"
         )
-    return _attention(q, k, v, heads, few_keys, lanes)
+    mixed = None if few_keys or lanes else attend_if_asked(q, k, v, heads)
+    return _attention(q, k, v, heads, few_keys, lanes) if mixed is None else mixed
 
 
 @op(q=(2, 18), k=(2, 21), v=(2, 21), lanes=3)
@@ -57,7 +60,7 @@ def _is_short(q: Tensor, k: Tensor, v: Tensor, heads: int, few_keys: bool, lanes
 def _short_attention(q: Tensor, k: Tensor, v: Tensor, heads: int, _: bool, lanes: int | None) -> Tensor:
     if k.stride() != v.stride():
         k, v = k.contiguous(), v.contiguous()
-    return kernels().attention.attention(_even_rows(q), _even_rows(k), _even_rows(v), heads, lanes)
+    return kernels().attention.attention(even_rows(q), even_rows(k), even_rows(v), heads, lanes)
 
 
 def _is_wide(q: Tensor, k: Tensor, v: Tensor, heads: int, _: bool, lanes: int | None) -> bool:
@@ -140,14 +143,6 @@ def _cudnn_attention(q: Tensor, k: Tensor, v: Tensor, heads: int, *_: object) ->
 
 def _suits_kernels(q: Tensor, k: Tensor, v: Tensor) -> bool:
     return q.dtype in HALVES and k.numel() > 0 and has_kernels(q, k, v)
-
-
-def _even_rows(tokens: Tensor) -> Tensor:
-    samples, rows, channels = tokens.shape
-    if tokens.stride(2) == 1 and tokens.stride(0) == rows * tokens.stride(1):
-        return tokens
-    # Not `contiguous`, which leaves any stride on an axis of length one.
-    return tokens.new_empty((samples, rows, channels)).copy_(tokens)
 
 
 def _by_head(tokens: Tensor, heads: int) -> Tensor:

@@ -124,7 +124,8 @@ class Op:
                     raise _InconclusiveError
             with set_to(_only_references, True):
                 expected = list(_numbers_in((self.reference(*exact_args), exact_args[self._written])))
-        allowed = tolerance("op", *(each.dtype for each in _tensors_in((args, outputs))))
+        dtypes = [each.dtype for each in _tensors_in((args, outputs))]
+        allowed = tolerance("op", *dtypes, *(each for each in args if isinstance(each, torch.dtype)))
         difference = excess_distance(results, expected, allowed)
         return None if difference is None else f"is off by {difference:.1e}"
 

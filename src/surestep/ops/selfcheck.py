@@ -13,6 +13,7 @@ from surestep.ops.backend import HALVES, small_images, tf32_in_fp16, why_no_kern
 from surestep.ops.clips import Activation, Padding, pad_clip
 from surestep.ops.fp8 import has_fp8_matmuls, quantize_images
 from surestep.ops.op import checking
+from surestep.ops.quantized_attention import quantized_attention
 from surestep.utils import hadamard
 from surestep.utils.metrics import distance
 from surestep.utils.tolerances import tolerance
@@ -131,6 +132,12 @@ def _attended_in_fp16(*tensors: Tensor) -> Tensor:
     return ops.attention(q, k, v, heads=1)
 
 
+def _attended_in_8_bits(q: Tensor, v: Tensor) -> Tensor:
+    """On numbers that 8 bits hold exactly. Each query picks itself among the keys, and their means are 0."""
+    q, v = (torch.cat([signs, -signs], 1) for signs in (q.sign().add(0.5).sign() * 2, v.sign()))
+    return quantized_attention(q, q, v, heads=2)
+
+
 _CLIP = (2, 3, 4, 6, 64)
 _IMAGE, _FILTER, _TOKENS = (2, 5, 7, 64), (128, 64, 3, 3), (2, 35, 64)
 _CASES: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
@@ -193,6 +200,7 @@ _CASES: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
     "attention to a prompt": (partial(ops.attention, heads=2, few_keys=True), [_TOKENS] * 3),
     "attention over frames": (partial(ops.attention, heads=1, lanes=5), [_TOKENS] * 3),
     "self-attention": (partial(ops.attention, heads=2), [_TOKENS] * 3),
+    "attention in 8 bits": (_attended_in_8_bits, [(1, 35, 256)] * 2),
     "matmuls": (_matmuls, [(19, 64), (48, 64), (48,)]),
     "matmul in FP8": (partial(_in_fp8, ops.linear), [(19, 64), (48, 64), (48,)]),
     "matmuls in INT8": (_in_int8, [(19, 256), (96, 256), (96,)]),

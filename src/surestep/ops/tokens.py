@@ -39,3 +39,11 @@ def in_rows(tokens: Any) -> Any:
 
 def upcast(x: Any) -> Any:
     return None if x is None else x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def even_rows(tokens: Tensor) -> Tensor:
+    samples, rows, channels = tokens.shape
+    if tokens.stride(2) == 1 and tokens.stride(0) == rows * tokens.stride(1):
+        return tokens
+    # Not `contiguous`, which leaves any stride on an axis of length one.
+    return tokens.new_empty((samples, rows, channels)).copy_(tokens)

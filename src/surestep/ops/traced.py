@@ -1,6 +1,6 @@
-"""Quantized matmuls as custom ops, which torch.compile calls and does not look into.
+"""Quantized matmuls and attention as custom ops, which torch.compile calls and does not look into.
 
-They choose their way as they run, so one compiled graph serves with 8-bit matmuls and without.
+They choose their way as they run, so one compiled graph serves with 8 bits and without.
 """
 
 from collections.abc import Collection, Hashable
@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from surestep.ops.attention import attention as untraced_attention
 from surestep.ops.backend import HALVES
 from surestep.ops.linear import linear
 from surestep.ops.op import checking, failures
@@ -59,3 +60,13 @@ def dequantize(values: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
 @dequantize.register_fake
 def _weight_outline(values: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     return values.new_empty(values.shape, dtype=dtype)
+
+
+@torch.library.custom_op("surestep::attention", mutates_args=())
+def attention(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
+    return untraced_attention(q, k, v, heads).contiguous()
+
+
+@attention.register_fake
+def _attention_outline(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
+    return q.new_empty(q.shape)

@@ -14,7 +14,7 @@ from torch import nn
 
 from surestep.errors import SurestepError
 from surestep.ops.backend import forced_backend
-from surestep.runtime.options import Options, Quantize
+from surestep.runtime.options import Attention, Options, Quantize
 from surestep.runtime.profile import Profile, as_profile
 from surestep.runtime.report import Fallback, Report
 from surestep.runtime.support import why_unsupported
@@ -28,6 +28,13 @@ _BACK_ON_THE_CPU = (
 _arguments: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
 
 
+class _Default(str):
+    """Equals its text, but shows that the keyword was left out. One that is given wins over a profile."""
+
+
+_EXACT: Any = _Default("exact")
+
+
 def accelerate(
     target: Target,
     *,
@@ -36,6 +43,7 @@ def accelerate(
     vram: int | str | None = None,
     quantize: Quantize | None = None,
     fp8: bool = False,
+    attention: Attention = _EXACT,
     step_cache: int | None = None,
     profile: Profile | str | os.PathLike[str] | None = None,
     strict: bool = False,
@@ -49,7 +57,8 @@ def accelerate(
     may replay: they only compute, from their arguments and their own attributes. `step_cache=3` runs the
     full denoiser only at every third step, which changes the image. So does `quantize`, which stores large
     matrices in `"fp8"` or `"int8"`; `"auto"` picks by the GPU. `fp8=True` means `quantize="fp8"`.
-    `profile` takes the place of those two: it is what `tune` returned, or its file.
+    So does `attention="8bit"`, which speeds up long attention. `profile` sets those three, unless they are
+    given too: it is what `tune` returned, or its file.
 
     `vram` puts a pipeline on the GPU within a budget: `"auto"`, a size such as `"22GiB"`, or bytes. Weights
     that do not fit are streamed from host RAM, and the result is the same.
@@ -57,11 +66,13 @@ def accelerate(
     if os.environ.get("SURESTEP_DISABLE", "") not in ("", "0"):
         return _placed_by_diffusers(target, vram)
     options = _checked_options(graphs, _checked_format(quantize, fp8), step_cache, strict, capturable)
+    if attention not in get_args(Attention):
+        raise SurestepError(f'attention must be "exact" or "8bit", not {attention!r}')
     tuned = None if profile is None else as_profile(profile)
-    if tuned is not None:
-        if options.quantize or options.step_cache:
-            raise SurestepError("a profile sets the quantization and the steps: drop quantize and step_cache")
-        options = replace(options, quantize=tuned.quantize)
+    lossy = {"quantize": options.quantize, "attention": attention, "step_cache": step_cache, "profile": tuned}
+    if attention is _EXACT:
+        attention = "exact" if tuned is None else tuned.attention
+    options = replace(options, attention=attention, quantize=options.quantize or (tuned and tuned.quantize))
     forced_backend()
     ignored = (ignore,) if isinstance(ignore, str) else tuple(ignore)
     parts = named_parts(target)
@@ -86,14 +97,15 @@ def accelerate(
             continue
         prefix = f"{name}." if name else ""
         inner = tuple(other.removeprefix(prefix) for other in ignored if other.startswith(prefix))
-        own = replace(options if tuned is None else tuned.options_for(name, options), ignored=inner)
+        own = replace(options, ignored=inner)
+        if tuned is not None and step_cache is None:
+            own = tuned.options_for(name, own)
         quantized_layers += attachment.attach(model, own, pool)
         attached[name] = model, own
     if vram is not None:
         placement.place(parts, limit, ignored)
     complaints.complain(parts, attached, replace(options, ignored=ignored), quantized_layers, tuned)
     postprocess.attach(target)
-    lossy = {"quantize": options.quantize, "step_cache": step_cache} if tuned is None else {"profile": tuned}
     exact = {"ignore": ignored, "graphs": graphs, "vram": vram, "capturable": options.capturable}
     if isinstance(target, Hashable):  # A user's class that defines equality has no hash.
         _arguments[target] = exact | lossy | {"strict": strict}
@@ -113,8 +125,8 @@ def trying_options(target: Any) -> Iterator[Callable[[Profile | None], None]]:
         raise SurestepError("a part of the pipeline was placed by itself: pass vram for the whole pipeline")
 
     def apply(profile: Profile | None) -> None:
-        changes: dict[str, Any] = {"quantize": None, "step_cache": None, "profile": profile, "strict": False}
-        accelerate(target, **(arguments or {}) | changes)
+        changes: dict[str, Any] = {"quantize": None, "attention": _EXACT, "step_cache": None, "strict": False}
+        accelerate(target, **(arguments or {}) | changes | {"profile": profile})
 
     try:
         yield apply

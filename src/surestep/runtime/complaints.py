@@ -38,6 +38,8 @@ def complain(
     errors = []
     if options.step_cache and not denoisers:
         errors.append("step_cache has no effect: no denoiser that surestep knows is being accelerated")
+    if options.attention == "8bit" and not denoisers:
+        errors.append('attention="8bit" has no effect: no denoiser that surestep knows is being accelerated')
     if options.quantize and not quantized_layers:
         errors.append(
             f'quantize="{options.quantize}" has no effect: {_why_not_quantized(denoisers or encoders)}'

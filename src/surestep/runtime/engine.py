@@ -54,6 +54,7 @@ class Engine:
                 "graph_only": GraphOnly(options, self.stats, pool, source),
             }
             self.stats.fallbacks.clear()
+            self.stats.attention = None
             self.options, self._pool, self._source, self._executors = options, pool, source, executors
 
     def use_source(self, source: WeightSource | None) -> None:

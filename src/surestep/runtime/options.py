@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 Quantize = Literal["fp8", "int8", "auto"]
+Attention = Literal["exact", "8bit"]
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Options:
     # From a profile: the steps that run in full, and how many the pipeline and this model took when tuned.
     full_steps: tuple[int, ...] | None = None
     tuned_steps: tuple[int | None, int] = (None, 0)
+    attention: Attention = "exact"
 
     @classmethod
     def from_pickle(cls, fp8: bool = False, **fields: Any) -> "Options":

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from surestep.errors import SurestepError, one_line
-from surestep.runtime.options import Options, Quantize
+from surestep.runtime.options import Attention, Options, Quantize
 from surestep.utils.files import replacing
 
 PROFILE_FORMAT = 1
@@ -73,10 +73,12 @@ class Profile:
     seconds: float
     exact_seconds: float
     device: str
+    attention: Attention = "exact"
 
     @property
     def is_exact(self) -> bool:
-        return self.quantize is None and all(model.full_steps is None for model in self.models.values())
+        has_all_steps = all(model.full_steps is None for model in self.models.values())
+        return self.quantize is None and self.attention == "exact" and has_all_steps
 
     @property
     def share_of_full_steps(self) -> float:
@@ -92,6 +94,7 @@ class Profile:
             f"({self.seconds:.2f} s against {self.exact_seconds:.2f} s), "
             f"with {quality} for a bound of {self.min_psnr:g} dB",
             f"  quantize: {self.quantize or 'no'}",
+            f"  attention: {self.attention}",
         ]
         for name, model in self.models.items():
             if (full := model.full_steps) is not None:
@@ -147,6 +150,8 @@ def _parse(source: Any, fields: Any) -> Profile:
         )
     if fields["quantize"] not in (None, *get_args(Quantize)):
         raise ValueError(f"quantize is {fields['quantize']!r}")
+    if (attention := fields.get("attention", "exact")) not in get_args(Attention):
+        raise ValueError(f"attention is {attention!r}")
     seconds = [float(fields[name]) for name in ("seconds", "exact_seconds")]
     if not min(seconds) > 0:
         raise ValueError("its times are not positive")
@@ -159,6 +164,7 @@ def _parse(source: Any, fields: Any) -> Profile:
         seconds[0],
         seconds[1],
         str(fields["device"]),
+        attention,
     )
 
 

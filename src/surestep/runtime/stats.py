@@ -36,6 +36,8 @@ class Stats:
     overflows: bool = False
     # The 8-bit formats in which the latest call's matmuls ran.
     matmul_formats: tuple[Format, ...] = ()
+    # What has come of `attention="8bit"`: its format, or why no call has used it.
+    attention: Format | str | None = None
     # Weakly, by name: what other code had put in place of the model's methods when a call last reached us.
     entry_points: dict[str, Any] = field(default_factory=dict)
     # The outline of one call at each of the latest sizes.

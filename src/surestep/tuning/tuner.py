@@ -1,4 +1,4 @@
-"""Choose the full steps on the exact weights, then add quantization if that is faster still."""
+"""Choose the full steps on the exact weights, then add 8-bit matmuls and attention where they are faster."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from surestep.models import spec_for
+from surestep.ops.quantized_attention import has_attention_kernel
 from surestep.runtime import quantizing
 from surestep.runtime.engine import Engine
 from surestep.runtime.options import Quantize
@@ -18,9 +19,9 @@ from surestep.tuning.recording import Recording, Trajectory
 from surestep.tuning.runs import BUDGET, Result, Runs
 from surestep.tuning.search import Search
 
-# In exact runs: kept back from the search for the final check, and for each format.
-_FOR_THE_CHECK, _FOR_A_FORMAT = 1.5, 2
-# Quantization must save this much to be worth its error.
+# In exact runs: kept back from the search for the final check, and for each 8-bit option.
+_FOR_THE_CHECK, _FOR_AN_OPTION = 1.5, 2
+# An 8-bit option must save this much to be worth its error.
 _LEAST_GAIN = 1.03
 
 
@@ -42,7 +43,10 @@ class Tuner:
     def tune(self) -> Profile:
         self._run_exact_path()
         formats = self._formats()
-        limit = BUDGET - _FOR_THE_CHECK - _FOR_A_FORMAT * len(formats)
+        has_kernel = any(
+            has_attention_kernel(self._device, _dtype_of(model)) for model in self._models.values()
+        )
+        limit = BUDGET - _FOR_THE_CHECK - _FOR_AN_OPTION * (len(formats) + has_kernel)
         trajectories = [self._trajectories[name] for name in self._denoisers]
         extrapolates = [spec_for(self._models[name]).step_cache == "taylorseer" for name in self._denoisers]
         candidates = Candidates(trajectories, extrapolates)
@@ -50,11 +54,14 @@ class Tuner:
         schedule = search.fewest_steps()
         best = self._exact
         if schedule is not None:
-            self._apply(self._profile(None, schedule))
+            self._apply(cached := self._profile(self._exact, schedule))
             self._runs.run()  # The graphs are captured anew.
-            best = self._checked(self._profile(None, schedule), self._runs.run()) or best
+            best = self._checked(cached, self._runs.run()) or best
         for quantize in formats:
-            best = self._quantized(quantize, schedule, search, best) or best
+            best = self._in_8_bits(replace(self._exact, quantize=quantize), schedule, search, best) or best
+        if has_kernel:
+            options = replace(self._exact, quantize=best.quantize, attention="8bit")
+            best = self._in_8_bits(options, schedule, search, best) or best
         return best
 
     def _run_exact_path(self) -> None:
@@ -94,23 +101,23 @@ class Tuner:
     def _psnr_of(self, schedule: Schedule) -> float:
         """A schedule that no call followed counts as a failure."""
         before = self._cached_calls()
-        psnr = self._run_with(self._profile(None, schedule)).psnr
+        psnr = self._run_with(self._profile(self._exact, schedule)).psnr
         return psnr if self._cached_calls() > before else -math.inf
 
-    def _quantized(
-        self, quantize: Quantize, schedule: Schedule | None, search: Search, rival: Profile
+    def _in_8_bits(
+        self, options: Profile, schedule: Schedule | None, search: Search, rival: Profile
     ) -> Profile | None:
         """Its error may have to be made up for by more full steps."""
-        self._apply(self._profile(quantize, None))
-        result, more = self._run_with(self._profile(quantize, schedule)), 1
+        self._apply(options)
+        result, more = self._run_with(self._profile(options, schedule)), 1
         while result.psnr < self._bound:
             if schedule is None or self._runs.spent > BUDGET - 1:
                 return None
             schedule, more = search.with_more_steps(schedule, more), 2 * more
-            result = self._run_with(self._profile(quantize, schedule))
+            result = self._run_with(self._profile(options, schedule))
             if result.seconds * _LEAST_GAIN > rival.seconds:
                 return None
-        profile = self._profile(quantize, schedule)
+        profile = self._profile(options, schedule)
         result = self._run_with(profile)  # The first run has compiled the kernels.
         return self._checked(profile, result) if result.seconds * _LEAST_GAIN < rival.seconds else None
 
@@ -129,7 +136,7 @@ class Tuner:
         with schedules.planned(plans):
             return self._runs.run()
 
-    def _profile(self, quantize: Quantize | None, schedule: Schedule | None) -> Profile:
+    def _profile(self, options: Profile, schedule: Schedule | None) -> Profile:
         models, start = dict(self._exact.models), 0
         for name in self._denoisers if schedule else ():
             steps = len(self._trajectories[name].timesteps)
@@ -140,7 +147,12 @@ class Tuner:
         for name, trajectory in self._trajectories.items():
             if schedule and len(self._denoisers) == 1 and len(trajectory.timesteps) == start:
                 models[name] = replace(models[name], steps=start, full_steps=schedule)
-        return replace(self._exact, quantize=quantize, models=models)
+        return replace(options, models=models)
 
     def _cached_calls(self) -> int:
         return sum(engine.stats.cached_calls for engine in self._engines.values())
+
+
+def _dtype_of(model: nn.Module) -> torch.dtype:
+    """Small layers may be kept in fp32."""
+    return max(model.parameters(), key=torch.numel).dtype

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from surestep.errors import one_line
 from surestep.ops import traced
+from surestep.ops.quantized_attention import attending_in_8_bits, is_attending_in_8_bits
 from surestep.runtime.guards import probe
 from surestep.runtime.guards.prequantized import quantizer_of
 from surestep.runtime.guards.snapshot import Snapshot
@@ -114,9 +115,9 @@ def _run(known: _BlockClass, form: Any, block: nn.Module, args: Any, kwargs: Any
 def _check(known: _BlockClass, form: Any, block: nn.Module, args: Any, kwargs: Any) -> tuple[Any, bool]:
     """Make one call both ways, and say whether they agree. No example can be built of an unknown block."""
     spare = _copied((args, kwargs))  # A block may write into its arguments.
-    if traced.matmul_formats():
-        # Rounding inputs to 8 bits would blow up the least difference. Those matmuls are checked as ops.
-        with traced.multiplying_in(()):
+    if traced.matmul_formats() or is_attending_in_8_bits():
+        # Rounding inputs to 8 bits would blow up the least difference. That work is checked as ops.
+        with traced.multiplying_in(()), attending_in_8_bits(False):
             output, is_proven = _check(known, form, block, args, kwargs)
         return known.compiled(form)(block, *spare[0], **spare[1]) if is_proven else output, is_proven
     processors = [inner.processor for inner in block.modules() if hasattr(inner, "processor")]

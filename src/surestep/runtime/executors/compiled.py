@@ -11,8 +11,9 @@ from torch import nn
 
 from surestep.models import spec_for
 from surestep.ops import traced
-from surestep.runtime import quantizing
+from surestep.runtime import attention, quantizing
 from surestep.runtime.dispatch import Invocation, detoured, running
+from surestep.runtime.executors.attention_mode import AttentionByOp
 from surestep.runtime.executors.base import Attempt, Executor, Outcome
 from surestep.runtime.executors.block_compiler import BlockCompiler
 from surestep.runtime.executors.fp32 import InFp32
@@ -42,8 +43,15 @@ class Compiled(Executor[RegionScan]):
         precision = InFp32() if attempt.upcasts else nullcontext()
         dtype = torch.float32 if attempt.upcasts else attempt.sample.dtype
         formats = quantizing.matmul_formats(scan.snapshot.quantized, attempt.sample.device, dtype)
-        eight_bits = traced.multiplying_in(formats)
-        with torch.no_grad(), running(None), detoured(detours), without_duck_shapes(), precision, eight_bits:
+        with (
+            torch.no_grad(),
+            running(None),
+            detoured(detours),
+            without_duck_shapes(),
+            traced.multiplying_in(formats),
+            attention.applied(model, self._options, self._stats, attempt.sample.device, dtype),
+            AttentionByOp() if self._options.attention == "8bit" and not attempt.upcasts else precision,
+        ):
             outcome = Outcome.of(call.run(model))
         self._stats.matmul_formats = formats
         if blocks.saw_change and self.prepare(model) is scan:
@@ -59,6 +67,7 @@ class Compiled(Executor[RegionScan]):
 
     def notes(self, model: nn.Module, scan: RegionScan) -> Iterator[str]:
         yield from quantizing.notes(model, self._options, self._stats)
+        yield from attention.notes(self._stats)
         how = "its repeated blocks go through torch.compile" if scan.taken else "its output is only checked"
         since = f", since {cause}" if (cause := spec_for(model).why_generic) else ""
         yield f"no rewrite for {type(model).__name__}{since}: {how}"

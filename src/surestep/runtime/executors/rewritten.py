@@ -12,7 +12,7 @@ from surestep.errors import one_line
 from surestep.models import ModelSpec, spec_for
 from surestep.ops.backend import pinned_backend, small_images, tf32_in_fp16, why_no_kernels
 from surestep.ops.op import checking, failures
-from surestep.runtime import quantizing
+from surestep.runtime import attention, quantizing
 from surestep.runtime.dispatch import Invocation, Running, run_model
 from surestep.runtime.executors import graphs, staging
 from surestep.runtime.executors.base import Attempt, Executor, Outcome
@@ -70,6 +70,7 @@ class Rewritten(Executor[RewriteScan]):
 
     def notes(self, model: nn.Module, scan: RewriteScan) -> Iterator[str]:
         yield from quantizing.notes(model, self._options, self._stats)
+        yield from attention.notes(self._stats)
         if self._stats.device is not None and (no_kernels := why_no_kernels(self._stats.device)):
             yield f"on PyTorch ops: {no_kernels}"
 
@@ -257,6 +258,7 @@ class Rewritten(Executor[RewriteScan]):
             pinned_backend(),
             small_images(scan.has_small_images),
             tf32_in_fp16(in_fp16),
+            attention.applied(model, self._options, self._stats, device, dtype),
             checking(form not in self._checked),
             InFp32() if upcasts else nullcontext(),
         ):
