@@ -15,7 +15,7 @@ from triton.backends.compiler import GPUTarget
 from surestep import ops
 from surestep.kernels import int8_matmul
 from surestep.kernels.launch import Kernel, compile_options
-from surestep.ops import backend, int8, quantized_attention
+from surestep.ops import backend, quantized_attention
 from surestep.ops.selfcheck import check_kernels
 
 
@@ -48,12 +48,9 @@ def main(capability):
     triton.runtime.driver.set_active(AbsentGpu(capability))
     Kernel.__call__ = compile_only
     backend._unfit_device = lambda device: None
-    for name in ("clips", "conv", "gating"):
-        sys.modules[f"surestep.ops.{name}"].own_matmuls = lambda *tensors: is_hopper
-    int8.has_tma = quantized_attention.has_tma = lambda device: is_hopper
+    backend.uses_tma = is_hopper
     quantized_attention.format_for = lambda device: ops.FP8 if capability >= 89 else ops.INT8
     int8_matmul.tile_for = lambda device: int8_matmul.tile_of(divmod(capability, 10))
-    sys.modules["surestep.ops.fp16_conv"].has_tma = lambda device: is_hopper
 
     def blank(*shape):
         return torch.zeros(shape, dtype=torch.float16)

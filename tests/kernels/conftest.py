@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from surestep.ops import backend
 from surestep.utils.metrics import distance
 
 # Two or three roundings of the result's dtype.
@@ -34,8 +35,11 @@ def assert_close(dtype):
     return assert_close
 
 
-@pytest.fixture
-def has_own_matmuls(kernel_device, dtype):
-    """Our convolution and GEGLU matmul serve half precision on Hopper, and in the interpreter."""
-    is_hopper = kernel_device.type == "cpu" or torch.cuda.get_device_capability()[0] == 9
-    return is_hopper and dtype != torch.float32
+@pytest.fixture(params=["TMA", "masked loads"])
+def own(request, kernel_device, dtype, monkeypatch):
+    """Takes `conv` or `geglu`, and gives the name of the kernel in this form. fp32 has none."""
+    by_tma = request.param == "TMA"
+    if (by_tma and not backend.has_tma(kernel_device)) or (not by_tma and dtype == torch.float32):
+        pytest.skip("this GPU or dtype has no such form")
+    monkeypatch.setattr(backend, "uses_tma", by_tma)
+    return lambda name: None if dtype == torch.float32 else name if by_tma else f"masked_{name}"

@@ -48,7 +48,7 @@ def test_a_clip_too_large_for_cudnn_is_convolved_in_runs(
     ("shape", "taps", "channels"),
     [((2, 4, 3, 17, 32), 3, 96), ((1, 3, 2, 2, 64), 3, 128), ((2, 1, 1, 1, 96), 1, 96)],
 )
-def test_our_convolution_of_a_clip(shape, taps, channels, draw, assert_close, launches, has_own_matmuls):
+def test_our_convolution_of_a_clip(shape, taps, channels, draw, assert_close, launches, own):
     x, weight, bias = draw(*shape), draw(channels, shape[4], taps, 3, 3, scale=0.05), draw(channels)
     residual = draw(shape[0], shape[1] - taps + 1, *shape[2:4], channels)
     expected = F.conv3d(x.double().movedim(4, 1), weight.double(), bias.double(), padding=(0, 1, 1))
@@ -57,7 +57,7 @@ def test_our_convolution_of_a_clip(shape, taps, channels, draw, assert_close, la
     assert_close(values, expected)
     _, variance = ops.group_statistics(moments, channels, 1, frames=residual.shape[1])
     assert distance(variance.flatten(), expected.flatten(1).var(1, correction=0)) < 5e-3
-    assert ("conv" in launches) == has_own_matmuls
+    assert own("conv") in launches or (not own("conv") and "conv" not in launches)
 
 
 def padded_by_torch(x, padding):
@@ -110,14 +110,14 @@ def test_pad_clip_refuses_what_its_kernel_would_read_past(mode, terms, message):
 
 @pytest.mark.parametrize(("channels", "most_frames"), [(136, 3), (136, 99), (96, 99)])
 def test_a_padded_clip_gets_no_zeros_and_no_moments(
-    channels, most_frames, draw, assert_close, launches, has_own_matmuls, monkeypatch
+    channels, most_frames, draw, assert_close, launches, own, monkeypatch
 ):
     x, weight, bias = draw(1, 4, 4, 18, 32), draw(channels, 32, 3, 3, 3, scale=0.05), draw(channels)
     residual = draw(1, 2, 2, 16, channels)
     monkeypatch.setattr(clips, "_MAX_ELEMENTS", most_frames * 4 * 18 * channels)
     expected = F.conv3d(x.double().movedim(4, 1), weight.double(), bias.double()).movedim(1, 4) + residual
     assert_close(ops.conv_over_clip(x, weight, bias, residual, is_padded=True).values, expected)
-    assert launches == ["conv" if has_own_matmuls and channels == 96 else "residual"]
+    assert launches == [own("conv") if own("conv") and channels == 96 else "residual"]
 
 
 @pytest.mark.parametrize("size", [(2, 3, 3, 3), (1, 3, 4, 7)])

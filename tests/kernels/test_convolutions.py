@@ -25,7 +25,7 @@ def assert_image(assert_close):
 
 # Smaller than a tile, one pixel past a tile, and whole tiles.
 @pytest.mark.parametrize("size", [(2, 1, 3), (1, 17, 19), (1, 16, 32)])
-def test_conv_with_residual(size, draw, assert_image, launches, has_own_matmuls):
+def test_conv_with_residual(size, draw, assert_image, launches, own):
     x, weight, bias, residual = (
         draw(*size, 128),
         draw(256, 128, 3, 3, scale=0.03),
@@ -33,7 +33,7 @@ def test_conv_with_residual(size, draw, assert_image, launches, has_own_matmuls)
         draw(*size, 256),
     )
     image = ops.conv(x, weight, bias, residual=residual)
-    assert launches == (["conv", "coarsen"] if has_own_matmuls else ["moments"])
+    assert launches == ([own("conv"), "coarsen"] if own("conv") else ["moments"])
     assert_image(image, conv_in_float64(x, weight, bias) + residual.double())
 
 
@@ -43,12 +43,12 @@ def test_strided_conv(draw, assert_image):
 
 
 @pytest.mark.parametrize(("frames", "height", "channels"), [(1, 2, 32), (3, 27, 72), (2, 53, 320)])
-def test_conv_over_frames(frames, height, channels, draw, assert_image, launches, has_own_matmuls):
+def test_conv_over_frames(frames, height, channels, draw, assert_image, launches, own):
     x, residual = draw(2 * frames, height, 5, channels), draw(2 * frames, height, 5, channels)
     weight, bias = draw(channels, channels, 3, 1, 1, scale=(3 * channels) ** -0.5), draw(channels)
     scale = torch.linspace(0, 1, 2 * frames, device=x.device)
     image = ops.conv_over_frames(x, weight, bias, frames, residual, scale)
-    assert launches == (["conv", "coarsen"] if has_own_matmuls else ["moments"])
+    assert launches == ([own("conv"), "coarsen"] if own("conv") else ["moments"])
     clips = x.double().unflatten(0, (2, frames)).permute(0, 4, 1, 2, 3)
     out = (
         F.conv3d(clips, weight.double(), bias.double(), padding=(1, 0, 0))
@@ -60,10 +60,10 @@ def test_conv_over_frames(frames, height, channels, draw, assert_image, launches
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
 @pytest.mark.parametrize(("size", "channels"), [((2, 1, 1), 128), ((1, 17, 5), 128), ((2, 3, 7), 40)])
-def test_upsample_conv(size, channels, layout, draw, assert_image, launches, has_own_matmuls):
+def test_upsample_conv(size, channels, layout, draw, assert_image, launches, own):
     x, bias = draw(*size, 64), draw(channels)
     weight = draw(channels, 64, 3, 3, scale=0.04).contiguous(memory_format=layout)
     image = ops.upsample_conv(x, weight, bias)
-    is_own = has_own_matmuls and channels == 128
-    assert launches == ["phase_filters", *(["conv"] * 4 + ["coarsen"] if is_own else ["weave"])]
+    is_own = own("conv") and channels == 128
+    assert launches == ["phase_filters", *([own("conv")] * 4 + ["coarsen"] if is_own else ["weave"])]
     assert_image(image, conv_in_float64(x.repeat_interleave(2, 1).repeat_interleave(2, 2), weight, bias))

@@ -8,7 +8,7 @@ from subprocess import PIPE, Popen
 
 import pytest
 
-SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227}
+SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 EVERYWHERE = {"moments", "merge_moments", "affine", "layer_norm", "gate", "attention", "softmax"}
 EVERYWHERE |= {"phase_filters", "weave", "coarsen", "small_norm", "modulate", "modulation_sums", "unmodulate"}
 EVERYWHERE |= {
@@ -25,6 +25,7 @@ EVERYWHERE |= {
     "quantize_queries",
     "quantize_keys",
 }
+ELSEWHERE = {"masked_conv", "masked_geglu", "quantized_attention"}
 ON_HOPPER = {"int8_tma_matmul", "fp8_conv", "conv", "geglu", "fp16_filters", "quantized_tma_attention"}
 
 
@@ -48,6 +49,6 @@ def test_kernels_compile_and_fit(capability, compiler):
     assert line, "the compiler failed; see the captured stderr"
     variants = json.loads(line)
     assert {name.removesuffix("_kernel") for name, _ in variants} == EVERYWHERE | (
-        ON_HOPPER if capability == 90 else {"quantized_attention"}
+        ON_HOPPER if capability == 90 else ELSEWHERE
     )
     assert [variant for variant in variants if variant[1] > 1024 * SHARED_KIB[capability]] == []

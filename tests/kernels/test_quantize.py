@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 from surestep import ops
 from surestep.ops import fp8
+from surestep.ops.backend import has_tma
 from surestep.utils.metrics import distance
 
 # Three bits of mantissa give a relative error of at most 1/16, and of 0.026 on average.
@@ -58,7 +59,7 @@ def test_the_norms_quantize_in_their_own_pass(draw, launches):
 
 
 @pytest.mark.parametrize(("rows", "depth"), [(1, 16), (131, 320), (7, 640)])
-def test_matmuls(rows, depth, draw, dtype, launches, has_own_matmuls):
+def test_matmuls(rows, depth, draw, dtype, launches, kernel_device):
     x, weight = ops.quantize(draw(rows + 1, depth))[1:], ops.quantize(draw(160, depth, scale=depth**-0.5))
     bias, tolerance = draw(160), 2e-3 if dtype == torch.float16 else 8e-3
     expected = F.linear(dequantized(x), dequantized(weight), bias.double())
@@ -68,7 +69,7 @@ def test_matmuls(rows, depth, draw, dtype, launches, has_own_matmuls):
         assert distance(out, expected) < tolerance
     value, gate = expected.chunk(2, 1)
     assert distance(ops.geglu(x, weight, bias), value * F.gelu(gate)) < tolerance
-    assert ("geglu" in launches) == has_own_matmuls
+    assert ("geglu" in launches) == has_tma(kernel_device)
 
 
 @pytest.mark.parametrize(("frames", "joined", "spike"), [(1, 0, 1), (1, 16, 3e3), (3, 0, 3e3)])
@@ -91,7 +92,7 @@ def test_group_norm_quantizes_without_saturating(frames, joined, spike, draw, la
 # Past one tile of pixels and of channels; a filter that ends within a step; nothing beside or above a pixel.
 @pytest.mark.parametrize("shape", [(4, 5, 7, 48, 336), (2, 1, 3, 16, 16), (2, 4, 1, 320, 272)])
 @pytest.mark.parametrize("frames", [None, 2])
-def test_convolutions(shape, frames, draw, dtype, launches, has_own_matmuls):
+def test_convolutions(shape, frames, draw, dtype, launches, kernel_device):
     *grid, depth, channels = shape
     samples, taps = grid[0], (3, 1, 1) if frames else (1, 3, 3)
     sizes = torch.arange(1, samples + 1, device=draw(1).device).view(-1, 1, 1, 1)
@@ -114,4 +115,4 @@ def test_convolutions(shape, frames, draw, dtype, launches, has_own_matmuls):
     expected = (expected + bias) * (frame_scale.view(-1, 1, 1, 1) if frames else 1) + residual
     result = ops.fp8_conv(x, weight, bias, residual, frame_scale, frames=frames)
     assert distance(result.values, expected) < tolerance
-    assert ("fp8_conv" in launches) == has_own_matmuls
+    assert ("fp8_conv" in launches) == has_tma(kernel_device)

@@ -16,11 +16,11 @@ def attention_in_float64(q, k, v, heads, lanes=1):
 @pytest.mark.parametrize(
     ("rows", "depth", "columns"), [(1, 8, 8), (131, 72, 200), (300, 448, 136), (2200, 8, 72)]
 )
-def test_geglu(rows, depth, columns, draw, assert_close, launches, has_own_matmuls):
+def test_geglu(rows, depth, columns, draw, assert_close, launches, own):
     x, weight, bias = draw(rows, depth), draw(2 * columns, depth, scale=2 * depth**-0.5), draw(2 * columns)
     value, gate_value = F.linear(x.double(), weight.double(), bias.double()).chunk(2, -1)
     assert_close(ops.geglu(x, weight, bias), value * F.gelu(gate_value))
-    assert launches == ["geglu" if has_own_matmuls else "gate"]
+    assert launches == [own("geglu") or "gate"]
 
 
 def test_geglu_is_right_far_into_both_tails(draw, assert_close):

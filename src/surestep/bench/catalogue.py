@@ -87,7 +87,7 @@ PRESETS = {
     "train-vae": tuple(name for name in TRAINING if not name.startswith("small")),
 }
 EIGHT_BITS = ("fp8", "int8", "8bit-attention", "all-8bit")
-PEERS = ("eager", "compile", "no-graphs", "step-cache", *EIGHT_BITS, "torchao", "uncapped")
+PEERS = ("eager", "compile", "no-graphs", "no-tma", "step-cache", *EIGHT_BITS, "torchao", "uncapped")
 _TRANSFORMERS = tuple(
     name for name in WORKLOADS if name.endswith("transformer") and not name.endswith(_GENERIC)
 )

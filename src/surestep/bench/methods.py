@@ -10,6 +10,7 @@ from torch import nn
 
 import surestep
 from surestep.models.stacks import repeated_blocks
+from surestep.ops import backend
 from surestep.utils.arguments import map_tensors, tensors_in
 from surestep.utils.torch_private import set_recompile_limit
 
@@ -23,7 +24,8 @@ _EIGHT_BITS: dict[str, dict[str, Any]] = {
 
 
 def apply_method(method: str, target: Any, strict: bool) -> None:
-    if method in ("surestep", "no-graphs", "uncapped"):
+    if method in ("surestep", "no-graphs", "uncapped", "no-tma"):
+        backend.uses_tma = method != "no-tma"
         surestep.accelerate(target, graphs=False if method == "no-graphs" else "auto", strict=strict)
     elif method == "step-cache":
         surestep.accelerate(target, step_cache=3, strict=strict)

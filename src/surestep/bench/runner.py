@@ -16,7 +16,7 @@ from surestep.bench.worker import Worker
 
 RESULTS_FORMAT = 1
 # They need mostly the same kernels, so they share a cache.
-_OURS = ("surestep", "step-cache", *EIGHT_BITS, "uncapped")
+_OURS = ("surestep", "no-tma", "step-cache", *EIGHT_BITS, "uncapped")
 Metrics = dict[str, Any]
 
 

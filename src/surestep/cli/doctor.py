@@ -78,6 +78,8 @@ def _check_machine() -> None:
         else "\nChecking the Triton kernels:"
     )
     passed = _print_checks(device)
+    if has_gpu and not reason:
+        _print_races(device)
     if not passed:
         advice.append(
             "A check failed. Set SURESTEP_KERNELS=torch to do without the kernels, and report this output."
@@ -144,3 +146,20 @@ def _print_checks(device: Any) -> bool:
         print(f"  {'ok' if check.ok else 'FAILED':8}{check.name:26}{dtype:10}{outcome}", flush=True)
         passed &= check.ok
     return passed
+
+
+def _print_races(device: Any) -> None:
+    from surestep.ops.backend import HALVES, has_tma
+    from surestep.ops.op import OPS
+
+    if has_tma(device):
+        return
+    print("\nThis GPU runs these kernels only where they beat cuDNN or cuBLAS:")
+    for race in (each.race for op in OPS for each in op.implementations if each.race):
+        for dtype in HALVES:
+            times = race.times(device, dtype)
+            figures = (
+                f"{1000 * times.ours:.2f} ms against {1000 * times.library:.2f}" if times else "could not run"
+            )
+            verdict = "used" if times and times.is_won else "unused"
+            print(f"  {verdict:8}{race.name:44}{str(dtype).removeprefix('torch.'):10}{figures}", flush=True)

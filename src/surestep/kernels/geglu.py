@@ -1,4 +1,4 @@
-"""GEGLU: in the epilogue of its own matmul on Hopper, and as a pass after cuBLAS's elsewhere."""
+"""GEGLU: in the epilogue of its own matmul, with TMA or without, or as a pass after cuBLAS's."""
 
 import triton
 import triton.language as tl
@@ -61,6 +61,49 @@ def geglu_kernel(
         out.store([row, column], (value * gelu(gate)).to(out.dtype))
 
 
+@triton.jit
+def place_in_bands(
+    rows: tl.tensor, columns: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr, BAND: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """A tile's first row and column. In bands of rows, the tiles in flight share operands in the L2 cache."""
+    band_tiles = BAND * tl.cdiv(columns, COLUMNS)
+    band_start, within = tl.program_id(0) // band_tiles * BAND, tl.program_id(0) % band_tiles
+    band_height = tl.minimum(tl.cdiv(rows, ROWS) - band_start, BAND)
+    return (band_start + within % band_height) * ROWS, within // band_height * COLUMNS
+
+
+@Kernel
+def masked_geglu_kernel(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    rows: tl.int32,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    TILE: tl.constexpr,
+    TILE_DEPTH: tl.constexpr,
+    BAND: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    await_inputs(OVERLAP)
+    row, column = place_in_bands(rows, COLUMNS, TILE, TILE // 2, BAND)
+    line, place, within = row + tl.arange(0, TILE)[:, None], tl.arange(0, TILE), tl.arange(0, TILE_DEPTH)
+    # Each value beside its gate, which leaves both in one thread. Past an edge the last row is read again.
+    channel = tl.minimum(column + place // 2, COLUMNS - 1) + place % 2 * COLUMNS
+    x += tl.minimum(line, rows - 1).to(tl.int64) * DEPTH + within[None, :]
+    weight += channel.to(tl.int64)[None, :] * DEPTH + within[:, None]
+    total = tl.zeros((TILE, TILE), tl.float32)
+    for start in range(0, DEPTH, TILE_DEPTH):
+        exists = start + within < DEPTH
+        left, right = tl.load(x + start, exists[None, :], 0.0), tl.load(weight + start, exists[:, None], 0.0)
+        total = tl.dot(left, right, total)
+    total += tl.load(bias + channel).to(tl.float32)[None, :]
+    value, gate = total.reshape(TILE, TILE // 2, 2).split()
+    own = column + tl.arange(0, TILE // 2)[None, :]
+    tl.store(out + line.to(tl.int64) * COLUMNS + own, value * gelu(gate), (line < rows) & (own < COLUMNS))
+
+
 @Kernel
 def gate_kernel(
     x: tl.tensor,
@@ -110,6 +153,14 @@ def geglu(x: Tensor, weight: Tensor, bias: Tensor, *scales: Tensor) -> Tensor:
         warps,
         stages,
     )
+    return out
+
+
+def geglu_without_tma(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    (rows, depth), columns = x.shape, weight.shape[0] // 2
+    out, programs = bias.new_empty((rows, columns)), ceil_div(rows, _ROWS) * ceil_div(2 * columns, _ROWS)
+    constants = columns, depth, _ROWS, _DEPTH, _BAND
+    masked_geglu_kernel(x.device, programs, (x, weight, bias, out), (rows,), constants, warps=4, stages=3)
     return out
 
 

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from surestep.kernels.geglu import gelu
+from surestep.kernels.geglu import gelu, place_in_bands
 from surestep.kernels.launch import Kernel, await_inputs, ceil_div, given, tiles_of
 
 
@@ -26,17 +26,6 @@ _SHALLOW = Tile(256, 128, 64, warps=8, stages=3)
 # Reading the weight takes all the time, so there must be programs for every SM.
 _FEW_ROWS = Tile(16, 64, 256, warps=4, stages=3)
 _BAND = 8
-
-
-@triton.jit
-def _place(
-    rows: tl.tensor, columns: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr, BAND: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """A tile's first row and column. In bands of rows, the tiles in flight share operands in the L2 cache."""
-    band_tiles = BAND * tl.cdiv(columns, COLUMNS)
-    band_start, within = tl.program_id(0) // band_tiles * BAND, tl.program_id(0) % band_tiles
-    band_height = tl.minimum(tl.cdiv(rows, ROWS) - band_start, BAND)
-    return (band_start + within % band_height) * ROWS, within // band_height * COLUMNS
 
 
 @triton.jit
@@ -94,7 +83,7 @@ def int8_matmul_kernel(
     OVERLAP: tl.constexpr,
 ) -> None:
     await_inputs(OVERLAP)
-    row, column = _place(rows, columns, ROWS, COLUMNS // 2 if GATES else COLUMNS, BAND)
+    row, column = place_in_bands(rows, columns, ROWS, COLUMNS // 2 if GATES else COLUMNS, BAND)
     # Past an edge the last row is read again, which spares the loop its masks.
     line, place = tl.minimum(row + tl.arange(0, ROWS), rows - 1), tl.arange(0, COLUMNS)
     if GATES:  # Each value beside its gate, which leaves both in one thread.
@@ -139,7 +128,7 @@ def int8_tma_matmul_kernel(
     OVERLAP: tl.constexpr,
 ) -> None:
     await_inputs(OVERLAP)
-    row, column = _place(rows, columns, ROWS, COLUMNS, BAND)
+    row, column = place_in_bands(rows, columns, ROWS, COLUMNS, BAND)
     total = tl.zeros((ROWS, COLUMNS), tl.int32)
     for start in range(0, depth, DEPTH):
         total = tl.dot(x.load([row, start]), weight.load([column, start]).T, total, out_dtype=tl.int32)

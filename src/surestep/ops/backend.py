@@ -19,6 +19,8 @@ from surestep.utils.versions import release_of
 HALVES = (torch.float16, torch.bfloat16)
 DTYPES = (*HALVES, torch.float32)
 _OLDEST_TRITON = (3, 6)
+# Benchmarks and tests turn it off, to run on Hopper what other GPUs run.
+uses_tma = True
 
 
 _pinned: ContextVar[str | None] = ContextVar("surestep_backend", default=None)
@@ -80,9 +82,9 @@ def rehearsal(device: torch.device) -> AbstractContextManager[list[Any]]:
 
 
 def own_matmuls(*tensors: Tensor) -> bool:
-    """Whether our matmuls, which load through Hopper's TMA, may serve these tensors."""
+    """Whether our matmuls may serve these tensors. Without TMA they must also win their race."""
     x = tensors[0]
-    if x.dtype not in HALVES or not has_tma(x.device):
+    if x.dtype not in HALVES:
         return False
     if x.dtype == torch.float16 and torch_private.allows_fp16_accumulation():
         return False
@@ -91,7 +93,7 @@ def own_matmuls(*tensors: Tensor) -> bool:
 
 def has_tma(device: torch.device) -> bool:
     """Triton's interpreter has it too."""
-    return device.type != "cuda" or is_hopper(device)
+    return uses_tma and (device.type != "cuda" or is_hopper(device))
 
 
 @cache

@@ -1,5 +1,6 @@
 """Convolutions and norms over clips, which are [clips, frames, height, width, channels]."""
 
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -7,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from surestep.ops.backend import has_kernels, kernels, own_matmuls, shape_error
+from surestep.ops.conv import tiling_for
 from surestep.ops.norms import check_finish, finish
 from surestep.ops.op import op
 from surestep.ops.values import FeatureMap, dense
@@ -88,12 +90,23 @@ def _suits_kernel(
     return is_dense and own_matmuls(*clips, weight) and has_kernels(x, weight, bias, residual)
 
 
-@_conv_over_clip.implementation("the kernel for a clip's convolution", _suits_kernel)
+def _clip_to_race_on(noise: Callable[..., Tensor]) -> tuple[Any, ...]:
+    """Of Wan's outermost level."""
+    x, weight = noise(1, 6, 192, 192, 96), noise(96, 3, 3, 3, 96).movedim(4, 1)
+    return x, weight, noise(96), noise(1, 4, 192, 192, 96), (1, 1, 1), False, False
+
+
+@_conv_over_clip.implementation(
+    "the kernel for a clip's convolution", _suits_kernel, race_on=_clip_to_race_on
+)
 def _triton_conv(
     x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, *rest: Any
 ) -> FeatureMap:
     (stride, is_padded, takes_moments), conv = rest, kernels().conv
-    out, tiling = x.new_empty(_shape_of(x, weight, stride, is_padded)), conv.square_tiling(x.shape[4])
+    out, tiling = (
+        x.new_empty(_shape_of(x, weight, stride, is_padded)),
+        tiling_for(x, conv.square_tiling(x.shape[4])),
+    )
     moments = conv.moments_for(out.flatten(0, 1), len(weight), tiling) if takes_moments else None
     filters, padding = weight.permute(0, 2, 3, 4, 1).contiguous(), (0, 0) if is_padded else (1, 1)
     for clip, record in enumerate([None] * len(x) if moments is None else moments.chunk(len(x))):

@@ -1,9 +1,11 @@
 """Convolutions over images and over frames. Weights have PyTorch's shapes, in any layout."""
 
+from typing import Any
+
 import torch.nn.functional as F
 from torch import Tensor
 
-from surestep.ops.backend import are_images_small, has_kernels, kernels, own_matmuls
+from surestep.ops.backend import are_images_small, has_kernels, has_tma, kernels, own_matmuls
 from surestep.ops.forms import FRAMES, IMAGE, SAMPLES
 from surestep.ops.norms import check_finish, finish
 from surestep.ops.op import op
@@ -14,6 +16,7 @@ Pair = tuple[int, ...]
 _MAX_IMAGE_CHANNELS, _MAX_CLIP_CHANNELS = 512, 1024
 IMAGE_TILING = (16, 16, 128, 64, 8, 4)
 _THIN_CLIP_TILING, _CLIP_TILING = (1, 128, 128, 64, 4, 3), (1, 256, 128, 64, 8, 4)
+RACE_IMAGE = (2, 192, 192, 256)
 
 
 def conv(
@@ -44,7 +47,18 @@ def _suits_kernel(
     return is_usual and has_conv_kernel(x, weight, bias, residual)
 
 
-@_conv.implementation("the kernel for an image's convolution", _suits_kernel)
+@_conv.implementation(
+    "the kernel for an image's convolution",
+    _suits_kernel,
+    race_on=lambda noise: (
+        noise(*RACE_IMAGE),
+        noise(256, 3, 3, 256).movedim(3, 1),
+        noise(256),
+        (1, 1),
+        (1, 1),
+        noise(*RACE_IMAGE),
+    ),
+)
 def _triton_conv(
     x: Tensor, weight: Tensor, bias: Tensor | None, stride: Pair, padding: Pair, residual: Tensor | None
 ) -> FeatureMap:
@@ -83,6 +97,14 @@ def _conv_over_frames(
     lambda x, weight, bias, frames, residual, scale: (
         weight.shape[0] <= _MAX_CLIP_CHANNELS and has_conv_kernel(x, weight, bias, residual)
     ),
+    race_on=lambda noise: (
+        noise(8, 96, 96, 256),
+        noise(256, 3, 1, 256).movedim(3, 1),
+        noise(256),
+        8,
+        noise(8, 96, 96, 256),
+        None,
+    ),
 )
 def _triton_conv_over_frames(
     x: Tensor, weight: Tensor, bias: Tensor | None, frames: int, residual: Tensor | None, scale: Tensor | None
@@ -111,6 +133,11 @@ def has_conv_kernel(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Te
     return own_matmuls(*images, weight) and has_kernels(x, weight, bias, residual)
 
 
+def tiling_for(x: Tensor, tile_shape: tuple[int, ...]) -> Any:
+    tiling = kernels().conv.Tiling(*tile_shape)
+    return tiling if has_tma(x.device) else kernels().conv.without_tma(tiling)
+
+
 def torch_conv(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Pair, padding: Pair) -> Tensor:
     return F.conv2d(x.permute(0, 3, 1, 2), weight, bias, stride, padding).permute(0, 2, 3, 1).contiguous()
 
@@ -129,7 +156,7 @@ def _launch(
     scale: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     kernel = kernels().conv
-    tiling = kernel.Tiling(*tile_shape)
+    tiling = tiling_for(x, tile_shape)
     out = x.new_empty((*x.shape[:3], weight.shape[0]))
     moments = kernel.moments_for(x, weight.shape[0], tiling)
     filters = weight.permute(0, 2, 3, 1).contiguous()

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from surestep.ops import int8
-from surestep.ops.backend import has_kernels, kernels, own_matmuls, shape_error
+from surestep.ops.backend import has_kernels, has_tma, kernels, own_matmuls, shape_error
 from surestep.ops.linear import linear
 from surestep.ops.op import op
 from surestep.ops.quantizing import quantized_rows
@@ -36,15 +36,20 @@ def _suits_kernel(x: Any, weight: Any, bias: Tensor | None) -> bool:
     if bias is None or weight.shape[1] % 8 or weight.shape[0] % 16:
         return False
     if type(weight) is Quantized:
-        return has_kernels(bias) and own_matmuls(bias, x.values, weight.values)
+        return has_tma(bias.device) and has_kernels(bias) and own_matmuls(bias, x.values, weight.values)
     return has_kernels(x, weight, bias) and own_matmuls(x, weight)
 
 
-@_geglu.implementation("the kernel for GEGLU's matmul", _suits_kernel)
+@_geglu.implementation(
+    "the kernel for GEGLU's matmul",
+    _suits_kernel,
+    race_on=lambda noise: (noise(4096, 1280), noise(10240, 1280), noise(10240)),
+)
 def _triton_geglu(x: Any, weight: Any, bias: Tensor) -> Tensor:
     if type(weight) is Quantized:
         return kernels().geglu.geglu(x.values, weight.values, bias.contiguous(), x.scales, weight.scales)
-    return kernels().geglu.geglu(x, weight, bias.contiguous())
+    launch = kernels().geglu.geglu if has_tma(x.device) else kernels().geglu.geglu_without_tma
+    return launch(x, weight, bias.contiguous())
 
 
 def gate(x: Tensor) -> Tensor:

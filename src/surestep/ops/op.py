@@ -17,6 +17,7 @@ from torch import Tensor
 from surestep.errors import one_line
 from surestep.ops import forms
 from surestep.ops.backend import forced_backend
+from surestep.ops.races import Example, Race
 from surestep.ops.values import FeatureMap, Quantized
 from surestep.utils.context import set_to
 from surestep.utils.tolerances import excess_distance, tolerance
@@ -40,6 +41,7 @@ class Implementation(NamedTuple):
     # For code that compiles for each shape, as cuDNN does, where a small call would cost a second. It takes a
     # real call's result and arguments, and returns a few rows of that result and the arguments for them.
     excerpt: Function | None = None
+    race: Race | None = None
 
 
 class _InconclusiveError(Exception):
@@ -58,19 +60,26 @@ class Op:
         OPS.append(self)
 
     def implementation(
-        self, name: str, supports: Callable[..., Any], excerpt: Function | None = None
+        self,
+        name: str,
+        supports: Callable[..., Any],
+        excerpt: Function | None = None,
+        race_on: Example | None = None,
     ) -> Callable[[Function], Function]:
-        """The first that supports a call runs it."""
+        """The first that supports a call runs it. `race_on` is for those that use TMA where there is one."""
 
         def register(run: Function) -> Function:
-            self.implementations.append(Implementation(name, supports, run, excerpt))
+            race = race_on and Race(name, run, self.reference, race_on)
+            self.implementations.append(Implementation(name, supports, run, excerpt, race))
             return run
 
         return register
 
     def __call__(self, *args: Any) -> Any:
         for each in self.implementations:
-            if each.supports(*args) and (not (failures or _checks.get()) or self._passes_check(each, args)):
+            if not each.supports(*args) or (each.race and not each.race.is_won(args[0])):
+                continue
+            if not (failures or _checks.get()) or self._passes_check(each, args):
                 return each.run(*args)
         return self.reference(*args)
 

@@ -7,7 +7,16 @@ import torch
 from torch import Tensor
 
 from surestep.ops.backend import has_kernels, kernels, shape_error
-from surestep.ops.conv import IMAGE_TILING, bias_is_free, conv, has_conv_kernel, suits_images, torch_conv
+from surestep.ops.conv import (
+    IMAGE_TILING,
+    RACE_IMAGE,
+    bias_is_free,
+    conv,
+    has_conv_kernel,
+    suits_images,
+    tiling_for,
+    torch_conv,
+)
 from surestep.ops.forms import IMAGE, SAMPLES
 from surestep.ops.op import op
 from surestep.ops.values import FeatureMap, dense
@@ -35,11 +44,12 @@ def _upsample_conv(x: Tensor, weight: Tensor, bias: Tensor | None) -> FeatureMap
 @_upsample_conv.implementation(
     "the kernel for an upsampler's convolution",
     lambda x, weight, bias: suits_images(weight) and has_conv_kernel(x, weight, bias, None),
+    race_on=lambda noise: (noise(*RACE_IMAGE)[:1], noise(256, 3, 3, 256).movedim(3, 1), noise(256)),
 )
 def _triton_upsample_conv(x: Tensor, weight: Tensor, bias: Tensor | None) -> FeatureMap:
     (samples, height, width, _), kernel = x.shape, kernels().conv
     filters, out = _phase_filters(weight), x.new_empty((samples, 2 * height, 2 * width, len(weight)))
-    tiling = kernel.Tiling(*IMAGE_TILING)
+    tiling = tiling_for(x, IMAGE_TILING)
     moments = kernel.moments_for(x, len(weight), tiling, phases=4)
     for phase in range(4):
         down, across = divmod(phase, 2)
