@@ -90,7 +90,8 @@ def test_wan_shares_the_attention_among_processes_that_diffusers_does(monkeypatc
     """0.36 shards the context, so its cross-attention exchanges tokens too."""
     twins, backends, shared = Twins("wan"), attention_dispatch._AttentionBackendRegistry._backends, []
     twins.agree(SMALL)
-    native, config = backends["native"], diffusers.ParallelConfig()
+    native = backends["native"]
+    config = diffusers.ParallelConfig(diffusers.ContextParallelConfig(ulysses_degree=2))
 
     def attend(_parallel_config=None, **arguments):
         return native(**arguments) * (1 if _parallel_config is None else shared.append(True) or 2)

@@ -129,7 +129,7 @@ def _advice_on_diffusers() -> list[str]:
         for entry in ENTRIES
         if (cause := why_diffusers_before(entry.oldest))
     ]
-    return [note] if (note := note_on_newer_diffusers()) else advice
+    return [*advice, note] if (note := note_on_newer_diffusers()) else advice
 
 
 def _print_checks(device: Any) -> bool:
