@@ -10,7 +10,7 @@ import tiny_pipelines
 from PIL import Image
 
 from surestep.compare import scores
-from surestep.generation import loading
+from surestep.generation import checkpoints
 from surestep.runtime.profile import as_profile
 
 HOSTILE = '<script>alert("x")</script> & <img src=x> 猫'
@@ -163,6 +163,6 @@ def test_the_scores_of_flat_images_follow_the_formulas():
     ],
 )
 def test_a_bad_request_gets_one_line_before_any_loading(argv, message, assert_refused, models, monkeypatch):
-    monkeypatch.setattr(loading, "load_on_cpu", lambda *args: pytest.fail("it was loaded"))
+    monkeypatch.setattr(checkpoints.Checkpoint, "load", lambda *args: pytest.fail("it was loaded"))
     model, *options = argv.split()
     assert_refused("compare", models / model, *options, saying=message)

@@ -1,5 +1,4 @@
 import pickle
-from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,9 +11,11 @@ import torch
 from PIL import Image
 
 import surestep
-from surestep.generation import loading, sampling
+from surestep.generation import loading
+from surestep.generation.checkpoints import Checkpoint, open_checkpoint
 from surestep.generation.messages import RequestError
 from surestep.generation.request import Request
+from surestep.generation.runner import Runner, Setup
 from surestep.utils.files import open_image
 
 
@@ -30,8 +31,8 @@ def models(tmp_path_factory):
 @pytest.fixture
 def loaded(monkeypatch):
     """The pipelines loaded so far."""
-    pipes, load = [], loading.load_on_cpu
-    monkeypatch.setattr(loading, "load_on_cpu", lambda *args: pipes.append(load(*args)) or pipes[-1])
+    pipes, load = [], Checkpoint.load
+    monkeypatch.setattr(Checkpoint, "load", lambda *args: pipes.append(load(*args)) or pipes[-1])
     return pipes
 
 
@@ -98,19 +99,19 @@ def test_what_a_pipeline_changes_of_the_request_is_reported(name, options, messa
 
 
 def test_a_size_that_the_pipeline_rounds_is_reported(command, models, monkeypatch):
-    def load_with_the_real_scale(*args, load=loading.load_on_cpu):
+    def load_with_the_real_scale(*args, load=Checkpoint.load):
         pipe = load(*args)
         pipe.vae_scale_factor = 8
         return pipe
 
-    monkeypatch.setattr(loading, "load_on_cpu", load_with_the_real_scale)
+    monkeypatch.setattr(Checkpoint, "load", load_with_the_real_scale)
     status, _, errors = command("generate", models / "flux", "--prompt", "a", "--size", "40x32", "--steps", 1)
     assert status == 0 and "made --size {}x{}, not 40x32".format(*Image.open("surestep.png").size) in errors
 
 
-def test_a_caller_gets_fields_instead_of_flags_and_prints(models, tmp_path, capsys):
+def test_a_caller_gets_fields_instead_of_flags_and_prints(models, capsys):
     request, notices = Request(str(models / "wan"), "a cat", None, 1, (32, 32), 7, 0, None), []
-    sampling.sample(request, tmp_path / "out.mp4", notices.append)
+    Runner(Setup(request.model), notices.append).run(request)
     assert [(str(each), each.fields) for each in notices] == [
         ("WanPipeline made frames 5, not 7", ("frames",))
     ]
@@ -141,14 +142,15 @@ def test_an_oom_names_the_flags_to_lower(command, models, monkeypatch):
 def test_on_a_gpu_each_part_gets_its_dtype_and_is_offloaded_if_vram_is_short(
     name, denoiser, vae, fits, models, monkeypatch
 ):
-    cls, gpu, placed = loading.pipeline_class(str(models / name), False), torch.device("cuda", 1), []
+    checkpoint, gpu, placed = open_checkpoint(str(models / name)), torch.device("cuda", 1), []
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (2**30 if fits else 2**10, 2**30))
-    monkeypatch.setattr(cls, "to", lambda pipe, device: placed.append(("resident", device)) or pipe)
+    monkeypatch.setattr(checkpoint.cls, "to", lambda pipe, device: placed.append(("resident", device)))
     monkeypatch.setattr(
-        cls, "enable_model_cpu_offload", lambda _, device: placed.append(("offloaded", device))
+        checkpoint.cls, "enable_model_cpu_offload", lambda _, device: placed.append(("offloaded", device))
     )
     notices = []
-    pipe = loading.load(cls, str(models / name), gpu, notices.append)
+    pipe = checkpoint.load(loading.choose_dtypes(checkpoint, "cuda"))
+    loading.place_plain(pipe, gpu, notices.append)
     assert ((pipe.unet if name == "sd" else pipe.transformer).dtype, pipe.vae.dtype) == (denoiser, vae)
     assert placed == [("resident" if fits else "offloaded", gpu)]
     assert list(map(str, notices)) == ([] if fits else ["not enough VRAM; enabling model CPU offload"])
@@ -158,7 +160,6 @@ def test_a_pipeline_that_does_not_fit_is_streamed(command, models, simulated_gpu
     words = "generate", models / "flux", "--prompt", "a cat", "--size", "16x16", "--steps", 2
     assert command(*words, "--out", "resident.png")[0] == 0
     monkeypatch.setattr(loading, "fits", lambda *_: False)
-    monkeypatch.setattr(torch.cuda, "device", lambda _: nullcontext())
     simulated_gpu.size = 2**22
     status, _, errors = command(*words, "--out", "streamed.png")
     assert status == 0 and "streaming the rest" in errors and simulated_gpu.uploaded
@@ -188,7 +189,7 @@ def test_a_folder_with_only_fp16_weights_loads(command, tmp_path):
         ("sd --prompt a --frames 3", "takes no --frames"),
         ("sd --prompt a --out missing/a.png", "no folder missing"),
         ("sd --prompt a --out a.mp4", "name a .png"),
-        ("sd --prompt a --out a.txt", "name a .png or"),
+        ("sd --prompt a --out a.txt", "name a .png, .jpg, .webp or"),
         ("sd --prompt a --image missing.png", "cannot read missing.png"),
         ("sd", "needs --prompt"),
         ("svd", "needs --image"),
@@ -206,7 +207,7 @@ def test_a_bad_request_gets_one_line_before_any_loading(argv, message, assert_re
 
 @pytest.mark.parametrize("is_downloaded", [True, False])
 def test_a_downloaded_model_does_not_need_the_hub(is_downloaded, command, models, monkeypatch):
-    def hub(path, *, local_files_only=False):
+    def hub(path, *, local_files_only=False, variant=None):
         if not (local_files_only and is_downloaded):
             raise (FileNotFoundError if local_files_only else RuntimeError)("the connection dropped")
         return path
@@ -217,6 +218,7 @@ def test_a_downloaded_model_does_not_need_the_hub(is_downloaded, command, models
     monkeypatch.setattr(
         diffusers.DDIMPipeline, "download", lambda _, **options: hub(models / "ddpm", **options)
     )
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", hub)
     status, _, errors = command("generate", "someone/model", "--count", 1, "--steps", 1)
     assert (status, "RuntimeError: the connection dropped" in errors) == (
         1 - is_downloaded,

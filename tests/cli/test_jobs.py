@@ -10,22 +10,25 @@ from child_processes import run_as_ranks, torchrun
 from PIL import Image
 
 import surestep
-from surestep.generation import jobs, loading, sampling, writing
+from surestep.generation.checkpoints import Checkpoint
+from surestep.generation.manifest import MANIFEST_NAME
+from surestep.generation.naming import Namer
 from surestep.generation.request import Request
+from surestep.generation.runner import Runner, Setup
 
 SMALL = ("--steps", "2", "--size", "16x16")
 # The process that gets the prompt "fatal" dies silently.
 CRASHING = """
 import os
 from surestep.cli import app
-from surestep.generation import sampling
+from surestep.generation.runner import Runner
 
-def run_or_die(pipe, request, *args, run=sampling.run_pipeline):
+def run_or_die(runner, request, *args, run=Runner.run):
     if request.prompt == "fatal":
         os._exit(9)
-    return run(pipe, request, *args)
+    return run(runner, request, *args)
 
-sampling.run_pipeline = run_or_die
+Runner.run = run_or_die
 app.main()
 """
 
@@ -50,7 +53,7 @@ def run(command, model, monkeypatch):
 
 
 def files(folder="surestep-out"):
-    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.name != MANIFEST_NAME}
 
 
 def as_lines(*records):
@@ -72,13 +75,13 @@ def test_a_rerun_skips_what_is_done_and_redoes_what_was_edited(run, monkeypatch)
     run("list.txt", "a cat\na dog")
     assert run("list.txt", "a cow\na dog\na cat")[1].endswith("1 written, 2 already there\n")
     assert run("list.txt", "a cow", "--steps", 3)[1].endswith("1 written\n")
-    monkeypatch.setattr(loading, "load_on_cpu", lambda *_: pytest.fail("loaded a model that no job needs"))
+    monkeypatch.setattr(Checkpoint, "load", lambda *_: pytest.fail("loaded a model that no job needs"))
     assert run("list.txt", "a cow")[:2] == (0, "surestep-out: 1 already there\n")
 
 
 def test_names_stay_as_they_are_so_that_a_later_release_skips_the_same_files():
     request = Request("someone/model", "A cat, asleep.", None, 20, (64, 32), None, 7, None)
-    assert jobs._name_for(request) == "a-cat-asleep-5e2620f3007b"
+    assert Namer(Setup(request.model)).stem_for(request) == "a-cat-asleep-5e2620f3007b"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -108,12 +111,12 @@ def test_a_bad_line_costs_only_its_job(run):
         '{"prompt": "a': "not JSON",
         "[1]": "neither a prompt nor an object",
         '{"promt": "a"}': "unknown key 'promt'",
-        '{"prompt": "a", "seed": "7"}': 'seed must be an integer, not "7"',
+        '{"prompt": "a", "seed": "7"}': "seed must be an integer, not '7'",
         '{"prompt": "a", "steps": 0}': "steps must be at least 1",
         '{"prompt": "a", "size": "12x12"}': "size must be in multiples of 8",
         '{"prompt": "a", "frames": 3}': "takes no frames",
         '{"prompt": "a", "image": "missing.png"}': "cannot read",
-        '{"prompt": "a", "steps": 5000}': "refused the request",
+        '{"prompt": "a", "steps": 5000}': "steps must be at most 1000",
         '{"prompt": "a", "out": "../a.png"}': "with no folder",
         '{"prompt": "a", "out": "a.mp4"}': "name a .png",
         '{"prompt": "a", "out": "First.png"}': "line 1 already writes",
@@ -130,11 +133,13 @@ def test_a_bad_line_costs_only_its_job(run):
 
 
 def test_a_file_is_complete_or_absent(run, monkeypatch):
-    def write_half(images, path):
-        path.write_bytes(b"half")
+    def write_half(path, content, write=Path.write_bytes):
+        if not path.name.startswith(".partial"):
+            return write(path, content)
+        write(path, content[:100])
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(writing, "write_images", write_half)
+    monkeypatch.setattr(Path, "write_bytes", write_half)
     status, _, errors = run("list.txt", "a cat")
     assert (status, files()) == (1, {}) and "No space left" in errors
 
@@ -143,15 +148,15 @@ def test_a_file_is_complete_or_absent(run, monkeypatch):
 def test_one_jobs_fp32_retry_does_not_reach_the_next(run, monkeypatch):
     from surestep.utils import arguments
 
-    load, run_pipeline, are_finite = loading.load_on_cpu, sampling.run_pipeline, arguments.are_finite
+    load, run_pipeline, are_finite = Checkpoint.load, Runner.run, arguments.are_finite
     forced = []
 
-    def overflow_once(pipe, request, *args):
+    def overflow_once(runner, request, *args):
         forced.extend([False] * (request.prompt == "huge"))
-        return run_pipeline(pipe, request, *args)
+        return run_pipeline(runner, request, *args)
 
-    monkeypatch.setattr(loading, "load_on_cpu", lambda *args: load(*args).to(torch.float16))
-    monkeypatch.setattr(sampling, "run_pipeline", overflow_once)
+    monkeypatch.setattr(Checkpoint, "load", lambda *args: load(*args).to(torch.float16))
+    monkeypatch.setattr(Runner, "run", overflow_once)
     monkeypatch.setattr(arguments, "are_finite", lambda sizes: forced.pop() if forced else are_finite(sizes))
     with pytest.warns(UserWarning, match="runs in fp32"):
         run("list.txt", "huge\na cat")

@@ -30,9 +30,10 @@ SPY = """
 import json, os, sys
 import numpy as np, torch
 from surestep.cli import app
-from surestep.generation import loading, sampling
+from surestep.generation import writing
+from surestep.generation.checkpoints import Checkpoint
 
-def load(*args, load=loading.load_on_cpu):
+def load(*args, load=Checkpoint.load):
     pipe = load(*args)
     for name, part in pipe.components.items():
         if name in ("unet", "transformer", "vae"):
@@ -49,8 +50,8 @@ def note(name, x):
     if os.environ.get("DIES_AT") == name:
         os._exit(9)
 
-loading.load_on_cpu = load
-sampling.write = lambda pipe, results, path: np.save(path, np.array(results))
+Checkpoint.load = load
+writing.write_result = lambda result, path, _: np.save(path, np.array(result.clips)) or []
 works = {}
 for index, (name, argv) in enumerate(json.load(open("commands.json"))):
     os.environ["TORCHELASTIC_RESTART_COUNT"] = str(index)

@@ -2,8 +2,9 @@
 
 import gc
 import math
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from time import perf_counter
@@ -53,16 +54,18 @@ def run_trials(
     lossy_settings: dict[str, dict[str, Any]],
     steps: int | None,
     announce: Callable[[str], None],
+    vram: str | None = None,
 ) -> list[Trial]:
     """Plain diffusers, the exact path, and `accelerate` with the options of each setting.
 
-    A run takes a number of steps in place of its own `steps`.
+    A run takes a number of steps in place of its own `steps`. With `vram`, the pipeline comes on the CPU.
     """
     references: list[Clips] = []
+    trials: dict[str, Trial] = {}
 
     def run_trial(setting: str, options: dict[str, Any] | None, fewer_steps: int | None = None) -> Trial:
         if options is not None:
-            surestep.accelerate(pipe, **options)
+            surestep.accelerate(pipe, vram=vram, **options)
         announce(f"{setting}: warming up")
         first_seconds, _ = _timed(partial(runs[0], fewer_steps), device)
         gc.collect()
@@ -81,11 +84,16 @@ def run_trials(
                 samples.append(Sample(seconds, encode(clips), score(*pair), encode(difference(*pair))))
         peak = torch.cuda.max_memory_reserved(device) if device.type == "cuda" else None
         report = "" if options is None else str(surestep.report(pipe))
-        trial = Trial(setting, first_seconds, samples, peak, report, bool(options) and not _is_lossy(pipe))
-        surestep.restore(pipe)
+        is_idle = bool(options) and not _is_lossy(pipe)
+        if options and "attention" in options:  # Only the images show whether any layer took it.
+            is_idle = [it.media for it in samples] == [it.media for it in trials[EXACT].samples]
+        trial = Trial(setting, first_seconds, samples, peak, report, is_idle)
+        restore_quietly(pipe)
         return trial
 
-    trials = {PLAIN: run_trial(PLAIN, None), EXACT: run_trial(EXACT, {})}
+    with _offloaded(pipe, device) if vram and device.type == "cuda" else nullcontext():
+        trials[PLAIN] = run_trial(PLAIN, None)
+    trials[EXACT] = run_trial(EXACT, {})
     for setting, options in lossy_settings.items():
         trials[setting] = run_trial(setting, options)
         if steps and not trials[setting].is_idle and (fewer := _full_steps(options, steps)) < steps:
@@ -93,8 +101,24 @@ def run_trials(
             with suppress(SurestepError):
                 name = f"only {fewer} steps"
                 trials[name] = trials.get(name) or run_trial(name, {}, fewer)
-            surestep.restore(pipe)
+            restore_quietly(pipe)
     return list(trials.values())
+
+
+def restore_quietly(pipe: Any) -> None:
+    """The next trial places the pipeline again."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "surestep: without vram")
+        surestep.restore(pipe)
+
+
+@contextmanager
+def _offloaded(pipe: Any, device: torch.device) -> Iterator[None]:
+    """What diffusers has in place of `vram`."""
+    pipe.enable_model_cpu_offload(device=device)
+    yield
+    pipe.remove_all_hooks()
+    pipe.to("cpu", silence_dtype_warnings=True)
 
 
 def _is_lossy(pipe: Any) -> bool:

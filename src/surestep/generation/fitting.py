@@ -10,7 +10,8 @@ import transformers
 from torch import nn
 
 from surestep.errors import SurestepError
-from surestep.generation import loading
+from surestep.generation import hub, loading
+from surestep.generation.checkpoints import open_checkpoint
 from surestep.models import spec_for
 from surestep.runtime import budget, quantizing
 from surestep.runtime.attachment import models_in
@@ -54,20 +55,15 @@ def explain(model: str, vram: int) -> Iterator[str]:
 
 def empty_parts(model: str) -> tuple[dict[str, nn.Module], list[str]]:
     """Its models, in the dtypes that `generate` takes but with no values, and the names of any others."""
-    index = loading.read_index(model)
-    dtypes, parts, unknown = loading.gpu_dtypes(index), {}, []
-    for name, entry in index.items():
-        match entry:
-            case [str(library), str(class_name)]:
-                source = {"diffusers": diffusers, "transformers": transformers}.get(library)
-                cls = getattr(source or getattr(diffusers.pipelines, library, None), class_name, None)
-                if cls is None:
-                    unknown.append(name)
-                elif isinstance(cls, type) and issubclass(cls, nn.Module):
-                    dtype = (
-                        dtypes[name if name in dtypes else "default"] if isinstance(dtypes, dict) else dtypes
-                    )
-                    parts[name] = _empty_part(cls, model, name, dtype)
+    checkpoint = open_checkpoint(model)
+    dtypes, parts, unknown = loading.choose_dtypes(checkpoint, "cuda"), {}, []
+    for name, (library, class_name) in checkpoint.parts.items():
+        source = {"diffusers": diffusers, "transformers": transformers}.get(library)
+        cls = getattr(source or getattr(diffusers.pipelines, library, None), class_name, None)
+        if cls is None:
+            unknown.append(name)
+        elif isinstance(cls, type) and issubclass(cls, nn.Module):
+            parts[name] = _empty_part(cls, checkpoint.repository, name, dtypes.get(name, dtypes["default"]))
     if not parts:
         raise SurestepError(f"{model} has no model of a class that diffusers or transformers knows")
     return parts, unknown
@@ -78,13 +74,12 @@ def _empty_part(cls: Any, model: str, name: str, dtype: torch.dtype) -> nn.Modul
     read = cls.load_config if is_diffusers else cls.config_class.from_pretrained
     problem = f"cannot read the config of {model}'s {name}"
     try:
-        config = loading.fetch(partial(read, model, subfolder=name), problem)
+        config = hub.fetch(partial(read, model, subfolder=name), problem)
     except SurestepError:
         if not is_diffusers:
             raise
-        config = loading.fetch(
-            partial(read, model), problem
-        )  # Older pipelines have no folder for their model.
+        # Older pipelines have no folder for their model.
+        config = hub.fetch(partial(read, model), problem)
     with torch.device("meta"):
         part = cls.from_config(config) if is_diffusers else cls(config)
     _give_shapes(

@@ -1,90 +1,127 @@
-"""Read a job list. A bad line becomes a job that holds its error."""
+"""Make the jobs of a list. A bad line becomes a job that holds its error."""
 
-import codecs
-import json
+import re
 from collections import Counter
 from dataclasses import replace
+from os.path import exists
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from surestep.errors import SurestepError
-from surestep.generation.request import Request, parse_size
+from surestep.generation.list_files import Row, read_records
+from surestep.generation.messages import Notify, shorten
+from surestep.generation.request import Request, parse_argument, parse_lora, parse_size
 
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_KEYS = dict.fromkeys(("prompt", "image", "size", "out"), str) | dict.fromkeys(
-    ("steps", "frames", "seed", "count"), int
-)
+MAX_JOBS = 1_000_000
+# `list` stands for one string or several.
+_KEYS: dict[str, type] = {
+    **dict.fromkeys(("prompt", "negative_prompt", "mask", "control_image", "size", "scheduler", "out"), str),
+    **dict.fromkeys(("steps", "frames", "seed", "count"), int),
+    **dict.fromkeys(("guidance", "strength", "flow_shift", "fps"), float),
+    **dict.fromkeys(("image", "lora"), list),
+    "set": dict,
+}
+_TYPE_NAMES = {
+    str: "a string",
+    int: "an integer",
+    float: "a number",
+    list: "a string or a list of strings",
+    dict: "an object",
+}
 
 
 class Job(NamedTuple):
-    line: int
+    # Where the list has it, such as "line 3".
+    place: str
     request: Request | SurestepError
     # The output file's name, if the line gives one.
     name: str | None = None
 
 
-def read_jobs(path: Path, defaults: Request) -> list[Job]:
-    jobs = []
-    repeats: Counter[Request] = Counter()
-    lines_by_name: dict[str, int] = {}
-    for number, line in enumerate(_read_lines(path), 1):
-        if not line.strip():
-            continue
+def read_jobs(path: Path, defaults: Request, notify: Notify) -> list[Job]:
+    jobs: list[Job] = []
+    repeats: Counter[str] = Counter()
+    for place, content in read_records(path, _KEYS.keys(), notify):
+        if len(jobs) == MAX_JOBS:
+            raise SurestepError(f"{path} holds more than {MAX_JOBS:,} jobs; split it")
         try:
-            options = _parse(line, is_json=path.suffix.lower() in _JSON_SUFFIXES)
+            options = _options_in(content)
             name = options.pop("out", None)
-            if "image" in options:
-                options["image"] = path.parent / options["image"]
-            if "size" in options:
-                options["size"] = parse_size(options["size"])
-            request = replace(defaults, **options)
-            if name is not None:
-                _claim(name, number, lines_by_name)
+            if name is not None and (Path(name).name != name or not name):
+                raise SurestepError(f"out must be a file's name, with no folder, not {shorten(name)}")
+            request = replace(defaults, **_fields_for(options, defaults, path.parent))
             if "seed" not in options:  # Whoever repeats a line wants another image.
-                repeats[request] += 1
-                request = replace(request, seed=request.seed + repeats[request] - 1)
-            jobs.append(Job(number, request, name))
+                repeats[key := repr(request)] += 1
+                request = replace(request, seed=request.seed + repeats[key] - 1)
+            jobs.append(Job(place, request, name))
         except SurestepError as error:
-            jobs.append(Job(number, error))
+            jobs.append(Job(place, error))
     if not jobs:
         raise SurestepError(f"{path} holds no prompts; write one on each line")
     return jobs
 
 
-def _read_lines(path: Path) -> list[bytes]:
-    try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise SurestepError(f"cannot read {path}: {error.strerror}") from error
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # As Windows PowerShell writes.
-        content = content.decode("utf-16", errors="replace").encode()
-    return content.removeprefix(codecs.BOM_UTF8).splitlines()
-
-
-def _parse(line: bytes, is_json: bool) -> dict[str, Any]:
-    try:
-        text = line.decode().strip()
-        options = json.loads(text) if is_json else text
-    except UnicodeDecodeError as error:
-        raise SurestepError("it is not UTF-8") from error
-    except ValueError as error:
-        raise SurestepError(f"it is not JSON: {getattr(error, 'msg', error)}") from error
-    if isinstance(options, str):
-        return {"prompt": options}
-    if not isinstance(options, dict):
+def _options_in(content: Any) -> dict[str, Any]:
+    if isinstance(content, SurestepError):
+        raise content
+    if isinstance(content, str):
+        return {"prompt": content}
+    if isinstance(content, Row):
+        return {key: _from_cells(key, cells) for key, cells in content.items()}
+    if not isinstance(content, dict):
         raise SurestepError("it is neither a prompt nor an object")
-    for key, value in options.items():
-        if key not in _KEYS:
-            raise SurestepError(f"unknown key {key!r}; the keys are {', '.join(_KEYS)}")
-        if value is not None and type(value) is not _KEYS[key]:
-            expected = "a string" if _KEYS[key] is str else "an integer"
-            raise SurestepError(f"{key} must be {expected}, not {json.dumps(value)}")
-    return {key: value for key, value in options.items() if value is not None}
+    if unknown := [key for key in content if key not in _KEYS]:
+        raise SurestepError(f"unknown key {shorten(unknown[0])}; the keys are {', '.join(_KEYS)}")
+    return {key: _from_json(key, value) for key, value in content.items() if value is not None}
 
 
-def _claim(name: str, line: int, lines_by_name: dict[str, int]) -> None:
-    if Path(name).name != name:
-        raise SurestepError(f"out must be a file's name, with no folder, not {name!r}")
-    # Some file systems ignore case.
-    if (first := lines_by_name.setdefault(name.casefold(), line)) != line:
-        raise SurestepError(f"line {first} already writes {name}; choose another name")
+def _from_json(key: str, value: Any) -> Any:
+    kind = _KEYS[key]
+    if kind is list and isinstance(value, str):
+        return [value]
+    if kind is float and type(value) is int and abs(value) < 2**53:
+        return float(value)
+    if type(value) is not kind or (kind is list and not all(isinstance(item, str) for item in value)):
+        raise _wrong_type(key, value)
+    return value
+
+
+def _from_cells(key: str, cells: list[str]) -> Any:
+    kind = _KEYS[key]
+    if kind is list:
+        return cells
+    if kind is dict:
+        return dict(map(parse_argument, cells))
+    if len(cells) > 1:
+        raise SurestepError(f"it has {len(cells)} cells for {key}; keep one")
+    # Spreadsheets write 20 as 20.00, and in many countries 7.5 as 7,5. But 1,000 may be a thousand.
+    text = re.sub(r"[.,]0{1,2}$", "", cells[0]) if kind is int else cells[0]
+    try:
+        return kind(text.replace(",", ".") if kind is float else text)
+    except ValueError as error:
+        raise _wrong_type(key, cells[0]) from error
+
+
+def _wrong_type(key: str, value: Any) -> SurestepError:
+    return SurestepError(f"{key} must be {_TYPE_NAMES[_KEYS[key]]}, not {shorten(value)}")
+
+
+def _fields_for(options: dict[str, Any], defaults: Request, folder: Path) -> dict[str, Any]:
+    """Files are found from the list's folder."""
+    fields = {key: value for key, value in options.items() if key not in ("lora", "set")}
+    for key in options.keys() & {"mask", "control_image"}:
+        fields[key] = folder / options[key]
+    if "image" in options:
+        first, *others = [folder / name for name in options["image"]] or [None]
+        fields |= {"image": first, "more_images": tuple(others) or None}
+    if "size" in options:
+        fields["size"] = parse_size(options["size"])
+    if "lora" in options:
+        loras = [
+            (str(folder / name) if name and exists(folder / name) else name, scale)
+            for name, scale in map(parse_lora, options["lora"])
+        ]
+        fields["loras"] = tuple(loras) or None
+    if "set" in options:
+        fields["arguments"] = {**(defaults.arguments or {}), **options["set"]} or None
+    return fields

@@ -1,123 +1,122 @@
-"""Run a job list, alone or as one of torchrun's processes."""
+"""Run a job list, alone or as one of torchrun's processes. A file is written while the next job runs."""
 
-import hashlib
-import json
-import re
+import errno
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import asdict
-from enum import Enum, auto
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from os.path import exists
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import torch
 
 from surestep.errors import SurestepError, one_line
-from surestep.generation import loading, process_group, sampling
+from surestep.generation import process_group, writing
 from surestep.generation.job_lists import Job
-from surestep.generation.messages import Notify
-from surestep.generation.paths import require_writable
-from surestep.generation.request import Request
-from surestep.runtime.support import why_unsupported
-from surestep.utils.files import replacing
-
-_MAX_SLUG_LENGTH = 40
+from surestep.generation.manifest import MANIFEST_NAME, JobResult, Manifest, Status
+from surestep.generation.naming import Namer
+from surestep.generation.paths import Output, require_output, require_writable
+from surestep.generation.runner import Result, Runner
 
 
-class Status(Enum):
-    WRITTEN = auto()
-    SKIPPED = auto()  # Its file exists.
-    FAILED = auto()
-
-
-class JobResult(NamedTuple):
-    line: int
-    status: Status
-    path: Path | None = None
-    error: SurestepError | None = None
-
-
-def run_jobs(
-    model: str, jobs: list[Job], folder: Path, notify: Notify, on_result: Callable[[JobResult], None]
-) -> dict[Status, int] | None:
-    """`on_result` gets this process's results. Rank 0 returns the totals of all processes."""
-    worker = _Worker(model, folder, notify)
-    # Image-to-image may need another pipeline, which is then loaded only once.
-    jobs = sorted(jobs, key=lambda job: isinstance(job.request, Request) and job.request.image is not None)
-    counts: Counter[Status] = Counter()
-    with process_group.joined() as group:
-        for index in group.claim(len(jobs)):
-            result = worker.run(jobs[index], group)
-            counts[result.status] += 1
-            on_result(result)
-        totals = group.sum([counts[status] for status in Status])
-    return dict(zip(Status, totals, strict=True)) if group.rank == 0 else None
-
-
-class _Worker:
-    def __init__(self, model: str, folder: Path, notify: Notify) -> None:
-        self._classes = {
-            from_image: loading.pipeline_class(model, from_image) for from_image in (False, True)
-        }
+class Batch:
+    def __init__(self, runner: Runner, jobs: list[Job], folder: Path, output: Output) -> None:
+        self._runner, self._jobs, self._folder, self._output = runner, jobs, folder, output
+        self._suffix = output.suffix_for(runner.makes_video)
         try:
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise SurestepError(f"cannot make the folder {folder}: {error.strerror}") from error
-        require_writable(folder / "surestep.png")
-        self._folder, self._notify = folder, notify
-        self._pipe: Any = None
+        require_writable(folder / MANIFEST_NAME)
+        self._manifest, self._namer = Manifest(folder), Namer(runner.setup)
+        # The first job that gives each name. Some file systems ignore case.
+        self._owners = {job.name.casefold(): job for job in reversed(jobs) if job.name}
+        # By the index of the job.
+        self._results: dict[int, JobResult] = {}
 
-    def run(self, job: Job, group: process_group.ProcessGroup) -> JobResult:
+    def run(
+        self, on_start: Callable[[Job], None], on_result: Callable[[JobResult], None]
+    ) -> Counter[Status] | None:
+        """The callbacks get this process's jobs, `on_result` on another thread. Rank 0 returns the totals."""
+        with process_group.joined(self._runner.device) as group:
+            try:
+                self._work(group, on_start, on_result)
+            except BaseException:
+                if group.world_size == 1 and self._results:
+                    with suppress(SurestepError):
+                        self._write_manifest()
+                raise
+            for results in group.gather(self._results):
+                self._results |= results
+        if group.rank > 0:
+            return None
+        self._write_manifest()
+        return Counter(result.status for result in self._results.values())
+
+    def _work(
+        self,
+        group: process_group.ProcessGroup,
+        on_start: Callable[[Job], None],
+        on_result: Callable[[JobResult], None],
+    ) -> None:
+        def finish(index: int, made: JobResult | tuple[Result, Path]) -> None:
+            result = made if isinstance(made, JobResult) else self._write(self._jobs[index], *made)
+            self._results[index] = result
+            on_result(result)
+
+        with ThreadPoolExecutor(1, "surestep-writer") as writer:
+            pending: Future[None] = writer.submit(lambda: None)
+            for index in group.claim(len(self._jobs)):
+                on_start(self._jobs[index])
+                made = self._make(self._jobs[index])
+                pending.result()  # So results cannot pile up behind a slow disk.
+                pending = writer.submit(finish, index, made)
+            pending.result()
+
+    def _make(self, job: Job) -> JobResult | tuple[Result, Path]:
         request = job.request
         if isinstance(request, SurestepError):
             return _failure(job, request)
-        cls = self._classes[request.image is not None]
         try:
-            arguments = sampling.arguments_for(request, cls)
-            path = self._folder / (job.name or _name_for(request) + sampling.suffix_of(cls))
-            if path.is_file():
-                return JobResult(job.line, Status.SKIPPED, path)
-            sampling.require_output(path, cls)
+            if job.name and (owner := self._owners[job.name.casefold()]) is not job:
+                raise SurestepError(f"{owner.place} already writes {job.name}; choose another name")
+            self._runner.check(request)
+            path = self._folder / (job.name or self._namer.stem_for(request) + self._suffix)
+            if exists(first := self._output.paths(path, 1)[0]) and first.is_file():
+                found = filter(exists, self._output.paths(path, request.count or 1))
+                return JobResult(job.place, Status.SKIPPED, tuple(found))
+            require_output(first, self._runner.makes_video)
         except (SurestepError, OSError, ValueError) as error:
             return _failure(job, error)
-        pipe = self._load(cls, request, group)  # If that fails, so would every job.
+        self._runner.load()  # If that fails, so would every job.
         try:
-            clips = sampling.run_pipeline(pipe, request, arguments, self._notify)
-            with replacing(path, is_shared=True) as partial:
-                sampling.write(pipe, clips, partial)
-        except Exception as error:
-            if group.device.type == "cuda":
-                torch.cuda.synchronize()  # Raises if the GPU is lost, and no later job could run.
+            return self._runner.run(request), path
+        except SurestepError as error:
+            if self._runner.device.type == "cuda":
+                _require_gpu(self._runner.device)
             return _failure(job, error)
-        finally:
-            # The runtime remembers a retry in fp32, but no job may depend on those that ran before it.
-            if not why_unsupported():
-                from surestep.runtime.attachment import forget_overflows
 
-                forget_overflows(pipe)
-        return JobResult(job.line, Status.WRITTEN, path)
+    def _write(self, job: Job, result: Result, path: Path) -> JobResult:
+        try:
+            paths = writing.write_result(result, path, self._output)
+        except SurestepError as error:
+            return _failure(job, error)
+        return JobResult(job.place, Status.WRITTEN, tuple(paths), result.settings)
 
-    def _load(self, cls: Any, request: Request, group: process_group.ProcessGroup) -> Any:
-        if type(self._pipe) is not cls:
-            self._pipe = None  # Frees its VRAM for the next one.
-            self._pipe = sampling.load_accelerated(cls, request, group.device, self._notify)
-            self._pipe.set_progress_bar_config(disable=group.world_size > 1)
-        return self._pipe
+    def _write_manifest(self) -> None:
+        self._manifest.write([result for _, result in sorted(self._results.items())])
 
 
 def _failure(job: Job, error: Exception) -> JobResult:
-    reason = error if isinstance(error, SurestepError) else SurestepError(one_line(error))
-    return JobResult(job.line, Status.FAILED, error=reason)
+    """Raises if every later job would fail too."""
+    if getattr(error.__cause__, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+        raise SurestepError(f"{error}; free some space, and run the command again to go on") from error
+    reason = str(error) if isinstance(error, SurestepError) else one_line(error)
+    return JobResult(job.place, Status.FAILED, error=reason)
 
 
-def _name_for(request: Request) -> str:
-    """Hashes all that decides the result: an edited line runs again, and a moved one does not."""
-    settings = {name: value for name, value in asdict(request).items() if value is not None}
-    if Path(request.model).exists():
-        settings["model"] = str(Path(request.model).resolve())
-    if request.image is not None:
-        settings["image"] = hashlib.sha256(request.image.read_bytes()).hexdigest()
-    digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:12]
-    subject = request.prompt or (request.image.stem if request.image else "")
-    slug = "-".join(re.findall(r"\w+", subject.lower()))[:_MAX_SLUG_LENGTH].rstrip("-")
-    return f"{slug}-{digest}" if slug else digest
+def _require_gpu(device: torch.device) -> None:
+    try:
+        torch.cuda.synchronize(device)
+    except RuntimeError as error:
+        raise SurestepError(f"the GPU is lost; run the command again to go on. {one_line(error)}") from error

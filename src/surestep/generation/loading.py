@@ -1,62 +1,70 @@
-"""Find out what a pipeline is before its weights are fetched, and then load it."""
+"""Choose a pipeline's device and dtypes, and put it there."""
 
-import inspect
-import json
-from collections.abc import Callable
-from contextlib import suppress
-from functools import partial
-from pathlib import Path
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import diffusers
-import huggingface_hub
 import torch
 
-from surestep.errors import SurestepError, one_line
-from surestep.generation.messages import Message, Notify
+import surestep
+from surestep.generation.checkpoints import Checkpoint, Dtypes
+from surestep.generation.messages import Field, Message, Notify, RequestError, shorten
+from surestep.generation.setup import DTYPES
+from surestep.utils.distributed import select_device
 from surestep.utils.names import parts_of
-from surestep.utils.support import dtype_keyword
 
-_UNCONDITIONAL = ("DDPMPipeline", "DDIMPipeline")
 # The part of the free VRAM that weights may take. The rest is for activations.
 _MAX_WEIGHTS_FRACTION = 0.8
 
 
-def pipeline_class(model: str, from_image: bool) -> Any:
-    name = read_index(model).get("_class_name")
-    # DDIM samples the same model in a fiftieth of the steps.
-    cls = getattr(diffusers, "DDIMPipeline" if name in _UNCONDITIONAL else str(name), None)
-    if cls is None:
-        raise SurestepError(
-            f"{model} is a {name}, which diffusers {diffusers.__version__} does not have; upgrade diffusers"
-        )
-    if from_image and "image" not in parameters_of(cls):
-        return getattr(diffusers, cls.__name__.replace("Pipeline", "Img2ImgPipeline"), cls)
-    return cls
+def find_device(name: str | None) -> torch.device:
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count() * torch.cuda.is_available())]
+    if name is None or (name == "cuda" and gpus):
+        return select_device()
+    present = ["cpu", *gpus, *["mps"] * torch.backends.mps.is_available()]
+    if name not in present:
+        raise RequestError(Field("device"), f" is {shorten(name)}, but this machine has {', '.join(present)}")
+    return torch.device(name)
 
 
-def parameters_of(cls: Any) -> dict[str, inspect.Parameter]:
-    return dict(inspect.signature(cls.__call__).parameters)
+def on_device(device: torch.device) -> AbstractContextManager[Any]:
+    """Each thread has its own current GPU."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
-def load(cls: Any, model: str, device: torch.device, notify: Notify) -> Any:
-    """Placed by diffusers' own means."""
-    pipe = load_on_cpu(cls, model, device)
+def choose_dtypes(checkpoint: Checkpoint, device_type: str, asked: str | None = None) -> Dtypes:
+    """Transformers are trained in bf16, and overflow fp16. A part's spec may ask for another dtype."""
+    if asked == "fp32" or (asked is None and device_type == "cpu"):
+        return {"default": torch.float32}
+    from surestep.models.registry import spec_of_class
+
+    dtypes = {
+        "default": getattr(torch, DTYPES[asked or ("bf16" if "transformer" in checkpoint.index else "fp16")])
+    }
+    for name, (library, class_name) in checkpoint.parts.items():
+        cls = getattr(diffusers, class_name, None) if library == "diffusers" else None
+        if isinstance(cls, type) and (spec := spec_of_class(cls)) and spec.dtype:
+            dtypes[name] = spec.dtype
+    return dtypes
+
+
+def place_accelerated(pipe: Any, device: torch.device, options: dict[str, Any], notify: Notify) -> None:
+    if "vram" not in options:
+        if fits(pipe, device):
+            pipe.to(device)
+        else:
+            notify(Message("not enough VRAM for all weights; streaming the rest from host RAM"))
+            options = options | {"vram": "auto"}
+    surestep.accelerate(pipe, **options)
+
+
+def place_plain(pipe: Any, device: torch.device, notify: Notify) -> None:
+    """By diffusers' own means."""
     if fits(pipe, device):
-        return pipe.to(device)
-    notify(Message("not enough VRAM; enabling model CPU offload"))
-    pipe.enable_model_cpu_offload(device=device)
-    return pipe
-
-
-def load_on_cpu(cls: Any, model: str, device: torch.device) -> Any:
-    """In the dtypes that suit `device`."""
-    dtype = gpu_dtypes(read_index(model)) if device.type == "cuda" else torch.float32
-    folder = model if Path(model).exists() else fetch(partial(cls.download, model), f"cannot load {model}")
-    try:
-        return cls.from_pretrained(folder, variant=_only_variant(model), **dtype_keyword(dtype))
-    except (OSError, ValueError) as error:
-        raise SurestepError(f"cannot load {model}: {one_line(error)}") from error
+        pipe.to(device)
+    else:
+        notify(Message("not enough VRAM; enabling model CPU offload"))
+        pipe.enable_model_cpu_offload(device=device)
 
 
 def fits(pipe: Any, device: torch.device) -> bool:
@@ -65,50 +73,5 @@ def fits(pipe: Any, device: torch.device) -> bool:
     )
 
 
-def gpu_dtypes(index: dict[str, Any]) -> Any:
-    """Transformers are trained in bf16, and overflow fp16. A part's spec may ask for another dtype."""
-    from surestep.models.registry import spec_of_class
-
-    dtypes = {"default": torch.bfloat16 if "transformer" in index else torch.float16}
-    for name, entry in index.items():
-        match entry:
-            case ["diffusers", str(class_name)] if isinstance(
-                cls := getattr(diffusers, class_name, None), type
-            ):
-                if (spec := spec_of_class(cls)) and spec.dtype:
-                    dtypes[name] = spec.dtype
-    return dtypes if len(dtypes) > 1 else dtypes["default"]
-
-
 def _bytes_of(pipe: Any) -> int:
     return sum(weight.nbytes for part in parts_of(pipe).values() for weight in part.parameters())
-
-
-def _only_variant(model: str) -> str | None:
-    """Folders are often saved with nothing but their fp16 weights."""
-    names = [file.name for file in Path(model).glob("*/*.safetensors")]
-    return "fp16" if names and all(".fp16" in name for name in names) else None
-
-
-def fetch(download: Callable[..., Any], problem: str) -> Any:
-    """Use the local cache whatever the Hub's error is. The libraries do so only for some errors."""
-    try:
-        return download()
-    except Exception as error:  # The Hub's errors have no base in common.
-        with suppress(Exception):
-            return download(local_files_only=True)
-        raise SurestepError(f"{problem}; the Hub gave {one_line(error)}") from error
-
-
-def read_index(model: str) -> dict[str, Any]:
-    if Path(model).exists():
-        index = Path(model, "model_index.json")
-        if not index.is_file():
-            raise SurestepError(f"{model} is not a diffusers pipeline; name a folder with a model_index.json")
-    else:
-        download = partial(huggingface_hub.hf_hub_download, model, "model_index.json")
-        index = Path(fetch(download, f"no model {model}: it is not a folder"))
-    try:
-        return dict(json.loads(index.read_text(encoding="utf-8")))
-    except (OSError, TypeError, ValueError) as error:
-        raise SurestepError(f"cannot read {index}: {one_line(error)}") from error

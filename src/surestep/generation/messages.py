@@ -1,9 +1,13 @@
 """Notices and errors that name request fields. Each front end spells a field in its own way."""
 
+import reprlib
 from collections.abc import Callable
 from typing import NamedTuple
 
 from surestep.errors import SurestepError
+
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = 80
 
 
 class Field(NamedTuple):
@@ -42,3 +46,12 @@ class RequestError(SurestepError):
 
     def __str__(self) -> str:
         return str(self.message)
+
+
+class OutOfMemoryError(RequestError):
+    """The request is valid, but too large for the device as it is now."""
+
+
+def shorten(value: object) -> str:
+    """A user's value, quoted for a message of one line."""
+    return _SHORT.repr(value)

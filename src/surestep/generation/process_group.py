@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from surestep.utils.distributed import default_group, explain_failed_collectives, read_launch, select_device
+from surestep.utils.distributed import default_group, explain_failed_collectives, read_launch
 
 # A process may wait for another's long video. One that dies closes its connections, which ends the wait.
 _GLOO_TIMEOUT = timedelta(days=1)
@@ -19,7 +19,6 @@ _NCCL_TIMEOUT = timedelta(minutes=10)
 
 @dataclass(frozen=True)
 class ProcessGroup:
-    device: torch.device
     rank: int
     world_size: int
     store: Any
@@ -38,23 +37,26 @@ class ProcessGroup:
                 return
             yield index
 
-    def sum(self, counts: list[int]) -> list[int]:
-        totals = torch.tensor(counts)
+    def gather(self, value: Any) -> list[Any]:
+        """Every process's value."""
+        values = [value] * self.world_size
         if self.world_size > 1:
             with explain_failed_collectives():
-                dist.all_reduce(totals, group=self.gloo_group)
-        return totals.tolist()
+                dist.all_gather_object(values, value, group=self.gloo_group)
+        return values
 
     def barrier(self) -> None:
-        self.sum([0])  # `dist.barrier` may pick NCCL, with its short timeout.
+        self.gather(None)  # `dist.barrier` may pick NCCL, with its short timeout.
 
 
 @contextmanager
-def joined(exchanges_tensors: bool = False) -> Iterator[ProcessGroup]:
-    launch, device = read_launch(), select_device()
+def joined(device: torch.device, exchanges_tensors: bool = False) -> Iterator[ProcessGroup]:
+    launch = read_launch()
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
     uses_nccl = exchanges_tensors and device.type == "cuda" and launch.world_size > 1
     backend, timeout = ("cpu:gloo,cuda:nccl", _NCCL_TIMEOUT) if uses_nccl else ("gloo", _GLOO_TIMEOUT)
     with default_group(backend, timeout) as store:
         gloo_group = dist.new_group(backend="gloo", timeout=_GLOO_TIMEOUT) if uses_nccl else None
         rank = launch.rank if launch.world_size > 1 else 0
-        yield ProcessGroup(device, rank, launch.world_size, store, gloo_group)
+        yield ProcessGroup(rank, launch.world_size, store, gloo_group)

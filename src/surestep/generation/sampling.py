@@ -1,59 +1,90 @@
-"""Turn a request into a pipeline's arguments, run it, and write the result."""
+"""Call a pipeline once, and read what it returns."""
 
-import importlib.util
-from pathlib import Path
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from PIL import ImageOps
 
-import surestep
 from surestep.errors import SurestepError, one_line
-from surestep.generation import loading, writing
-from surestep.generation.messages import Field, Message, Notify, RequestError
-from surestep.generation.paths import require_writable
+from surestep.generation import steps
+from surestep.generation.messages import Field, Message, Notify, OutOfMemoryError, RequestError
 from surestep.generation.request import Request
-from surestep.utils.distributed import select_device
-from surestep.utils.files import open_image
+from surestep.generation.result import Audio
+from surestep.utils.distributed import explain_failed_collectives
 
-_UNCONDITIONAL_STEPS, _UNCONDITIONAL_COUNT = 20, 16
-_COUNT_PARAMETERS = ("batch_size", "num_images_per_prompt", "num_videos_per_prompt")
-_DECODE_CHUNK_SIZE = 8
-_SIZE_MULTIPLE = 8
-_DEFAULT_FPS = 7  # SVD is conditioned on it by default.
-
-
-def sample(request: Request, out: Path | None, notify: Notify) -> Path:
-    cls = loading.pipeline_class(request.model, from_image=request.image is not None)
-    arguments = arguments_for(request, cls)
-    out = out or Path(f"surestep{suffix_of(cls)}")
-    require_output(out, cls)
-    pipe = load_accelerated(cls, request, select_device(), notify)
-    write(pipe, run_pipeline(pipe, request, arguments, notify), out)
-    return out
+# What they were trained on, where neither the pipeline nor its VAE's spec says.
+_FPS = {"AnimateDiff": 8, "HunyuanVideo": 24, "Mochi": 30}
+_DEFAULT_FPS = 7
+_COGVIDEOX_15_FPS = 16
+# On a CPU and on MPS, an OOM is a plain RuntimeError.
+_OOM_TEXTS = ("can't allocate memory", "not enough memory", "out of memory")
 
 
-def load_accelerated(cls: Any, request: Request, device: torch.device, notify: Notify) -> Any:
-    pipe = loading.load_on_cpu(cls, request.model, device)
-    if loading.fits(pipe, device):
-        return surestep.accelerate(pipe.to(device), step_cache=request.step_cache)
-    notify(Message("not enough VRAM for all weights; streaming the rest from host RAM"))
-    with torch.cuda.device(device):
-        return surestep.accelerate(pipe, step_cache=request.step_cache, vram="auto")
-
-
-def run_pipeline(pipe: Any, request: Request, arguments: dict[str, Any], notify: Notify) -> Any:
-    """A list of clips, each a list of frames. An image is a clip of one."""
+@contextmanager
+def explain_failure(pipe: Any, request: Request) -> Iterator[None]:
+    name, cancelled = type(pipe).__name__, None
     try:
-        result = pipe(**arguments)
-    except torch.OutOfMemoryError as error:
-        raise RequestError(
-            "the GPU ran out of memory; lower ", Field("size"), ", ", Field("frames"), " or ", Field("count")
-        ) from error
-    except ValueError as error:  # How pipelines reject their arguments.
-        raise SurestepError(f"{type(pipe).__name__} refused the request: {one_line(error)}") from error
-    clips = result.frames if makes_video(type(pipe)) else [[image] for image in result.images]
-    # Some pipelines round a size or a length, or ignore the count, and say nothing.
+        with explain_failed_collectives():
+            yield
+    except steps.Cancelled as carrier:
+        cancelled = carrier.error
+    except SurestepError:
+        raise
+    except Exception as error:
+        if isinstance(error, MemoryError | torch.cuda.OutOfMemoryError) or (
+            isinstance(error, RuntimeError) and any(text in str(error) for text in _OOM_TEXTS)
+        ):
+            traceback.clear_frames(error.__traceback__)  # They hold the activations.
+            sizes = Field("size"), ", ", Field("frames"), " or ", Field("count")
+            raise OutOfMemoryError("the device ran out of memory; lower ", *sizes) from error
+        # A ValueError is how pipelines reject their arguments, but they check the types of few.
+        if isinstance(error, ValueError) or (request.arguments and isinstance(error, TypeError)):
+            raise RequestError(f"{name} refused the request: {one_line(error)}") from error
+        raise SurestepError(f"{name} failed: {one_line(error)}") from error
+    if cancelled is not None:
+        raise cancelled
+
+
+@contextmanager
+def using(pipe: Any, **parts: Any) -> Iterator[None]:
+    """Other parts for one call, such as a scheduler. Assigning them would change the config too."""
+    own = {name: getattr(pipe, name) for name in parts}
+    vars(pipe).update(parts)
+    try:
+        yield
+    finally:
+        vars(pipe).update(own)
+
+
+def clips_in(output: Any, makes_video: bool) -> list[list[Any]]:
+    if not makes_video:
+        return [[image] for image in output.get("images")]
+    return [list(clip) for clip in output.get("frames") or output.get("videos")]
+
+
+def audio_in(output: Any, pipe: Any) -> list[Audio] | None:
+    sounds = output.get("audio")
+    if sounds is None or getattr(pipe, "vocoder", None) is None:
+        return None
+    return [Audio(sound.float().cpu().numpy(), pipe.vocoder.config.output_sampling_rate) for sound in sounds]
+
+
+def own_fps(pipe: Any) -> int:
+    from surestep.models import find_spec
+
+    name = type(pipe).__name__
+    if name.startswith("CogVideoX") and pipe.transformer.config.get("patch_size_t"):
+        return _COGVIDEOX_15_FPS
+    spec = find_spec(pipe.vae) if hasattr(pipe, "vae") else None
+    if spec and spec.fps:
+        return spec.fps(pipe.vae.config)
+    return next((fps for family, fps in _FPS.items() if name.startswith(family)), _DEFAULT_FPS)
+
+
+def report_changes(pipe: Any, request: Request, clips: list[list[Any]], notify: Notify) -> None:
+    """Some pipelines round a size or a length, or ignore the count, and say nothing."""
     for field, asked, made in (
         ("size", request.size and "{}x{}".format(*request.size), "{}x{}".format(*clips[0][0].size)),
         ("frames", request.frames, len(clips[0])),
@@ -61,80 +92,3 @@ def run_pipeline(pipe: Any, request: Request, arguments: dict[str, Any], notify:
     ):
         if asked not in (None, made):
             notify(Message(f"{type(pipe).__name__} made ", Field(field), f" {made}, not {asked}"))
-    return clips
-
-
-def write(pipe: Any, clips: Any, path: Path) -> None:
-    if makes_video(type(pipe)):
-        writing.write_video(clips, path, _fps_of(pipe))
-    else:
-        writing.write_images([image for [image] in clips], path)
-
-
-def arguments_for(request: Request, cls: Any) -> dict[str, Any]:
-    image = None if request.image is None else open_image(request.image)
-    parameters = loading.parameters_of(cls)
-    arguments: dict[str, Any] = {
-        "generator": torch.Generator().manual_seed(request.seed),
-        "output_type": "pil",
-    }
-    if "batch_size" in parameters:
-        arguments |= {"num_inference_steps": _UNCONDITIONAL_STEPS, "batch_size": _UNCONDITIONAL_COUNT}
-    if "decode_chunk_size" in parameters:
-        arguments["decode_chunk_size"] = _DECODE_CHUNK_SIZE
-
-    def pass_on(field: str, name: str, value: Any) -> None:
-        if value is not None:
-            if name not in parameters:
-                raise RequestError(f"{request.model} is a {cls.__name__}, which takes no ", Field(field))
-            arguments[name] = value
-
-    for name, value in (("prompt", request.prompt), ("image", image)):
-        pass_on(name, name, value)
-        if value is None and name in parameters:
-            raise RequestError(f"{request.model} needs ", Field(name))
-    pass_on("steps", "num_inference_steps", request.steps)
-    pass_on("frames", "num_frames", request.frames)
-    count_parameter = next((name for name in _COUNT_PARAMETERS if name in parameters), _COUNT_PARAMETERS[0])
-    pass_on("count", count_parameter, request.count)
-    if request.size is not None:
-        width, height = request.size
-        if image is None or "width" in parameters:
-            pass_on("size", "width", width)
-            pass_on("size", "height", height)
-        if width % _SIZE_MULTIPLE or height % _SIZE_MULTIPLE:
-            raise RequestError(
-                Field("size"), f" must be in multiples of {_SIZE_MULTIPLE}, not {width}x{height}"
-            )
-        if image is not None:
-            arguments["image"] = ImageOps.fit(image, request.size)
-    return arguments
-
-
-def suffix_of(cls: Any) -> str:
-    return ".mp4" if makes_video(cls) else ".png"
-
-
-def require_output(out: Path, cls: Any) -> None:
-    if out.suffix.lower() != suffix_of(cls):
-        output = "a video" if makes_video(cls) else "images"
-        raise SurestepError(f"cannot write {out}: this model makes {output}; name a {suffix_of(cls)} file")
-    require_writer(cls)
-    require_writable(out)
-
-
-def require_writer(cls: Any) -> None:
-    if makes_video(cls) and importlib.util.find_spec("av") is None:
-        raise SurestepError("writing a video needs PyAV: pip install av")
-
-
-def makes_video(cls: Any) -> bool:
-    return "num_frames" in loading.parameters_of(cls)
-
-
-def _fps_of(pipe: Any) -> int:
-    """What the model was trained on. A pipeline does not say."""
-    from surestep.models import find_spec
-
-    spec = find_spec(pipe.vae) if hasattr(pipe, "vae") else None
-    return spec.fps(pipe.vae.config) if spec and spec.fps else _DEFAULT_FPS

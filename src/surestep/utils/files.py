@@ -1,49 +1,88 @@
 """Reading and writing files that several commands share."""
 
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 from surestep.errors import SurestepError
 
 
-def open_image(path: str | Path) -> Any:
-    """As RGB, with its EXIF rotation applied and a white background where it is transparent."""
-    import numpy as np
-    from PIL import Image, ImageOps
+def open_image(source: Any, name: str | None = None) -> Any:
+    """As upright 8-bit sRGB, on white where it is transparent.
 
+    `source` is a path, a binary file or a PIL image. `name` stands for it in a message.
+    """
+    from PIL import Image
+
+    image = _read(source, name)
+    if image.mode == "RGBA":
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+    return image.convert("RGB")
+
+
+def open_mask(source: Any, name: str | None = None) -> Any:
+    """In greys, with white for what is transparent. If nothing is, it has the image's own greys."""
+    from PIL import ImageOps
+
+    image = _read(source, name)
+    # A stray pixel that is nearly opaque does not count.
+    if image.mode == "RGBA" and (alpha := image.getchannel("A")).getextrema()[0] < 128:
+        return ImageOps.invert(alpha)
+    return image.convert("L")
+
+
+def _read(source: Any, name: str | None) -> Any:
+    from PIL import Image
+
+    from surestep.utils.colours import to_srgb
+
+    name = name or (str(source) if isinstance(source, str | Path) else "the image")
     try:
-        with Image.open(path) as image:
-            upright = ImageOps.exif_transpose(image)
-            if upright.mode.startswith("I;16"):  # Converting would clip these to white.
-                upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
-            if not upright.has_transparency_data:
-                return upright.convert("RGB")
-            white = Image.new("RGBA", upright.size, "white")
-            return Image.alpha_composite(white, upright.convert("RGBA")).convert("RGB")
-    except (OSError, Image.DecompressionBombError) as error:
+        with nullcontext(source) if isinstance(source, Image.Image) else Image.open(source) as image:
+            image.load()
+            return _upright(to_srgb(image), image)
+    except SurestepError as error:
+        raise SurestepError(f"cannot read {name}: {error}") from error
+    except Exception as error:  # Pillow's parsers have no base error in common.
         reason = getattr(error, "strerror", None) or "it is not an image, or is damaged or too large"
-        raise SurestepError(f"cannot read {path}: {reason}") from error
+        raise SurestepError(f"cannot read {name}: {reason}") from error
+
+
+def _upright(image: Any, original: Any) -> Any:
+    from PIL import ExifTags, ImageOps
+
+    # Only the orientation is carried over, since Pillow fails on many a damaged tag.
+    with suppress(Exception):
+        image.getexif()[ExifTags.Base.Orientation] = original.getexif()[ExifTags.Base.Orientation]
+    return ImageOps.exif_transpose(image)
 
 
 @contextmanager
 def replacing(path: Path, is_shared: bool = False) -> Iterator[Path]:
     """Write `path` atomically: yields a temporary path, which then replaces it."""
+    target = Path(os.path.realpath(path))  # A link stays a link.
     # A fixed name keeps crashes from piling up files, but is unsafe if other processes write there too.
-    partial = path.parent / (f".partial-{uuid.uuid4()}" if is_shared else ".partial")
+    partial = target.parent / (f".partial-{uuid.uuid4()}" if is_shared else ".partial")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if target.exists() and not target.is_file():
+            raise OSError("it is not a regular file")
         yield partial
         _flush(partial)
-        partial.replace(path)
+        with suppress(OSError):
+            shutil.copymode(target, partial)
+        partial.replace(target)
         with suppress(OSError):  # Not every system can flush a folder.
-            _flush(path.parent)
-    except Exception as error:
+            _flush(target.parent)
+    except BaseException as error:
         with suppress(OSError):
             partial.unlink()
+        if not isinstance(error, Exception):
+            raise
         cause = error if isinstance(error, OSError) else error.__context__ or error
         raise SurestepError(f"cannot write {path}: {getattr(cause, 'strerror', None) or cause}") from error
 

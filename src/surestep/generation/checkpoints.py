@@ -1,0 +1,213 @@
+"""Find out what a model is before its weights are fetched, and then load it. Each layout has a class."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from os.path import exists
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+
+from surestep.errors import SurestepError, one_line
+from surestep.generation import hub
+from surestep.generation.messages import Field, RequestError
+from surestep.generation.setup import DTYPES
+from surestep.utils.support import dtype_keyword, has_diffusers
+
+# The default of a parameter that has none.
+REQUIRED = inspect.Parameter.empty
+# By part, with the key "default" for all others.
+Dtypes = dict[str, torch.dtype]
+
+_INDEX, _MODULAR_INDEX = "model_index.json", "modular_model_index.json"
+_UNCONDITIONAL = ("DDPMPipeline", "DDIMPipeline")
+_TEXT_ENCODER_PREFIXES = ("cond_stage_model.", "conditioner.", "text_encoders.")
+
+
+class Checkpoint:
+    """A pipeline in diffusers' folders, here or on the Hub."""
+
+    is_modular = False
+
+    def __init__(self, repository: str, index_file: Path) -> None:
+        self.name = self.repository = repository
+        self.index = hub.read_json(index_file)
+        self._folder = index_file.parent
+
+    @property
+    def cls(self) -> Any:
+        name = self.index.get("_class_name")
+        # DDIM samples the same model in a fiftieth of the steps.
+        return diffusers_class("DDIMPipeline" if name in _UNCONDITIONAL else name, self.name)
+
+    @property
+    def parts(self) -> dict[str, tuple[str, str]]:
+        """The library and the class of each."""
+        return {
+            name: (entry[0], entry[1])
+            for name, entry in self.index.items()
+            if isinstance(entry, list) and len(entry) > 1 and all(isinstance(it, str) for it in entry[:2])
+        }
+
+    def parameters_of(self, cls: Any) -> dict[str, Any]:
+        """With their defaults."""
+        _, *parameters = inspect.signature(cls.__call__).parameters.values()
+        return {
+            it.name: it.default for it in parameters if it.kind not in (it.VAR_KEYWORD, it.VAR_POSITIONAL)
+        }
+
+    def scheduler_config(self) -> dict[str, Any]:
+        path = hub.find(self.repository, "scheduler/scheduler_config.json", "scheduler_config.json")
+        return hub.read_json(path) if path else {}
+
+    def load(self, dtypes: Dtypes, **parts: Any) -> Any:
+        """On the CPU. `parts` are loaded already."""
+        wanted = self.parts.keys() - parts.keys()
+        variant = hub.choose_variant(self.repository, self._folder, wanted, name_of(dtypes["default"]))
+        folder = self.repository
+        if not exists(folder):
+            download = partial(self.cls.download, folder, variant=variant, **parts)
+            folder = hub.fetch(download, f"cannot load {folder}")
+        # Older releases take a dict for no dtype at all, and load fp32.
+        dtype = dtypes if len(dtypes) > 1 and has_diffusers("0.33") else dtypes["default"]
+        with explain_failed_load(self.repository):
+            return self.cls.from_pretrained(folder, variant=variant, **dtype_keyword(dtype), **parts)
+
+
+class SingleFile(Checkpoint):
+    """A whole pipeline or its denoiser in one file. A repository has the configs and any other parts."""
+
+    def __init__(self, file: str, repository: str | None) -> None:
+        with explain_failed_load(file):
+            from diffusers.loaders import single_file_utils
+
+            weights = single_file_utils.load_single_file_checkpoint(file)
+            if any("lora_" in key or ".lora." in key for key in weights):
+                raise RequestError(f"{file} is a LoRA; name its base model, and give it as ", Field("lora"))
+            self._is_whole = any(key.startswith(_TEXT_ENCODER_PREFIXES) for key in weights)
+            self._markers = {"v_pred", "ztsnr"} & weights.keys()
+            if repository is None:
+                repository = single_file_utils.fetch_diffusers_config(weights)[
+                    "pretrained_model_name_or_path"
+                ]
+        try:
+            index_file = hub.find(repository, _INDEX)
+        except SurestepError as error:
+            problem = f"{file} needs the configs of its base model, but there is {error}. Name another with "
+            raise RequestError(problem, Field("config")) from error
+        if index_file is None:
+            raise RequestError(f"{file} needs a pipeline as its ", Field("config"), f", not {repository}")
+        super().__init__(repository, index_file)
+        self.name = file
+
+    def load(self, dtypes: Dtypes, **parts: Any) -> Any:
+        # Only this keyword, and only one dtype, are understood by every release.
+        options = {"config": self.repository, "torch_dtype": dtypes["default"]}
+        with explain_failed_load(self.name):
+            if self._is_whole:
+                pipe = self.cls.from_single_file(self.name, **options, **parts)
+            else:
+                part = "transformer" if "transformer" in self.parts else "unet"
+                cls = diffusers_class(self.parts[part][1], self.repository)
+                pipe = super().load(
+                    dtypes, **{part: cls.from_single_file(self.name, subfolder=part, **options)}
+                )
+        if "v_pred" in self._markers:  # diffusers overlooks these, and would make noise.
+            changes = {"prediction_type": "v_prediction", "rescale_betas_zero_snr": "ztsnr" in self._markers}
+            pipe.scheduler = type(pipe.scheduler).from_config(pipe.scheduler.config, **changes)
+        return pipe
+
+
+class Modular(Checkpoint):
+    """A pipeline of blocks, which picks its own task from its inputs."""
+
+    is_modular = True
+
+    def __init__(self, repository: str, index_file: Path) -> None:
+        super().__init__(repository, index_file)
+        with explain_failed_load(repository):
+            self._empty = self._without_weights()
+        self._parameters = {
+            it.name: REQUIRED if it.required and it.default is None else it.default
+            for it in self._empty.blocks.inputs
+            if it.name
+        }
+        if "guider" in self._empty.components:
+            self.index["guider"] = ["diffusers", type(self._empty.guider).__name__]
+
+    def parameters_of(self, cls: Any) -> dict[str, Any]:
+        return self._parameters
+
+    def scheduler_config(self) -> dict[str, Any]:
+        with explain_failed_load(self.name):
+            scheduler = self._empty.get_component_spec("scheduler").load()
+        return {**scheduler.config, "_class_name": type(scheduler).__name__}
+
+    def load(self, dtypes: Dtypes, **parts: Any) -> Any:
+        with explain_failed_load(self.name):
+            pipe = self._without_weights()
+            # One at a time, since `load_components` only logs a failure.
+            for name in pipe.pretrained_component_names:
+                spec = pipe.get_component_spec(name)
+                if name not in parts and spec.pretrained_model_name_or_path:
+                    parts[name] = spec.load(**dtype_keyword(dtypes.get(name, dtypes["default"])))
+            pipe.update_components(**parts)
+        return pipe
+
+    def _without_weights(self) -> Any:
+        return diffusers_class("ModularPipeline", self.name).from_pretrained(self.repository)
+
+
+def open_checkpoint(model: str, config: str | None = None) -> Checkpoint:
+    if exists(model) and Path(model).is_file():
+        return SingleFile(model, config)
+    if config is not None:
+        raise RequestError(Field("config"), f" is for a single-file checkpoint, and there is no file {model}")
+    index_file = hub.find(model, _INDEX, _MODULAR_INDEX)
+    if index_file is None:
+        raise SurestepError(f"{model} is not a diffusers pipeline; name one that has a {_INDEX}")
+    is_modular = "Modular" in str(hub.read_json(index_file).get("_class_name"))
+    return (Modular if is_modular else Checkpoint)(model, index_file)
+
+
+class ControlNet:
+    """A ControlNet in diffusers' layout, to add to a pipeline."""
+
+    def __init__(self, repository: str) -> None:
+        config_file = hub.find(repository, "config.json")
+        name = config_file and hub.read_json(config_file).get("_class_name")
+        if config_file is None or "ControlNet" not in str(name):
+            problem = f" needs a ControlNet's folder or its name on the Hub, not {repository}"
+            raise RequestError(Field("controlnet"), problem)
+        self.cls = diffusers_class(name, repository)
+        self._repository, self._folder = repository, config_file.parent
+
+    def load(self, dtype: torch.dtype) -> Any:
+        variant = hub.choose_variant(self._repository, self._folder, [""], name_of(dtype))
+        with explain_failed_load(self._repository):
+            return self.cls.from_pretrained(self._repository, variant=variant, **dtype_keyword(dtype))
+
+
+def diffusers_class(name: object, model: str) -> Any:
+    if (cls := getattr(diffusers, str(name), None)) is None:
+        raise SurestepError(
+            f"{model} is a {name}, which diffusers {diffusers.__version__} does not have; upgrade diffusers"
+        )
+    return cls
+
+
+def name_of(dtype: torch.dtype) -> str:
+    return next(name for name, own in DTYPES.items() if getattr(torch, own) == dtype)
+
+
+@contextmanager
+def explain_failed_load(model: str) -> Iterator[None]:
+    try:
+        yield
+    except SurestepError:
+        raise
+    except Exception as error:  # A damaged file raises whatever its parser does.
+        raise SurestepError(f"cannot load {model}: {one_line(error)}") from error
