@@ -1,7 +1,7 @@
 """Find out what a model is before its weights are fetched, and then load it. Each layout has a class."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
 from os.path import exists
@@ -15,6 +15,7 @@ from surestep.errors import SurestepError, one_line
 from surestep.generation import hub
 from surestep.generation.messages import Field, RequestError
 from surestep.generation.setup import DTYPES
+from surestep.utils.names import parts_of
 from surestep.utils.support import dtype_keyword, has_diffusers
 
 # The default of a parameter that has none.
@@ -24,7 +25,11 @@ Dtypes = dict[str, torch.dtype]
 
 _INDEX, _MODULAR_INDEX = "model_index.json", "modular_model_index.json"
 _UNCONDITIONAL = ("DDPMPipeline", "DDIMPipeline")
+_SINGLE_FILE_SUFFIXES = (".safetensors", ".ckpt", ".pt", ".pth", ".bin")
 _TEXT_ENCODER_PREFIXES = ("cond_stage_model.", "conditioner.", "text_encoders.")
+_SD_KEY = "model.diffusion_model.input_blocks.0.0.weight"
+# diffusers would load the rounded weights without these, and make noise.
+_QUANTIZATION_KEYS = (".scale_weight", ".weight_scale", ".quant_state.", ".wscales")
 
 
 class Checkpoint:
@@ -59,6 +64,9 @@ class Checkpoint:
             it.name: it.default for it in parameters if it.kind not in (it.VAR_KEYWORD, it.VAR_POSITIONAL)
         }
 
+    def makes_video(self, cls: Any) -> bool:
+        return bool({"num_frames", "num_videos_per_prompt"} & self.parameters_of(cls).keys())
+
     def scheduler_config(self) -> dict[str, Any]:
         path = hub.find(self.repository, "scheduler/scheduler_config.json", "scheduler_config.json")
         return hub.read_json(path) if path else {}
@@ -81,15 +89,23 @@ class SingleFile(Checkpoint):
     """A whole pipeline or its denoiser in one file. A repository has the configs and any other parts."""
 
     def __init__(self, file: str, repository: str | None) -> None:
+        if Path(file).suffix.lower() not in _SINGLE_FILE_SUFFIXES:
+            raise SurestepError(
+                f"{file} is not a checkpoint; name a .safetensors or .ckpt file, or a pipeline's folder"
+            )
         with explain_failed_load(file):
             from diffusers.loaders import single_file_utils
 
             weights = single_file_utils.load_single_file_checkpoint(file)
-            if any("lora_" in key or ".lora." in key for key in weights):
-                raise RequestError(f"{file} is a LoRA; name its base model, and give it as ", Field("lora"))
+            _require_plain_weights(file, weights)
             self._is_whole = any(key.startswith(_TEXT_ENCODER_PREFIXES) for key in weights)
             self._markers = {"v_pred", "ztsnr"} & weights.keys()
             if repository is None:
+                # diffusers takes whatever it does not know for Stable Diffusion 1.5.
+                if single_file_utils.infer_diffusers_model_type(weights) == "v1" and _SD_KEY not in weights:
+                    raise RequestError(
+                        f"{file} is no model that diffusers knows; name its base with ", Field("config")
+                    )
                 repository = single_file_utils.fetch_diffusers_config(weights)[
                     "pretrained_model_name_or_path"
                 ]
@@ -115,10 +131,22 @@ class SingleFile(Checkpoint):
                 pipe = super().load(
                     dtypes, **{part: cls.from_single_file(self.name, subfolder=part, **options)}
                 )
+        for model in parts_of(pipe).values():
+            if missing := [name for name, weight in model.named_parameters() if weight.is_meta]:
+                raise SurestepError(f"{self.name} does not match {self.repository}: it has no {missing[0]}")
         if "v_pred" in self._markers:  # diffusers overlooks these, and would make noise.
             changes = {"prediction_type": "v_prediction", "rescale_betas_zero_snr": "ztsnr" in self._markers}
             pipe.scheduler = type(pipe.scheduler).from_config(pipe.scheduler.config, **changes)
         return pipe
+
+
+def _require_plain_weights(file: str, keys: Collection[str]) -> None:
+    if any(".lora" in key or key.startswith("lora_") for key in keys):
+        raise RequestError(f"{file} is a LoRA; name its base model, and give it as ", Field("lora"))
+    if any(mark in key for key in keys for mark in _QUANTIZATION_KEYS):
+        raise RequestError(
+            f"{file} was quantized by another tool; use its 16-bit file with ", Field("quantize")
+        )
 
 
 class Modular(Checkpoint):
@@ -130,16 +158,26 @@ class Modular(Checkpoint):
         super().__init__(repository, index_file)
         with explain_failed_load(repository):
             self._empty = self._without_weights()
+        blocks = self._empty.blocks
+        # Blocks also call inputs required that an earlier block makes, such as the latents.
         self._parameters = {
-            it.name: REQUIRED if it.required and it.default is None else it.default
-            for it in self._empty.blocks.inputs
+            it.name: REQUIRED if it.required and it.name == "image" else it.default
+            for it in blocks.inputs
             if it.name
         }
+        self._makes_video = any(it.name == "videos" for it in blocks.outputs)
+        for name, entry in self.index.items():
+            match entry:
+                case [None, None, {"type_hint": [str(), str()] as hint}]:  # It was saved without this part.
+                    self.index[name] = hint
         if "guider" in self._empty.components:
             self.index["guider"] = ["diffusers", type(self._empty.guider).__name__]
 
     def parameters_of(self, cls: Any) -> dict[str, Any]:
         return self._parameters
+
+    def makes_video(self, cls: Any) -> bool:
+        return self._makes_video
 
     def scheduler_config(self) -> dict[str, Any]:
         with explain_failed_load(self.name):
@@ -152,7 +190,7 @@ class Modular(Checkpoint):
             # One at a time, since `load_components` only logs a failure.
             for name in pipe.pretrained_component_names:
                 spec = pipe.get_component_spec(name)
-                if name not in parts and spec.pretrained_model_name_or_path:
+                if name in self.parts and spec.pretrained_model_name_or_path:
                     parts[name] = spec.load(**dtype_keyword(dtypes.get(name, dtypes["default"])))
             pipe.update_components(**parts)
         return pipe

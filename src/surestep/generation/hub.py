@@ -73,7 +73,7 @@ def read_json(path: Path) -> dict[str, Any]:
 def choose_variant(repository: str, folder: Path, parts: Iterable[str], dtype: str) -> str | None:
     """`folder` is the repository, or as much of it as is cached. `parts` are the subfolders that matter."""
     prefixes = [f"{part}/" if part else "" for part in parts]
-    at_hand = _variants([path.relative_to(folder).as_posix() for path in folder.rglob("*")], prefixes)
+    at_hand = _variants([it + path.name for it in prefixes for path in (folder / it).glob("*")], prefixes)
     offered = at_hand
     if not exists(repository):
         with suppress(Exception):  # The download will say what is wrong, unless the cache serves it.

@@ -49,8 +49,8 @@ def image_arguments(request: Request, task: Task, has_unet: bool, notify: Notify
 def _size_from(images: dict[str, Image.Image], task: Task, multiple: int, notify: Notify) -> Any:
     """Left to itself, a pipeline would stretch the image to its default size."""
     if task.makes_video:
-        size = task.parameters.get("width"), task.parameters.get("height")
-        return size if all(isinstance(side, int) for side in size) else None
+        default = task.parameters.get("width"), task.parameters.get("height")
+        return default if all(isinstance(side, int) for side in default) else None
     if images.keys() == {"image"} and ("strength" not in task.parameters or task.takes_references):
         return None  # It is a reference, and the pipeline has its own rule.
     width, height = next(iter(images.values())).size

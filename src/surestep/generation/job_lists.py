@@ -76,7 +76,7 @@ def _options_in(content: Any) -> dict[str, Any]:
 
 
 def _from_json(key: str, value: Any) -> Any:
-    kind = _KEYS[key]
+    kind: Any = _KEYS[key]
     if kind is list and isinstance(value, str):
         return [value]
     if kind is float and type(value) is int and abs(value) < 2**53:

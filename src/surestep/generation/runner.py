@@ -178,4 +178,6 @@ class Runner:
             "dtype": checkpoints.name_of(self._dtypes["default"]),
         }
         fps = used["fps"] if self.makes_video else None
-        return Result(clips, fps, sampling.audio_in(output, pipe), describe(self.setup, request, **used))
+        return Result(
+            clips, fps, sampling.audio_in(output, pipe, self._notify), describe(self.setup, request, **used)
+        )

@@ -64,9 +64,11 @@ def clips_in(output: Any, makes_video: bool) -> list[list[Any]]:
     return [list(clip) for clip in output.get("frames") or output.get("videos")]
 
 
-def audio_in(output: Any, pipe: Any) -> list[Audio] | None:
-    sounds = output.get("audio")
-    if sounds is None or getattr(pipe, "vocoder", None) is None:
+def audio_in(output: Any, pipe: Any, notify: Notify) -> list[Audio] | None:
+    if (sounds := output.get("audio")) is None:
+        return None
+    if getattr(pipe, "vocoder", None) is None:
+        notify(Message(f"the sound of {type(pipe).__name__} is left out, since its sample rate is unknown"))
         return None
     return [Audio(sound.float().cpu().numpy(), pipe.vocoder.config.output_sampling_rate) for sound in sounds]
 

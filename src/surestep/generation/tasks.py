@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import diffusers
@@ -14,6 +15,7 @@ from surestep.generation.request import Request
 _NAME = re.compile(r"(.*?)(ControlNet(?:Union)?)?(Img2Img|Inpaint(?:ing)?|ImageToVideo)?(?:Pipeline)?")
 # They read a list of images as references. To any other, it is a batch.
 _TAKE_REFERENCES = ("Flux2", "QwenImageEditPlus", "QwenImage21", "ZImageOmni")
+_NEED_FTFY = ("WanImageToVideo", "WanVACE", "WanAnimate")
 
 
 class Task(NamedTuple):
@@ -22,10 +24,7 @@ class Task(NamedTuple):
     parameters: dict[str, Any]
     # The parameter for each of the fields `image`, `mask` and `control_image` that it takes.
     inputs: dict[str, str]
-
-    @property
-    def makes_video(self) -> bool:
-        return "num_frames" in self.parameters
+    makes_video: bool
 
     @property
     def takes_references(self) -> bool:
@@ -43,7 +42,8 @@ def task_of(checkpoint: Checkpoint, cls: Any) -> Task:
     }
     if "ControlNet" in cls.__name__ and "control_image" not in parameters:
         inputs = {"control_image": "image"}
-    return Task(cls, parameters, {field: name for field, name in inputs.items() if name in parameters})
+    inputs = {field: name for field, name in inputs.items() if name in parameters}
+    return Task(cls, parameters, inputs, checkpoint.makes_video(cls))
 
 
 def choose_task(checkpoint: Checkpoint, request: Request, controlnet: Any = None) -> Task:
@@ -52,7 +52,7 @@ def choose_task(checkpoint: Checkpoint, request: Request, controlnet: Any = None
         if request.image is None and getattr(request, field) is not None:
             raise RequestError(Field(field), " needs ", Field("image"))
     own = task_of(checkpoint, checkpoint.cls)
-    if request.control_image is None and own.inputs == {"control_image": "image"}:
+    if request.images and request.control_image is None and own.inputs == {"control_image": "image"}:
         own = own._replace(inputs={"image": "image"})  # As diffusers names it.
     given = [field for field in ("image", "mask", "control_image") if getattr(request, field) is not None]
     candidates = [own]
@@ -67,6 +67,9 @@ def choose_task(checkpoint: Checkpoint, request: Request, controlnet: Any = None
     for field in task.inputs:
         if field not in given and _is_needed(checkpoint, task, field):
             raise RequestError(f"{checkpoint.name} needs ", Field(field))
+    # These call ftfy without a check, and only after all their weights are loaded.
+    if task.cls.__name__.startswith(_NEED_FTFY) and not checkpoint.is_modular and not find_spec("ftfy"):
+        raise RequestError(f"{task.cls.__name__} needs ftfy: pip install ftfy")
     return task
 
 
