@@ -17,7 +17,7 @@ from surestep.generation.request import Request
 from surestep.generation.runner import Result, Runner, Setup
 
 CAT, DOG = Request("", 'a "cat", asleep', steps=20, guidance=7.5), Request("", "un chien; très grand")
-RECORDS = [{"prompt": CAT.prompt, "steps": 20, "guidance": 7.5}, DOG.prompt]
+RECORDS = [{"prompt": CAT.prompt, "steps": 20.0, "guidance": 7.5}, DOG.prompt]
 
 
 @pytest.fixture
@@ -56,6 +56,11 @@ def read(tmp_path):
 )
 def test_every_format_gives_the_same_jobs(name, content, read):
     assert read(name, content) == [CAT, DOG]
+
+
+def test_a_title_above_the_header_is_no_prompt(read):
+    job, notice = read("a.csv", "Shots for May;\n;\nSeed;Prompt\n7;a cat")
+    assert job == Request("", "a cat", seed=7) and "above its header, which is line 3" in notice
 
 
 def test_a_table_of_one_column_keeps_its_commas_with_or_without_a_header(read):

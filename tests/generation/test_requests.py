@@ -180,7 +180,7 @@ def test_a_bad_setup_is_refused(fields, message):
 
 
 def test_loras_and_arguments_are_read_as_people_type_them():
-    texts = ["a.safetensors", "a.safetensors:-0.5", r"C:\loras\a.safetensors", r"C:\a:2"]
+    texts = ["a.safetensors", "a.safetensors:-0,5", r"C:\loras\a.safetensors", r"C:\a:2"]
     assert list(map(parse_lora, texts)) == [(texts[0], 1), (texts[0], -0.5), (texts[2], 1), (r"C:\a", 2)]
     values = [parse_argument(f"key={text}")[1] for text in ("0.5", "False", "None", "[1, 2]", "a=b", '"7"')]
     assert values == [0.5, False, None, [1, 2], "a=b", "7"]

@@ -79,8 +79,9 @@ def _from_json(key: str, value: Any) -> Any:
     kind: Any = _KEYS[key]
     if kind is list and isinstance(value, str):
         return [value]
-    if kind is float and type(value) is int and abs(value) < 2**53:
-        return float(value)
+    # pandas writes 20.0 in a column with gaps. Beyond this, a float has lost digits.
+    if {kind, type(value)} == {int, float} and abs(value) < 2**53 and value == int(value):
+        return kind(value)
     if type(value) is not kind or (kind is list and not all(isinstance(item, str) for item in value)):
         raise _wrong_type(key, value)
     return value

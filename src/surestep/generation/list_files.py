@@ -15,6 +15,8 @@ from surestep.generation.messages import Message, Notify, shorten
 
 MAX_FILE_BYTES = 2**28
 MAX_LINE_LENGTH = 2**20
+# A table may have a title above its header.
+_MAX_HEADER_LINE = 20
 _UNREADABLE = re.compile(r"\.(ya?ml|rtf|docx?|xlsx?|od[st]|pages|numbers|pdf)", re.IGNORECASE)
 # How such files begin, whatever they are called.
 _SIGNATURES = {b"{\\rtf": "an .rtf file", b"PK\3\4": "a .docx, .xlsx or other zip file"}
@@ -74,19 +76,22 @@ def _read_text(path: Path) -> str:
 def _problem_in(line: str) -> SurestepError | None:
     if len(line) > MAX_LINE_LENGTH:
         return SurestepError(f"it has {len(line):,} characters; the limit is {MAX_LINE_LENGTH:,}")
-    if re.search("[\0\udc80-\udcff]", line):
+    if re.search("[\udc80-\udcff]", line):
         return SurestepError("it is not UTF-8")
+    if "\0" in line:
+        return SurestepError("it has a NUL character; save the file as UTF-8 text")
     return None
 
 
 def _parse_json(text: str) -> Any:
     try:
-        return json.loads(text.strip())
+        return json.loads(text.rstrip())
     except RecursionError:
         return SurestepError("it is nested too deeply")
-    except ValueError as error:
-        where = f" at line {error.lineno}" if getattr(error, "lineno", 1) > 1 else ""  # type: ignore[attr-defined]
-        return SurestepError(f"it is not JSON{where}: {getattr(error, 'msg', error)}")
+    except json.JSONDecodeError as error:
+        return SurestepError(f"it is not JSON{f' at line {error.lineno}' * (error.lineno > 1)}: {error.msg}")
+    except ValueError:
+        return SurestepError("it has a number with too many digits")
 
 
 def _read_document(path: Path, text: str) -> list[Record] | None:
@@ -101,27 +106,36 @@ def _read_document(path: Path, text: str) -> list[Record] | None:
 
 
 def _read_table(path: Path, lines: list[str], keys: Collection[str], notify: Notify) -> Iterator[Record]:
-    # Spreadsheets write an empty row as delimiters alone, and Excel may name its delimiter first.
-    filled = (index for index, line in enumerate(lines) if not re.fullmatch(r'[\s,;"]*|sep=.\s*', line))
-    start = next(filled, len(lines))
-    first = "".join(lines[start : start + 1])
-    delimiter = max((_NO_DELIMITER, ",", ";", "\t"), key=first.count)
-    _, header = next(_split_rows([first], 0, delimiter), (0, []))
-    names = (
-        [re.sub(r"[\s-]+", "_", cell.strip().lower()) for cell in header] if isinstance(header, list) else []
-    )
-    if "prompt" in names or (any(names) and all(name in keys for name in names if name)):
+    if header := _find_header(lines, keys):
+        start, delimiter, names = header
         _check_columns(path, names, keys, notify)
-        start += 1
+        # Spreadsheets write an empty row as delimiters alone, and Excel may name its delimiter first.
+        if not all(re.fullmatch(r'[\s,;"]*|sep=.\s*', line) for line in lines[: start - 1]):
+            notify(Message(f"ignoring what {path} has above its header, which is line {start}"))
     else:
-        if first:
+        start, delimiter, names = 0, _NO_DELIMITER, ["prompt"]
+        if any(map(str.strip, lines)):
             notify(Message(f'{path} has no column named "prompt", so each whole line is taken as a prompt'))
-        names, delimiter = ["prompt"], _NO_DELIMITER
     for number, cells in _split_rows(lines, start, delimiter):
         if isinstance(cells, SurestepError):
             yield Record(f"line {number}", cells)
         elif any(cell.strip() for cell in cells):
             yield Record(f"line {number}", _problem_in("".join(cells)) or _row_of(names, cells, keys))
+
+
+def _find_header(lines: list[str], keys: Collection[str]) -> tuple[int, str, list[str]] | None:
+    """The number of its line, its delimiter and its names."""
+    for number, line in enumerate(lines[:_MAX_HEADER_LINE], 1):
+        delimiter = max((_NO_DELIMITER, ",", ";", "\t"), key=line.count)
+        _, cells = next(_split_rows([line], 0, delimiter))
+        if isinstance(cells, SurestepError):
+            continue
+        names = [re.sub(r"[\s-]+", "_", cell.strip().lower()) for cell in cells]
+        if "prompt" in names or (
+            {"image", "seed"} & set(names) and all(name in keys for name in names if name)
+        ):
+            return number, delimiter, names
+    return None
 
 
 def _check_columns(path: Path, names: list[str], keys: Collection[str], notify: Notify) -> None:

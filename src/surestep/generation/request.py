@@ -149,7 +149,7 @@ def parse_lora(text: str) -> tuple[str, float]:
     """From `FILE` or `FILE:SCALE`."""
     name, _, scale = text.rpartition(":")
     try:
-        return (name, float(scale)) if name else (text, 1.0)
+        return (name, float(scale.replace(",", "."))) if name else (text, 1.0)
     except ValueError:
         return text, 1.0
 

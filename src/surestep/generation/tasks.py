@@ -6,7 +6,6 @@ from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import diffusers
-from diffusers.pipelines import auto_pipeline
 
 from surestep.generation.checkpoints import REQUIRED, Checkpoint
 from surestep.generation.messages import Field, RequestError
@@ -15,6 +14,7 @@ from surestep.generation.request import Request
 _NAME = re.compile(r"(.*?)(ControlNet(?:Union)?)?(Img2Img|Inpaint(?:ing)?|ImageToVideo)?(?:Pipeline)?")
 # They read a list of images as references. To any other, it is a batch.
 _TAKE_REFERENCES = ("Flux2", "QwenImageEditPlus", "QwenImage21", "ZImageOmni")
+_EDIT_OR_DRAW = ("Flux2", "FluxKontext", "QwenImage21", "ZImageOmni")
 _NEED_FTFY = ("WanImageToVideo", "WanVACE", "WanAnimate")
 
 
@@ -110,10 +110,11 @@ def _is_needed(checkpoint: Checkpoint, task: Task, field: str) -> bool:
         return False
     if field != "image" or _split(task.cls)[1:] != ("", ""):
         return True
-    return not (
-        task.cls in auto_pipeline.AUTO_TEXT2IMAGE_PIPELINES_MAPPING.values()
-        or task.cls.__name__.startswith(("Flux2", "QwenImage21", "ZImageOmni"))
-    )
+    if task.cls.__name__.startswith(_EDIT_OR_DRAW):
+        return False
+    from diffusers.pipelines import auto_pipeline  # It imports every pipeline, which takes seconds.
+
+    return task.cls not in auto_pipeline.AUTO_TEXT2IMAGE_PIPELINES_MAPPING.values()
 
 
 def build_on(pipe: Any, cls: Any, **parts: Any) -> Any:
