@@ -6,9 +6,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tiny_loras
 import tiny_pipelines
+import torch
 from PIL import Image
+from safetensors.torch import save_file
 
+import surestep
 from surestep.compare import scores
 from surestep.generation import checkpoints
 from surestep.runtime.profile import as_profile
@@ -90,6 +94,30 @@ def test_the_page_shows_what_generate_gives_and_scores_that(command, models):
     assert ["step cache" in report for report in page.texts["pre"]] == [False, True, False]
     assert command("generate", *argv, "--seed", 2, "--steps", 2)[0] == 0
     assert np.array_equal(pixels(page.media["only 2 steps"][1]), pixels("surestep.png"))
+
+
+def test_generates_options_are_shared(command, models, simulated_gpu, monkeypatch):
+    given, simulated_gpu.size = [], 2**23
+
+    def accelerate(pipe, accelerate=surestep.accelerate, **options):
+        given.append(options.pop("attention", None))
+        return accelerate(pipe, **options)
+
+    monkeypatch.setattr(surestep, "accelerate", accelerate)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    save_file(tiny_loras.kohya_layout(tiny_pipelines.sd()), "ink.safetensors")
+    argv = [models / "sd", "--prompt", "a", "--image", models / "start.png", "--size", "16x16", "--steps", 2]
+    argv += ["--strength", 1, "--guidance", 3, "--scheduler", "euler", "--vram", "auto"]
+    lora = ["--lora", "ink.safetensors:2"]
+    assert command("tune", *argv, *lora, "--min-psnr", 90)[0] == 0
+    trials = ["--step-cache", 1, "--attention", "8bit", "--profile", "surestep-profile.json"]
+    assert command("compare", *argv, *lora, *trials)[0] == 0
+    page = Page()
+    assert {'attention="8bit"', "profile"} < page.table.keys() and given.count("8bit") == 1
+    assert "ink.safetensors:2" in page.texts["p"][0] and simulated_gpu.uploaded
+    for options, is_same in ((lora, True), ([], False)):
+        assert command("generate", *argv, *options)[0] == 0
+        assert np.array_equal(pixels(page.media["surestep"][0]), pixels("surestep.png")) == is_same
 
 
 def test_clips_are_shown_as_videos(command, models):

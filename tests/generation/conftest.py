@@ -4,10 +4,16 @@ from types import SimpleNamespace
 
 import pytest
 import tiny_pipelines
+import torch
 from PIL import Image
 
 from surestep.generation import tasks
 from surestep.generation.runner import Runner, Setup
+
+
+@pytest.fixture(autouse=True)
+def no_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
 
 
 @pytest.fixture(scope="session")

@@ -13,6 +13,7 @@ import torch
 from models.test_ltx2 import pipeline as ltx2_pipeline
 from PIL import ExifTags, Image, ImageCms
 from seeding import noise, seeded
+from tiny_case import ltx2_class
 
 from surestep import SurestepError
 from surestep.generation import writing
@@ -135,7 +136,7 @@ def test_ltx2_gets_its_frame_rate_and_its_sound(options, fps, command, weightles
     pipe = ltx2_pipeline(diffusers.LTX2Pipeline, "ltx2.3", "cpu")
     layers = {"upsample_kernel_sizes": [4], "upsample_factors": [2], "resnet_kernel_sizes": [3]}
     pipe.vocoder = seeded(
-        diffusers.LTX2Vocoder, in_channels=16, hidden_channels=8, resnet_dilations=[[1]], **layers
+        ltx2_class("LTX2Vocoder"), in_channels=16, hidden_channels=8, resnet_dilations=[[1]], **layers
     )
     pipe.encode_prompt = lambda **_: (noise(1, 6, 48), torch.ones(1, 6, dtype=torch.int64)) * 2
     monkeypatch.setattr(Checkpoint, "load", lambda *_: pipe)

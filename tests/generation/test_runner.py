@@ -186,7 +186,7 @@ def test_accelerate_gets_only_what_the_user_gave(command, saved, monkeypatch):
     monkeypatch.setattr(surestep, "accelerate", lambda pipe, **options: given.append((pipe.dtype, options)))
     for options in ("", "--attention 8bit --quantize int8 --vram 2GiB --dtype bf16"):
         argv = [saved("sd"), "--prompt", "a", "--steps", 1, "--size", "8x8", *options.split()]
-        assert command("generate", *argv, *["--device", "cpu"] * (not options))[0] == 0
+        assert command("generate", *argv)[0] == 0
     lossy = {"attention": "8bit", "quantize": "int8", "vram": "2GiB"}
     assert [options for _, options in given] == [{}, lossy]
     assert [dtype for dtype, _ in given] == [torch.float32, torch.bfloat16]

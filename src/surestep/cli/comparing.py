@@ -86,7 +86,7 @@ class Comparison:
             hardware = torch.cuda.get_device_name(self._device)
         settings = self._result.settings | {"vram": self._vram}
         options = "".join(
-            f", {name.replace('_', ' ')} {value}"
+            f", {name.replace('_', ' ')} {' and '.join(value) if isinstance(value, list) else value}"
             for name, value in settings.items()
             if value is not None and name not in _SHOWN_ELSEWHERE
         )

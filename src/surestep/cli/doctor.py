@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from surestep.cli.messages import say
 from surestep.cli.onediff_variables import explain_variables
 from surestep.errors import SurestepError
 from surestep.runtime.support import require_support, why_unsupported
@@ -44,7 +45,8 @@ def _explain_fit(model: str, vram: str | None) -> None:
         if (gpu := default_gpu()) is None:
             raise SurestepError("there is no CUDA GPU here; say what to plan for, as in --vram 24GiB")
         nbytes = gpu.capacity()
-    print(*explain(model, nbytes), sep="\n")
+    for line in explain(model, nbytes):
+        say(line)
 
 
 def _check_machine() -> None:

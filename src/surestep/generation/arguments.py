@@ -48,12 +48,14 @@ def arguments_for(request: Request, checkpoint: Checkpoint, task: Task, notify: 
         arguments["decode_chunk_size"] = _DECODE_CHUNK_SIZE
     if request.prompt is None and "prompt" in parameters:
         raise RequestError(f"{checkpoint.name} needs ", Field("prompt"))
+    # The file takes any frame rate, and a guider the guidance.
+    elsewhere = ["fps"] * task.makes_video + ["guidance"] * ("guider" in checkpoint.parts)
     for field in _PARAMETERS:
         if (value := getattr(request, field)) is None:
             continue
         if name := parameter_for(field, task):
             arguments[name] = value
-        elif not {"fps": task.makes_video, "guidance": "guider" in checkpoint.parts}.get(field):
+        elif field not in elsewhere and value != "":
             raise RequestError(f"{checkpoint.name} is a {task.cls.__name__}, which takes no ", Field(field))
     for name, value in (request.arguments or {}).items():
         _check_other(name, value, request, task)

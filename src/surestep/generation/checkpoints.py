@@ -16,7 +16,7 @@ from surestep.generation import hub
 from surestep.generation.messages import Field, RequestError
 from surestep.generation.setup import DTYPES
 from surestep.utils.names import parts_of
-from surestep.utils.support import dtype_keyword, has_diffusers
+from surestep.utils.support import dtype_keyword
 
 # The default of a parameter that has none.
 REQUIRED = inspect.Parameter.empty
@@ -79,8 +79,7 @@ class Checkpoint:
         if not exists(folder):
             download = partial(self.cls.download, folder, variant=variant, **parts)
             folder = hub.fetch(download, f"cannot load {folder}")
-        # Older releases take a dict for no dtype at all, and load fp32.
-        dtype = dtypes if len(dtypes) > 1 and has_diffusers("0.33") else dtypes["default"]
+        dtype = dtypes if len(dtypes) > 1 else dtypes["default"]  # Given a dict, old releases load fp32.
         with explain_failed_load(self.repository):
             return self.cls.from_pretrained(folder, variant=variant, **dtype_keyword(dtype), **parts)
 

@@ -40,7 +40,8 @@ def explain(model: str, vram: int) -> Iterator[str]:
     for name, size in exact.sizes.items():
         yield f"{name:18}{format_size(size):>10}{format_size(quantized.sizes[name]):>12}"
     yield from (f"{name} is not counted: its class is not diffusers' or transformers'." for name in unknown)
-    yield f"\nIn {format_size(vram)} of VRAM, with {format_size(ACTIVATIONS)} of it left for activations:"
+    yield ""
+    yield f"In {format_size(vram)} of VRAM, with {format_size(ACTIVATIONS)} of it left for activations:"
     total = sum(exact.sizes.values())
     verdict = (
         "fits" if total + ACTIVATIONS <= vram else f"does not fit: the weights take {format_size(total)}"

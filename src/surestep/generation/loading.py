@@ -45,6 +45,8 @@ def choose_dtypes(checkpoint: Checkpoint, device_type: str, asked: str | None = 
         cls = getattr(diffusers, class_name, None) if library == "diffusers" else None
         if isinstance(cls, type) and (spec := spec_of_class(cls)) and spec.dtype:
             dtypes[name] = spec.dtype
+        elif class_name == "AutoencoderKLWan":  # Its spec is off on an older diffusers.
+            dtypes[name] = torch.float32
     return dtypes
 
 

@@ -47,6 +47,8 @@ def require_output(path: Path, makes_video: bool) -> None:
     if not makes_video and path.suffix.lower() not in IMAGE_FORMATS:
         raise SurestepError(f"cannot write {path}: this model makes images; name a .png, .jpg or .webp file")
     require_writable(path)
+    if path.exists() and not path.is_file():
+        raise SurestepError(f"cannot write {path}: it is not a regular file")
 
 
 def require_writable(path: Path) -> None:
@@ -60,6 +62,6 @@ def require_writable(path: Path) -> None:
         if path.is_file():
             os.close(os.open(path, os.O_WRONLY))
         if path.is_file() or not path.exists():  # A file is replaced by another from its folder.
-            tempfile.TemporaryFile(dir=path.resolve().parent).close()
+            tempfile.TemporaryFile(dir=os.path.dirname(os.path.realpath(path))).close()
     except OSError as error:
         raise SurestepError(f"cannot write {path}: {error.strerror}") from error

@@ -77,6 +77,7 @@ class Runner:
         """In place of `load`: the pipeline for requests like this one, on the CPU and not accelerated."""
         pipe, cls = self._load_on_cpu(), self._task_for(request).cls
         self._adopt(pipe if self._checkpoint.is_modular or type(pipe) is cls else tasks.build_on(pipe, cls))
+        self._loras.switch_to(request.loras or ())
         return self.pipe
 
     def run(self, request: Request, on_step: steps.OnStep | None = None) -> Result:
@@ -86,7 +87,7 @@ class Runner:
         """
         task, arguments, scheduler = self._prepare(request, self._notify)
         self.load()
-        with loading.on_device(self.device), sampling.explain_failure(self.pipe, request):
+        with loading.on_device(self.device), sampling.explain_failure(task.cls.__name__, request):
             pipe = self._pipeline_of(task.cls)
             self._loras.switch_to(request.loras or ())
             self._forget_overflows()

@@ -14,8 +14,8 @@ from surestep.generation.request import Request
 from surestep.generation.result import Audio
 from surestep.utils.distributed import explain_failed_collectives
 
-# What they were trained on, where neither the pipeline nor its VAE's spec says.
-_FPS = {"AnimateDiff": 8, "HunyuanVideo": 24, "Mochi": 30}
+# What they were trained on, for a VAE that has no spec, or none on an older diffusers.
+_FPS = {"AnimateDiff": 8, "CogVideoX": 8, "Wan": 16, "HunyuanVideo": 24, "Mochi": 30}
 _DEFAULT_FPS = 7
 _COGVIDEOX_15_FPS = 16
 # On a CPU and on MPS, an OOM is a plain RuntimeError.
@@ -23,8 +23,9 @@ _OOM_TEXTS = ("can't allocate memory", "not enough memory", "out of memory")
 
 
 @contextmanager
-def explain_failure(pipe: Any, request: Request) -> Iterator[None]:
-    name, cancelled = type(pipe).__name__, None
+def explain_failure(name: str, request: Request) -> Iterator[None]:
+    """`name` is the pipeline's."""
+    cancelled = None
     try:
         with explain_failed_collectives():
             yield

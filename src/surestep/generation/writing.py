@@ -3,7 +3,9 @@
 import io
 import json
 import math
+import os
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from fractions import Fraction
 from pathlib import Path
 from typing import IO, Any
@@ -69,7 +71,7 @@ def write_video(
     settings: Mapping[str, Any] | None = None,
 ) -> None:
     """As H.264 in an MP4, atomically."""
-    with replacing(path, is_shared=True) as partial, partial.open("wb") as file:
+    with _replacing(path) as partial, partial.open("wb") as file:
         _encode_video(frames, file, fps, audio, settings)
 
 
@@ -135,8 +137,13 @@ def _write_clip(
         write_video(frames, path, result.fps, result.audio[index] if result.audio else None, settings)
         return
     content = encode_image(frames[0], IMAGE_FORMATS[path.suffix.lower()], quality, settings)
-    with replacing(path, is_shared=True) as partial:
+    with _replacing(path) as partial:
         partial.write_bytes(content)
+
+
+def _replacing(path: Path) -> AbstractContextManager[Path]:
+    """A link stays a link."""
+    return replacing(Path(os.path.realpath(path)) if path.is_symlink() else path, is_shared=True)
 
 
 def _grid(images: Sequence[Image.Image]) -> Image.Image:

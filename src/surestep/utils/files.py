@@ -64,20 +64,17 @@ def _upright(image: Any, original: Any) -> Any:
 @contextmanager
 def replacing(path: Path, is_shared: bool = False) -> Iterator[Path]:
     """Write `path` atomically: yields a temporary path, which then replaces it."""
-    target = Path(os.path.realpath(path))  # A link stays a link.
     # A fixed name keeps crashes from piling up files, but is unsafe if other processes write there too.
-    partial = target.parent / (f".partial-{uuid.uuid4()}" if is_shared else ".partial")
+    partial = path.parent / (f".partial-{uuid.uuid4()}" if is_shared else ".partial")
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        if target.exists() and not target.is_file():
-            raise OSError("it is not a regular file")
+        path.parent.mkdir(parents=True, exist_ok=True)
         yield partial
         _flush(partial)
         with suppress(OSError):
-            shutil.copymode(target, partial)
-        partial.replace(target)
+            shutil.copymode(path, partial)
+        partial.replace(path)
         with suppress(OSError):  # Not every system can flush a folder.
-            _flush(target.parent)
+            _flush(path.parent)
     except BaseException as error:
         with suppress(OSError):
             partial.unlink()
