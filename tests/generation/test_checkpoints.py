@@ -70,7 +70,7 @@ def assert_same_weights(loaded, pipe, dtype=torch.float32):
 
 
 @pytest.mark.diffusers("0.36")
-def test_a_whole_pipeline_in_one_file(saved, tmp_path):
+def test_a_whole_pipeline_in_one_file(saved, tmp_path, monkeypatch):
     pipe, file = tiny_pipelines.sd(), tmp_path / "model.safetensors"
     weights = (
         renamed(pipe.unet, UNET_NAMES) | renamed(pipe.vae, VAE_NAMES) | renamed(pipe.text_encoder, TEXT_NAMES)
@@ -80,6 +80,8 @@ def test_a_whole_pipeline_in_one_file(saved, tmp_path):
     loaded = open_checkpoint(str(file), str(tmp_path / "configs")).load({"default": torch.float16})
     assert_same_weights(loaded, pipe, torch.float16)
     assert loaded.scheduler.config.prediction_type == "v_prediction"
+    monkeypatch.setattr(hub, "find", lambda *_: tmp_path / "configs/model_index.json")
+    assert open_checkpoint(str(file)).repository.endswith("/stable-diffusion-v1-5")
 
 
 @pytest.mark.diffusers("0.36")

@@ -160,6 +160,21 @@ def test_an_oom_and_nan_have_their_own_types(runner, monkeypatch):
     assert np.array_equal(pixels(runner), first)
 
 
+def test_an_oom_in_sdxls_upcast_vae_does_not_reach_the_next_run(saved):
+    def run_out_of_memory(*_):
+        raise torch.cuda.OutOfMemoryError
+
+    runner = Runner(Setup(saved("sdxl"), dtype="fp16"), print)
+    first = pixels(runner, steps=1)
+    with (
+        runner.pipe.vae.decoder.register_forward_pre_hook(run_out_of_memory),
+        pytest.raises(OutOfMemoryError),
+    ):
+        pixels(runner, steps=1)
+    assert runner.pipe.vae.dtype == torch.float32
+    assert np.array_equal(pixels(runner, steps=1), first) and runner.pipe.vae.dtype == torch.float16
+
+
 def test_it_runs_on_another_thread_and_records_its_settings(runner, photo):
     results, request = [], replace(CAT, image=photo, size=None, seed=3, loras=(("ink", 0.5),))
     thread = threading.Thread(target=lambda: results.append(runner.run(request)))

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
-from os.path import exists
+from os.path import exists, isfile
 from pathlib import Path
 from typing import Any
 
@@ -71,8 +71,12 @@ class Checkpoint:
         path = hub.find(self.repository, "scheduler/scheduler_config.json", "scheduler_config.json")
         return hub.read_json(path) if path else {}
 
-    def load(self, dtypes: Dtypes, **parts: Any) -> Any:
-        """On the CPU. `parts` are loaded already."""
+    def load(self, dtypes: Dtypes) -> Any:
+        """On the CPU."""
+        return self._load_folders(dtypes)
+
+    def _load_folders(self, dtypes: Dtypes, **parts: Any) -> Any:
+        """`parts` are loaded already."""
         wanted = self.parts.keys() - parts.keys()
         variant = hub.choose_variant(self.repository, self._folder, wanted, name_of(dtypes["default"]))
         folder = self.repository
@@ -118,16 +122,16 @@ class SingleFile(Checkpoint):
         super().__init__(repository, index_file)
         self.name = file
 
-    def load(self, dtypes: Dtypes, **parts: Any) -> Any:
+    def load(self, dtypes: Dtypes) -> Any:
         # Only this keyword, and only one dtype, are understood by every release.
         options = {"config": self.repository, "torch_dtype": dtypes["default"]}
         with explain_failed_load(self.name):
             if self._is_whole:
-                pipe = self.cls.from_single_file(self.name, **options, **parts)
+                pipe = self.cls.from_single_file(self.name, **options)
             else:
                 part = "transformer" if "transformer" in self.parts else "unet"
                 cls = diffusers_class(self.parts[part][1], self.repository)
-                pipe = super().load(
+                pipe = self._load_folders(
                     dtypes, **{part: cls.from_single_file(self.name, subfolder=part, **options)}
                 )
         for model in parts_of(pipe).values():
@@ -183,9 +187,9 @@ class Modular(Checkpoint):
             scheduler = self._empty.get_component_spec("scheduler").load()
         return {**scheduler.config, "_class_name": type(scheduler).__name__}
 
-    def load(self, dtypes: Dtypes, **parts: Any) -> Any:
+    def load(self, dtypes: Dtypes) -> Any:
         with explain_failed_load(self.name):
-            pipe = self._without_weights()
+            pipe, parts = self._without_weights(), {}
             # One at a time, since `load_components` only logs a failure.
             for name in pipe.pretrained_component_names:
                 spec = pipe.get_component_spec(name)
@@ -199,7 +203,7 @@ class Modular(Checkpoint):
 
 
 def open_checkpoint(model: str, config: str | None = None) -> Checkpoint:
-    if exists(model) and Path(model).is_file():
+    if isfile(model):
         return SingleFile(model, config)
     if config is not None:
         raise RequestError(Field("config"), f" is for a single-file checkpoint, and there is no file {model}")

@@ -90,7 +90,7 @@ class Runner:
         with loading.on_device(self.device), sampling.explain_failure(task.cls.__name__, request):
             pipe = self._pipeline_of(task.cls)
             self._loras.switch_to(request.loras or ())
-            self._forget_overflows()
+            self._undo_upcasts()
             torch.manual_seed(request.seed)  # Some pipelines draw noise without their generator.
             parts = self._fresh_parts(pipe, request, task, scheduler)
             with sampling.using(pipe, **parts), steps.following(pipe, on_step, self.shows_progress):
@@ -133,6 +133,7 @@ class Runner:
 
     def _adopt(self, pipe: Any) -> None:
         self._loras = loras.Loras(pipe, dict(self.setup.loras))
+        self._vae_dtype = getattr(getattr(pipe, "vae", None), "dtype", None)
         self.pipe = pipe
 
     def _pipeline_of(self, cls: type) -> Any:
@@ -146,8 +147,10 @@ class Runner:
                 postprocess.attach(self._siblings[cls])
         return self._siblings[cls]
 
-    def _forget_overflows(self) -> None:
-        """The runtime remembers a retry in fp32."""
+    def _undo_upcasts(self) -> None:
+        """SDXL's VAE stays in fp32 if it fails, and the runtime remembers a retry in fp32."""
+        if self._vae_dtype is not None and self.pipe.vae.dtype != self._vae_dtype:
+            self.pipe.vae.to(self._vae_dtype)
         if not why_unsupported():
             from surestep.runtime.attachment import forget_overflows
 

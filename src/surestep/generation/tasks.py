@@ -1,5 +1,6 @@
 """Pick the class of pipeline that takes a request's inputs, and build it on the weights of another."""
 
+import copy
 import inspect
 import re
 from importlib.util import find_spec
@@ -120,6 +121,7 @@ def _is_needed(checkpoint: Checkpoint, task: Task, field: str) -> bool:
 def build_on(pipe: Any, cls: Any, **parts: Any) -> Any:
     """A pipeline that shares the models of `pipe`. diffusers' `from_pipe` would cast them."""
     known = {**pipe.config, **pipe.components, **parts}
+    known["scheduler"] = copy.deepcopy(known.get("scheduler"))  # Some constructors change its config.
     return cls(
         **{
             name: known.get(name)
