@@ -91,7 +91,7 @@ class Runner:
             pipe = self._pipeline_of(task.cls)
             self._loras.switch_to(request.loras or ())
             self._undo_upcasts()
-            torch.manual_seed(request.seed)  # Some pipelines draw noise without their generator.
+            sampling.seed_globally(request.seed, self.device)
             parts = self._fresh_parts(pipe, request, task, scheduler)
             with sampling.using(pipe, **parts), steps.following(pipe, on_step, self.shows_progress):
                 output = pipe(**arguments)

@@ -48,6 +48,13 @@ def explain_failure(name: str, request: Request) -> Iterator[None]:
         raise cancelled
 
 
+def seed_globally(seed: int, device: torch.device) -> None:
+    """Some pipelines draw noise without their generator. `torch.manual_seed` takes milliseconds."""
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        getattr(torch, device.type).manual_seed(seed)
+
+
 @contextmanager
 def using(pipe: Any, **parts: Any) -> Iterator[None]:
     """Other parts for one call, such as a scheduler. Assigning them would change the config too."""
