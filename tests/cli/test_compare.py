@@ -100,7 +100,7 @@ def test_generates_options_are_shared(command, models, simulated_gpu, monkeypatc
     given, simulated_gpu.size = [], 2**23
 
     def accelerate(pipe, accelerate=surestep.accelerate, **options):
-        given.append(options.pop("attention", None))
+        given.append(options.get("attention"))
         return accelerate(pipe, **options)
 
     monkeypatch.setattr(surestep, "accelerate", accelerate)
@@ -113,7 +113,7 @@ def test_generates_options_are_shared(command, models, simulated_gpu, monkeypatc
     trials = ["--step-cache", 1, "--attention", "8bit", "--profile", "surestep-profile.json"]
     assert command("compare", *argv, *lora, *trials)[0] == 0
     page = Page()
-    assert {'attention="8bit"', "profile"} < page.table.keys() and given.count("8bit") == 1
+    assert {'attention="8bit"', "profile"} < page.table.keys() and "8bit" in given
     assert "ink.safetensors:2" in page.texts["p"][0] and simulated_gpu.uploaded
     for options, is_same in ((lora, True), ([], False)):
         assert command("generate", *argv, *options)[0] == 0

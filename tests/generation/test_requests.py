@@ -171,7 +171,6 @@ def test_limits_get_a_short_refusal(fields, message):
         ({"dtype": "half"}, "fp16, bf16 or fp32"),
         ({"vram": "8"}, "such as 22GiB"),
         ({"vram": "auto", "device": "mps"}, "needs a CUDA GPU"),
-        ({"profile": "a.json", "quantize": "fp8"}, "takes the place of quantize"),
     ],
 )
 def test_a_bad_setup_is_refused(fields, message):

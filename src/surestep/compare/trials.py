@@ -15,6 +15,7 @@ import torch
 import surestep
 from surestep.compare.scores import Clips, Score, difference, score
 from surestep.errors import SurestepError
+from surestep.ops import Format
 from surestep.runtime.attachment import denoisers_of, named_models
 from surestep.weights.quantize import is_quantized
 
@@ -61,7 +62,6 @@ def run_trials(
     A run takes a number of steps in place of its own `steps`. With `vram`, the pipeline comes on the CPU.
     """
     references: list[Clips] = []
-    trials: dict[str, Trial] = {}
 
     def run_trial(setting: str, options: dict[str, Any] | None, fewer_steps: int | None = None) -> Trial:
         if options is not None:
@@ -84,15 +84,12 @@ def run_trials(
                 samples.append(Sample(seconds, encode(clips), score(*pair), encode(difference(*pair))))
         peak = torch.cuda.max_memory_reserved(device) if device.type == "cuda" else None
         report = "" if options is None else str(surestep.report(pipe))
-        is_idle = bool(options) and not _is_lossy(pipe)
-        if options and "attention" in options:  # Only the images show whether any layer took it.
-            is_idle = [it.media for it in samples] == [it.media for it in trials[EXACT].samples]
-        trial = Trial(setting, first_seconds, samples, peak, report, is_idle)
+        trial = Trial(setting, first_seconds, samples, peak, report, bool(options) and not _is_lossy(pipe))
         restore_quietly(pipe)
         return trial
 
     with _offloaded(pipe, device) if vram and device.type == "cuda" else nullcontext():
-        trials[PLAIN] = run_trial(PLAIN, None)
+        trials = {PLAIN: run_trial(PLAIN, None)}
     trials[EXACT] = run_trial(EXACT, {})
     for setting, options in lossy_settings.items():
         trials[setting] = run_trial(setting, options)
@@ -122,8 +119,9 @@ def _offloaded(pipe: Any, device: torch.device) -> Iterator[None]:
 
 
 def _is_lossy(pipe: Any) -> bool:
-    """Whether a step was cached or a weight is quantized."""
-    return any(engine.stats.cached_calls for _, engine in denoisers_of(pipe).values()) or any(
+    """Whether a step was cached, or attention or a weight is quantized."""
+    records = [engine.stats for _, engine in denoisers_of(pipe).values()]
+    return any(stats.cached_calls or isinstance(stats.attention, Format) for stats in records) or any(
         is_quantized(layer) for model in named_models(pipe).values() for layer in model.modules()
     )
 

@@ -6,11 +6,11 @@ from typing import Any, get_args
 
 from surestep.generation.messages import Field, RequestError, shorten
 from surestep.generation.request import require_range
-from surestep.runtime.options import Quantize
+from surestep.runtime.options import Attention, Quantize
 from surestep.utils.sizes import parse_size
 
 DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
-_CHOICES = {"dtype": tuple(DTYPES), "quantize": get_args(Quantize), "attention": ("exact", "8bit")}
+_CHOICES = {"dtype": tuple(DTYPES), "quantize": get_args(Quantize), "attention": get_args(Attention)}
 
 
 @dataclass(frozen=True)
@@ -40,9 +40,6 @@ class Setup:
             raise RequestError(
                 Field("vram"), " needs a CUDA GPU, but ", Field("device"), f" is {self.device}"
             )
-        for name in ("quantize", "step_cache"):
-            if self.profile and getattr(self, name):
-                raise RequestError(Field("profile"), " takes the place of ", Field(name), "; give only one")
         names = [name for name, _ in self.loras]
         if repeated := [name for name in names if names.count(name) > 1]:
             raise RequestError(Field("lora"), f" gives two LoRAs the name {shorten(repeated[0])}")
