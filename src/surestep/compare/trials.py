@@ -2,8 +2,9 @@
 
 import gc
 import math
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from time import perf_counter
@@ -14,6 +15,7 @@ import torch
 import surestep
 from surestep.compare.scores import Clips, Score, difference, score
 from surestep.errors import SurestepError
+from surestep.ops import Format
 from surestep.runtime.attachment import denoisers_of, named_models
 from surestep.weights.quantize import is_quantized
 
@@ -53,16 +55,17 @@ def run_trials(
     lossy_settings: dict[str, dict[str, Any]],
     steps: int | None,
     announce: Callable[[str], None],
+    vram: str | None = None,
 ) -> list[Trial]:
     """Plain diffusers, the exact path, and `accelerate` with the options of each setting.
 
-    A run takes a number of steps in place of its own `steps`.
+    A run takes a number of steps in place of its own `steps`. With `vram`, the pipeline comes on the CPU.
     """
     references: list[Clips] = []
 
     def run_trial(setting: str, options: dict[str, Any] | None, fewer_steps: int | None = None) -> Trial:
         if options is not None:
-            surestep.accelerate(pipe, **options)
+            surestep.accelerate(pipe, vram=vram, **options)
         announce(f"{setting}: warming up")
         first_seconds, _ = _timed(partial(runs[0], fewer_steps), device)
         gc.collect()
@@ -82,10 +85,12 @@ def run_trials(
         peak = torch.cuda.max_memory_reserved(device) if device.type == "cuda" else None
         report = "" if options is None else str(surestep.report(pipe))
         trial = Trial(setting, first_seconds, samples, peak, report, bool(options) and not _is_lossy(pipe))
-        surestep.restore(pipe)
+        restore_quietly(pipe)
         return trial
 
-    trials = {PLAIN: run_trial(PLAIN, None), EXACT: run_trial(EXACT, {})}
+    with _offloaded(pipe, device) if vram and device.type == "cuda" else nullcontext():
+        trials = {PLAIN: run_trial(PLAIN, None)}
+    trials[EXACT] = run_trial(EXACT, {})
     for setting, options in lossy_settings.items():
         trials[setting] = run_trial(setting, options)
         if steps and not trials[setting].is_idle and (fewer := _full_steps(options, steps)) < steps:
@@ -93,13 +98,30 @@ def run_trials(
             with suppress(SurestepError):
                 name = f"only {fewer} steps"
                 trials[name] = trials.get(name) or run_trial(name, {}, fewer)
-            surestep.restore(pipe)
+            restore_quietly(pipe)
     return list(trials.values())
 
 
+def restore_quietly(pipe: Any) -> None:
+    """The next trial places the pipeline again."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "surestep: without vram")
+        surestep.restore(pipe)
+
+
+@contextmanager
+def _offloaded(pipe: Any, device: torch.device) -> Iterator[None]:
+    """What diffusers has in place of `vram`."""
+    pipe.enable_model_cpu_offload(device=device)
+    yield
+    pipe.remove_all_hooks()
+    pipe.to("cpu", silence_dtype_warnings=True)
+
+
 def _is_lossy(pipe: Any) -> bool:
-    """Whether a step was cached or a weight is quantized."""
-    return any(engine.stats.cached_calls for _, engine in denoisers_of(pipe).values()) or any(
+    """Whether a step was cached, or attention or a weight is quantized."""
+    records = [engine.stats for _, engine in denoisers_of(pipe).values()]
+    return any(stats.cached_calls or isinstance(stats.attention, Format) for stats in records) or any(
         is_quantized(layer) for model in named_models(pipe).values() for layer in model.modules()
     )
 
