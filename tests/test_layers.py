@@ -22,7 +22,7 @@ LAYERS = [
     "runtime.recovery",
     "runtime.executors",
     "runtime.guards",
-    "runtime.quantizing",
+    "runtime.quantizing runtime.attention",
     "runtime.stats",
     "runtime.dispatch",
     "runtime.patching runtime.options",

@@ -280,3 +280,17 @@ def test_streaming_and_its_peers_make_the_same_image(simulated_gpu):
     figures = {method: StreamingBenchmark("small-flux-image", "cpu").measure(method) for method in methods}
     assert simulated_gpu.uploaded and all(metrics["ms"] > 0 for metrics in figures.values())
     assert "equals the resident" in describe_workload("small-flux-image", figures)
+
+
+def test_a_users_own_pipeline_gives_a_table_to_paste(command, assert_refused, forked_workers, tmp_path):
+    tiny_pipelines.ddpm().save_pretrained(folder := tmp_path / "mine")
+    options = "--model", folder, "--steps", 6, "--count", 2, "--against", "step-cache,eager"
+    status, output, _ = command("bench", *options, "--json", "out.json")
+    methods = json.loads(Path("out.json").read_text())["workloads"]["mine"]
+    assert status == 0 and list(methods) == ["eager", "surestep", "step-cache"]
+    assert methods["surestep"]["psnr"] > 60 > methods["step-cache"]["psnr"]
+    assert "DDIMPipeline, 2 × " in output and "6 steps" in output and str(tmp_path) not in output
+    assert f"| eager | {methods['eager']['ms'] / 1000:.2f} | 1.00× |" in output
+    assert_refused("bench", "--model", folder, "--prompt", "a cat", saying="takes no --prompt")
+    assert_refused("bench", "small", "--model", folder, saying="leave out the workloads")
+    assert_refused("bench", "--steps", 3, saying="give --model")

@@ -76,6 +76,7 @@ STREAMING = {
     "wan-14b-11gib": Streaming("wan-14b-transformer", 11),
     "small-flux-image": Streaming("small-flux-image", 1),
 }
+OWN_PIPELINE = "own-pipeline"
 # Each method of these has the GPU to itself.
 EXCLUSIVE = (*TRAINING, *SWITCHING, *STREAMING)
 WORKLOADS = tuple(dict.fromkeys((*MAIN, *_OTHER_CALLS, *PIPELINES, *EXTRAS, *SMALL, *EXCLUSIVE)))
@@ -108,6 +109,8 @@ def peers_of(workload: str, asked: list[str]) -> list[str]:
     """Those of `asked` that can run it."""
     if workload in TRAINING and TRAINING[workload].has_full_loss:
         return []
+    if workload == OWN_PIPELINE:
+        return [peer for peer in asked if peer not in ("torchao", "uncapped")]
     if workload in STREAMING:
         return ["resident", *["group-offload"] * ("eager" in asked)]
     if workload in CAPPED:  # diffusers runs out of memory.

@@ -15,7 +15,10 @@ from surestep.utils.arguments import map_tensors, tensors_in
 from surestep.utils.torch_private import set_recompile_limit
 
 _MOST_RECOMPILATIONS = 256
-_EIGHT_BITS: dict[str, dict[str, Any]] = {
+_OPTIONS: dict[str, dict[str, Any]] = {
+    **{name: {} for name in ("surestep", "uncapped", "no-tma")},
+    "no-graphs": {"graphs": False},
+    "step-cache": {"step_cache": 3},
     "fp8": {"quantize": "fp8"},
     "int8": {"quantize": "int8"},
     "8bit-attention": {"attention": "8bit"},
@@ -24,19 +27,19 @@ _EIGHT_BITS: dict[str, dict[str, Any]] = {
 
 
 def apply_method(method: str, target: Any, strict: bool) -> None:
-    if method in ("surestep", "no-graphs", "uncapped", "no-tma"):
-        backend.uses_tma = method != "no-tma"
-        surestep.accelerate(target, graphs=False if method == "no-graphs" else "auto", strict=strict)
-    elif method == "step-cache":
-        surestep.accelerate(target, step_cache=3, strict=strict)
-    elif method in _EIGHT_BITS:
-        surestep.accelerate(target, **_EIGHT_BITS[method], strict=strict)
+    if method in _OPTIONS:
+        accelerate_for(method, target, strict=strict)
     elif method == "torchao":
         _quantize_by_torchao(target)
         _compile(target)
     elif method == "compile":
         for model in _models_in(target):
             _compile(model)
+
+
+def accelerate_for(method: str, target: Any, **options: Any) -> None:
+    backend.uses_tma = method != "no-tma"
+    surestep.accelerate(target, **_OPTIONS[method], **options)
 
 
 def _quantize_by_torchao(model: Any) -> None:
@@ -51,7 +54,10 @@ def _quantize_by_torchao(model: Any) -> None:
 def _models_in(target: Any) -> list[Any]:
     if isinstance(target, nn.ModuleDict):
         return list(target.values())
-    return [target] if isinstance(target, nn.Module) else [target.unet, target.vae]
+    if isinstance(target, nn.Module):
+        return [target]
+    parts = (getattr(target, name, None) for name in ("unet", "transformer", "transformer_2", "vae"))
+    return [part for part in parts if part is not None]
 
 
 def _compile(model: Any) -> None:

@@ -11,8 +11,10 @@ from typing import Any
 
 import torch
 
-from surestep.bench.catalogue import EIGHT_BITS, EXCLUSIVE, LARGE, peers_of
+from surestep.bench.catalogue import EIGHT_BITS, EXCLUSIVE, LARGE, OWN_PIPELINE, peers_of
 from surestep.bench.worker import Worker
+from surestep.generation.request import Request
+from surestep.generation.result import public_name
 
 RESULTS_FORMAT = 1
 # They need mostly the same kernels, so they share a cache.
@@ -25,12 +27,7 @@ def run_benchmarks(
 ) -> Iterator[Metrics]:
     """Yield the results so far after each workload. `jobs` workloads are prepared at once."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    results: Metrics = {
-        "format": RESULTS_FORMAT,
-        "machine": _describe_machine(device),
-        "jobs": jobs,
-        "workloads": {},
-    }
+    results = _no_results(device, jobs)
     exclusive = [name for name in workloads if name in EXCLUSIVE]
     large = [name for name in workloads if name in LARGE]
     workloads = [name for name in workloads if name not in exclusive + large]
@@ -57,6 +54,23 @@ def run_benchmarks(
     for name, metrics in _measure_exclusively(exclusive, peers, device, announce):
         results["workloads"][name] = metrics
         yield results
+
+
+def run_own_pipeline(request: Request, peers: list[str], announce: Callable[[str], None]) -> Metrics:
+    """One method at a time, with eager first, since the others' images are scored against the first's."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    methods = sorted(("surestep", *peers_of(OWN_PIPELINE, peers)), key=lambda method: method != "eager")
+    metrics = {}
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        for method in methods:
+            announce(method)
+            with closing(Worker(OWN_PIPELINE, device, Path(folder, method))) as worker:
+                metrics[method] = worker.ask("measure", method, request, Path(folder, "reference"))
+    return _no_results(device, 1) | {"workloads": {public_name(request.model): metrics}}
+
+
+def _no_results(device: str, jobs: int) -> Metrics:
+    return {"format": RESULTS_FORMAT, "machine": _describe_machine(device), "jobs": jobs, "workloads": {}}
 
 
 def _measure_exclusively(

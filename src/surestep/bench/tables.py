@@ -42,3 +42,35 @@ def describe_workload(name: str, methods: dict[str, Any]) -> str:
         f"  {method} failed: {metrics['error']}" for method, metrics in methods.items() if "error" in metrics
     ]
     return "\n".join(lines)
+
+
+def describe_own_pipeline(results: dict[str, Any]) -> str:
+    """In Markdown, to paste into an issue."""
+    [(name, methods)] = results["workloads"].items()
+    measured = {method: metrics for method, metrics in methods.items() if "error" not in metrics}
+    lines = [f"`{name}` on {describe_machine(results)}."]
+    if measured:
+        first = next(iter(measured.values()))
+        width, height, frames, count = first["size"]
+        made = f"{count} × {f'{frames} frames of ' * (frames > 1)}{width}×{height}"
+        lines.append(f"{first['pipeline']}, {made}, {first['steps'] or 'its own'} steps.")
+        if not first["is_resident"]:
+            lines.append(
+                'The weights do not fit, so diffusers offloads models and surestep has `vram="auto"`.'
+            )
+        lines += [
+            "",
+            f"| Method | s | Speed | First run, s | Peak GiB | PSNR against {next(iter(measured))}, dB |",
+        ]
+        lines.append("|---|--:|--:|--:|--:|--:|")
+    for method, own in measured.items():
+        times = f"{own['ms'] / 1000:.2f}", f"{first['ms'] / own['ms']:.2f}×", f"{own['first_call_s']:.1f}"
+        peak = f"{own['peak_mib'] / 1024:.1f}" if "peak_mib" in own else ""
+        psnr = f"{own['psnr']:.1f}" if "psnr" in own else ""
+        lines.append(f"| {' | '.join((method, *times, peak, psnr))} |")
+    lines += [f"\n{method} failed: {own['error']}" for method, own in methods.items() if "error" in own]
+    return "\n".join(lines)
+
+
+def describe_machine(results: dict[str, Any]) -> str:
+    return ", ".join(f"{key} {value}" for key, value in results["machine"].items())

@@ -7,7 +7,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from surestep.bench.catalogue import STREAMING, SWITCHING, TRAINING
+from surestep.bench.catalogue import OWN_PIPELINE, STREAMING, SWITCHING, TRAINING
 from surestep.errors import one_line
 
 _CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH")
@@ -59,6 +59,10 @@ def _benchmark_class(workload: str) -> Any:
         from surestep.bench.switching import SwitchingBenchmark
 
         return SwitchingBenchmark
+    if workload == OWN_PIPELINE:
+        from surestep.bench.own_pipeline import OwnPipelineBenchmark
+
+        return OwnPipelineBenchmark
     if workload in STREAMING:
         from surestep.bench.streaming import StreamingBenchmark
 

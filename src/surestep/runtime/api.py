@@ -72,7 +72,9 @@ def accelerate(
     lossy = {"quantize": options.quantize, "attention": attention, "step_cache": step_cache, "profile": tuned}
     if attention is _EXACT:
         attention = "exact" if tuned is None else tuned.attention
-    options = replace(options, attention=attention, quantize=options.quantize or (tuned and tuned.quantize))
+    if tuned is not None and options.quantize is None:
+        options = replace(options, quantize=tuned.quantize)
+    options = replace(options, attention=attention)
     forced_backend()
     ignored = (ignore,) if isinstance(ignore, str) else tuple(ignore)
     parts = named_parts(target)
@@ -125,8 +127,9 @@ def trying_options(target: Any) -> Iterator[Callable[[Profile | None], None]]:
         raise SurestepError("a part of the pipeline was placed by itself: pass vram for the whole pipeline")
 
     def apply(profile: Profile | None) -> None:
-        changes: dict[str, Any] = {"quantize": None, "attention": _EXACT, "step_cache": None, "strict": False}
-        accelerate(target, **(arguments or {}) | changes | {"profile": profile})
+        changes: dict[str, Any] = {"quantize": None, "attention": _EXACT, "step_cache": None}
+        changes |= {"profile": profile, "strict": False}
+        accelerate(target, **(arguments or {}) | changes)
 
     try:
         yield apply
