@@ -1,4 +1,4 @@
-"""Tiny video VAEs with seeded random weights."""
+"""Tiny VAEs with seeded random weights."""
 
 import diffusers
 import torch
@@ -20,8 +20,15 @@ VAES = {
         WAN | {"is_residual": True, "patch_size": 2, "in_channels": 12, "out_channels": 12},
     ),
 }
+FLAT = GROUPED | {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
+IMAGE_VAES = {
+    "sd": (diffusers.AutoencoderKL, FLAT),
+    "flux": (diffusers.AutoencoderKL, FLAT | {"use_quant_conv": False, "use_post_quant_conv": False}),
+    "flux2": (diffusers.AutoencoderKLFlux2, FLAT),
+    "qwen-image": (diffusers.AutoencoderKLQwenImage, WAN),
+}
 
 
 def build_vae(name, dtype=torch.float32, **changes):
-    cls, settings = VAES[name]
+    cls, settings = (VAES | IMAGE_VAES)[name]
     return torch.nn.Module.to(vary_gammas(seeded(cls, **settings | changes)), dtype)

@@ -7,7 +7,7 @@ import peft
 import pytest
 import torch
 from diffusers.models.autoencoders import autoencoder_kl_cogvideox, autoencoder_kl_wan
-from tiny_models import CASES, noise
+from tiny_models import noise
 from tiny_vaes import VAES, build_vae
 
 import surestep
@@ -193,8 +193,8 @@ def test_what_is_not_understood_runs_as_before_with_a_warning(name, change):
 
 
 def test_another_class_is_refused_by_name():
-    with pytest.raises(surestep.SurestepError, match=r"not AutoencoderKL$"):
-        surestep.low_memory(CASES["vae-decode"].build())
+    with pytest.raises(surestep.SurestepError, match=r"AutoencoderKLWan, not Linear$"):
+        surestep.low_memory(torch.nn.Linear(1, 1))
 
 
 def test_a_changed_diffusers_is_refused(monkeypatch):

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from diffusers.models.autoencoders import autoencoder_kl_cogvideox as source
-from torch import Tensor, nn
+from torch import Tensor
 
 from surestep.blocks.call import NotUnderstoodError
-from surestep.recompute.family import Family, as_clip, double_frames, from_clip, layer_of
+from surestep.recompute.family import Family, as_clip, double_frames, from_clip, layer_of, through
 from surestep.recompute.layer import Layer
 from surestep.recompute.prologues import ClipNorm, PadEnds, Upsample, upcast
 from surestep.recompute.stages import convolve, residual_block
@@ -117,13 +117,9 @@ def _as_forward(half: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, Cach
     return forward
 
 
-def _through(conv: nn.Module | None, x: Tensor) -> Tensor:
-    return x if conv is None else conv(x)
-
-
 FAMILY = Family(
-    encode=lambda vae, x: _through(vae.quant_conv, _encode(vae.encoder, x)),
-    decode=lambda vae, z: _decode(vae.decoder, _through(vae.post_quant_conv, z)),
+    encode=lambda vae, x: through(vae.quant_conv, _encode(vae.encoder, x)),
+    decode=lambda vae, z: _decode(vae.decoder, through(vae.post_quant_conv, z)),
     methods={"encoder.forward": _as_forward(_encode), "decoder.forward": _as_forward(_decode)},
     classes=frozenset(
         {

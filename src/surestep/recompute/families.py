@@ -5,25 +5,29 @@ from typing import Any
 
 import diffusers
 import torch
-from diffusers import AutoencoderKLCogVideoX, AutoencoderKLMagvit, AutoencoderKLWan
 
 from surestep.errors import SurestepError, one_line
-from surestep.recompute import cogvideox, magvit, wan
+from surestep.recompute import autoencoder_kl, cogvideox, magvit, omnigen, wan
 from surestep.recompute.family import Family
+from surestep.recompute.omnigen_model import AutoencoderKLOmnigen
 from surestep.utils.arguments import tensors_in
 from surestep.utils.metrics import distance
 from surestep.utils.tolerances import tolerance
 
 FAMILIES: dict[Any, Family] = {
-    AutoencoderKLCogVideoX: cogvideox.FAMILY,
-    AutoencoderKLMagvit: magvit.FAMILY,
-    AutoencoderKLWan: wan.FAMILY,
+    diffusers.AutoencoderKL: autoencoder_kl.FAMILY,
+    diffusers.AutoencoderKLCogVideoX: cogvideox.FAMILY,
+    diffusers.AutoencoderKLFlux2: autoencoder_kl.FAMILY,
+    diffusers.AutoencoderKLMagvit: magvit.FAMILY,
+    diffusers.AutoencoderKLQwenImage: wan.QWEN_IMAGE,
+    diffusers.AutoencoderKLWan: wan.FAMILY,
+    AutoencoderKLOmnigen: omnigen.FAMILY,
 }
 
 
 def family_of(cls: type) -> Family:
     if cls not in FAMILIES:
-        names = ", ".join(known.__name__ for known in FAMILIES)
+        names = ", ".join(known.__name__ for known, family in FAMILIES.items() if family.methods)
         raise SurestepError(f"low-memory training supports {names}, not {cls.__name__}")
     if reason := _why_changed(cls):
         raise SurestepError(
@@ -52,7 +56,8 @@ def _compare(vae: Any, family: Family) -> float:
         if weight.squeeze().dim() == 1:  # At its initial value, leaving it out would not show.
             weight += 0.2 * torch.randn_like(weight)
     side = 2 * family.size_step(vae)
-    x = torch.randn(1, 3, 9, side, side, dtype=torch.float64)
+    frames = [] if isinstance(vae.encoder.conv_in, torch.nn.Conv2d) else [9]
+    x = torch.randn(1, 3, *frames, side, side, dtype=torch.float64)
     total = 0.0
     for path, method in family.methods.items():  # The encoder's, then the decoder's.
         owner, _, name = path.rpartition(".")

@@ -1,13 +1,14 @@
 """What is known of one class of VAE, and the pieces that all classes are put together from."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from surestep.recompute.layer import Layer
-from surestep.recompute.prologues import Prologue
+from surestep.recompute.prologues import ClipNorm, Prologue
 
 
 class Family(NamedTuple):
@@ -24,6 +25,10 @@ class Family(NamedTuple):
     last_weight: str
     # The settings of tiny VAEs, on which the methods are compared with diffusers' own.
     examples: tuple[dict[str, Any], ...]
+    # The trainer then gives `encode` and `decode` only clips of one frame.
+    is_for_images: bool = False
+    # Modules that are called as they are, so that anything may be done to them and to their layers.
+    called: tuple[type, ...] = ()
 
 
 def layer_of(conv: Any, prologue: Prologue | None = None, lead: Any = "nothing", **tensors: Tensor) -> Layer:
@@ -31,6 +36,17 @@ def layer_of(conv: Any, prologue: Prologue | None = None, lead: Any = "nothing",
     is_flat = isinstance(conv, nn.Conv2d)
     tensors |= {"weight": conv.weight[:, :, None] if is_flat else conv.weight, "bias": conv.bias}
     return Layer(prologue or Prologue(), tensors, (1, *conv.stride)[-3:], conv.padding[-2:], lead)
+
+
+def clip_normed(layer: Layer, norm: Any) -> Layer:
+    """With a GroupNorm over the whole clip, and SiLU, in front."""
+    return replace(layer, prologue=ClipNorm(norm.num_groups, norm.eps)).given(
+        gamma=norm.weight, beta=norm.bias
+    )
+
+
+def through(conv: nn.Module | None, x: Tensor) -> Tensor:
+    return x if conv is None else conv(x)
 
 
 def as_clip(x: Tensor) -> Tensor:

@@ -43,7 +43,8 @@ class SlicedMethod(patching.MethodPatch):
         module, family = self.module, FAMILIES[self._cls]
         if not torch.compiler.is_compiling():
             try:
-                _require_supported(module, family)
+                if reason := why_unsupported(module, family):
+                    raise NotUnderstoodError(reason)
                 return family.methods[self._path](module, *args, **kwargs)
             except NotUnderstoodError as error:
                 warnings.warn(
@@ -55,14 +56,16 @@ class SlicedMethod(patching.MethodPatch):
         return type(self), (self.module, patching.PICKLE_FORMAT, self._cls, self._path)
 
 
-def _require_supported(model: nn.Module, family: Family) -> None:
+def why_unsupported(model: nn.Module, family: Family) -> str | None:
     """We read its modules' weights and never call them, so anything else that they would do rules us out."""
+    called = {inner for one in model.modules() if isinstance(one, family.called) for inner in one.modules()}
     for name, module in list(model.named_modules())[1:]:
-        if reason := _why_unsupported(module, family):
-            raise NotUnderstoodError(f"contains {name}, which {reason}")
+        if module not in called and (reason := _why_unknown(module, family)):
+            return f"contains {name}, which {reason}"
+    return None
 
 
-def _why_unsupported(module: nn.Module, family: Family) -> str | None:
+def _why_unknown(module: nn.Module, family: Family) -> str | None:
     if type(module) not in family.classes and type(module) not in _TORCH_CLASSES:
         return f"is a {type(module).__module__}.{type(module).__name__}"
     if module._backward_hooks or module._backward_pre_hooks:

@@ -1,9 +1,13 @@
-"""`AutoencoderKLWan`, 2.1 and 2.2. Its norms span one position, so its chunks add up to one causal pass."""
+"""`AutoencoderKLWan`, 2.1 and 2.2, and `AutoencoderKLQwenImage`, which is 2.1 under other names.
+
+Their norms span one position, so their chunks add up to one causal pass.
+"""
 
 from dataclasses import replace
 from typing import Any
 
 import torch
+from diffusers.models.autoencoders import autoencoder_kl_qwenimage as qwen
 from diffusers.models.autoencoders import autoencoder_kl_wan as source
 from diffusers.models.autoencoders.vae import DecoderOutput
 from torch import Tensor
@@ -39,18 +43,18 @@ def _resample(x: Tensor, module: Any) -> Tensor:
 
 def _run(x: Tensor, *modules: Any) -> Tensor:
     for module in modules:
-        if isinstance(module, source.WanResidualBlock):
+        if isinstance(module, source.WanResidualBlock | qwen.QwenImageResidualBlock):
             shortcut = _causal(module.conv_shortcut) if module.in_dim != module.out_dim else None
             first, second = _causal(module.conv1, module.norm1), _causal(module.conv2, module.norm2)
             x = residual_block(x, first, second, shortcut)[0]
-        elif isinstance(module, source.WanResample):
+        elif isinstance(module, source.WanResample | qwen.QwenImageResample):
             x = _resample(x, module)
-        elif isinstance(module, source.WanAttentionBlock):
+        elif isinstance(module, source.WanAttentionBlock | qwen.QwenImageAttentionBlock):
             x = as_clip(module(from_clip(x)))
-        elif isinstance(module, source.WanMidBlock):
+        elif isinstance(module, source.WanMidBlock | qwen.QwenImageMidBlock):
             pairs = zip(module.attentions, module.resnets[1:], strict=True)
             x = _run(x, module.resnets[0], *(block for pair in pairs for block in pair))
-        elif isinstance(module, source.WanUpBlock):
+        elif isinstance(module, source.WanUpBlock | qwen.QwenImageUpBlock):
             x = _run(x, *module.resnets, *module.upsamplers or ())
         elif isinstance(module, source.WanResidualDownBlock):
             x = _run(x, *module.resnets, module.downsampler) + as_clip(module.avg_shortcut(from_clip(x)))
@@ -68,16 +72,20 @@ def _through(half: Any, sample: Tensor, *blocks: Any) -> Tensor:
     return from_clip(convolve(x, _causal(half.conv_out, half.norm_out))[0]).contiguous()
 
 
+def _patch_size(vae: Any) -> int:
+    return vae.config.get("patch_size") or 1
+
+
 def _encode(vae: Any, x: Tensor) -> Tensor:
     x = x[:, :, : 1 + (x.shape[2] - 1) // _CHUNK * _CHUNK]  # As diffusers drops an unfinished chunk.
-    x = source.patchify(x, vae.config.patch_size or 1)
+    x = source.patchify(x, _patch_size(vae))
     return vae.quant_conv(_through(vae.encoder, x, *vae.encoder.down_blocks, vae.encoder.mid_block))
 
 
 def _decode(vae: Any, z: Tensor) -> Tensor:
     """Not clamped: beyond the clamp there would be no gradient to learn from."""
     x = _through(vae.decoder, vae.post_quant_conv(z), vae.decoder.mid_block, *vae.decoder.up_blocks)
-    return source.unpatchify(x, vae.config.patch_size or 1)
+    return source.unpatchify(x, _patch_size(vae))
 
 
 def _encode_method(vae: Any, x: Tensor) -> Tensor:
@@ -107,7 +115,18 @@ FAMILY = Family(
         }
     ),
     frame_step=lambda vae: _CHUNK,
-    size_step=lambda vae: 2 ** (len(vae.config.dim_mult) - 1) * (vae.config.patch_size or 1),
+    size_step=lambda vae: 2 ** (len(vae.config.dim_mult) - 1) * _patch_size(vae),
     last_weight="decoder.conv_out.weight",
     examples=(_TINY, _TINY | {"is_residual": True, "patch_size": 2, "in_channels": 12, "out_channels": 12}),
+)
+QWEN_IMAGE = FAMILY._replace(
+    classes=frozenset(
+        {
+            *(qwen.QwenImageEncoder3d, qwen.QwenImageDecoder3d, qwen.QwenImageCausalConv3d),
+            *(qwen.QwenImageRMS_norm, qwen.QwenImageResidualBlock, qwen.QwenImageAttentionBlock),
+            *(qwen.QwenImageResample, qwen.QwenImageUpsample, qwen.QwenImageMidBlock, qwen.QwenImageUpBlock),
+        }
+    ),
+    examples=(_TINY,),
+    is_for_images=True,
 )
