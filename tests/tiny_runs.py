@@ -14,12 +14,15 @@ from tiny_vaes import build_vae
 from tiny_videos import drifting, write_video
 
 from surestep.train.checkpoints import list_checkpoints, read_checkpoint
+from surestep.train.losses import discriminators
 
 CONFIG = Path(__file__).parent / "train" / "cogvideox.yaml"
 START = Path("模型/My VAE")
 LOSS = "model.params.lossconfig.params"
 TRAIN = "data.params.train.params"
 WORDS = ("train-vae", "-t", "-b", "cogvideox.yaml", "--scale_lr=False")
+# The clip discriminator's. With all three, it takes longer to train and save than the rest of a tiny run.
+CLIP_BLOCKS = 1
 _ONE_LEVEL = {
     "ckpt_path": "null",
     "block_out_channels": [4],
@@ -34,6 +37,8 @@ SMALL = (
     *(f"model.params.{key}={value}" for key, value in _ONE_LEVEL.items()),
     *("--frames=3", "--size=8"),
 )
+EVERY_UPDATE = "lightning.modelcheckpoint.params.every_n_train_steps=2"
+QUICK = (*SMALL, f"{LOSS}.disc_factor=0", EVERY_UPDATE, "--limit_val_batches=0")
 
 
 def lay_out(folder):
@@ -58,6 +63,7 @@ def run_as_job(argv, log, threads):
     multiprocessing.set_start_method(None, force=True)  # The data loader's workers start as a user's do.
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     torch.set_num_threads(threads)
+    discriminators.CLIP_BLOCKS = CLIP_BLOCKS
     with log.open("a") as output:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(output.fileno(), stream.fileno())

@@ -24,7 +24,9 @@ def numbered(frames=24, width=64, height=48):
     return np.stack([t, x, y], -1).astype(np.uint8)
 
 
-def write_video(path, frames, codec="libx264", times=None, rotation=0, pixel_aspect=1, **options):
+def write_video(
+    path, frames, codec="libx264", times=None, rotation=0, is_mirrored=False, pixel_aspect=1, **options
+):
     """`times` are in hundredths of a second."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path.absolute()), "w", options=options) as container:
@@ -35,8 +37,8 @@ def write_video(path, frames, codec="libx264", times=None, rotation=0, pixel_asp
         stream.codec_context.sample_aspect_ratio = Fraction(pixel_aspect)
         if times is not None:
             stream.codec_context.time_base = Fraction(1, 100)
-        if rotation:
-            stream.set_display_rotation(rotation)
+        if rotation or is_mirrored:
+            stream.set_display_rotation(rotation, hflip=is_mirrored)
         for index, pixels in enumerate(frames):
             frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24")
             frame.pts = index if times is None else times[index]

@@ -36,6 +36,7 @@ def project(template, tmp_path, monkeypatch):
     """The current folder, with a config, starting weights, clips and their lists."""
     shutil.copytree(template, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("surestep.train.losses.discriminators.CLIP_BLOCKS", tiny_runs.CLIP_BLOCKS)
     return tmp_path
 
 
@@ -50,3 +51,8 @@ def train(project, command, monkeypatch):
         return output
 
     return train
+
+
+@pytest.fixture
+def quick(train):
+    return lambda *words: train(*tiny_runs.QUICK, *words)

@@ -1,6 +1,5 @@
 """`surestep train-vae` as a user meets it."""
 
-import json
 import re
 import shutil
 from pathlib import Path
@@ -13,7 +12,7 @@ from omegaconf import OmegaConf
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tiny_runs import LOSS, SMALL, START, TRAIN, WORDS, final_state, runs, steps_saved, write_list
-from tiny_vaes import GROUPED, build_vae
+from tiny_vaes import build_vae
 from tiny_videos import drifting
 
 from surestep.train.weights import WEIGHTS_NAME
@@ -131,31 +130,6 @@ def test_a_folder_of_videos_and_images_needs_no_config(name, project, command):
     assert type(vae).from_pretrained(runs()[0] / "export").num_parameters() == vae.num_parameters()
     changed, every = changed_weights(Path("vae"))
     assert changed == every
-
-
-def write_omnigen_config(**changes):
-    params = {key: list(value) if isinstance(value, tuple) else value for key, value in GROUPED.items()}
-    params |= {"spatial_group_norm": True, "cache_mag_vae": True, "mid_block_use_attention": False}
-    params |= {"ckpt_path": "mag.safetensors", "mini_batch_encoder": 4, "slice_mag_vae": False}
-    params["down_block_types"] = str(("SpatialDownBlock3D", *["SpatialTemporalDownBlock3D"] * 3))
-    target = "easyanimate.vae.ldm.models.omnigen_casual3dcnn.AutoencoderKLMagvit_fromOmnigen"
-    Path("cogvideox.yaml").write_text(Path("cogvideox.yaml").read_text().replace("temporal_compression", "#"))
-    Path("mag.yaml").write_text(json.dumps({"model": {"target": target, "params": params | changes}}))
-    safetensors.torch.save_file(build_vae("magvit").state_dict(), "mag.safetensors")
-
-
-def test_mag_v2_without_attention_trains(train):
-    write_omnigen_config()
-    assert "diffusers' scaling_factor" in train("--max_steps=2", "-b", "cogvideox.yaml", "mag.yaml")
-    assert diffusers.AutoencoderKLMagvit.from_pretrained(runs()[0] / "export").config.latent_channels == 4
-
-
-@pytest.mark.parametrize(
-    "change", [{"mid_block_use_attention": True}, {"cache_mag_vae": False}, {"spatial_group_norm": False}]
-)
-def test_other_forms_of_omnigen_are_refused_by_name(change, project, assert_refused):
-    write_omnigen_config(**change)
-    assert_refused(*WORDS, "-b", "cogvideox.yaml", "mag.yaml", saying=next(iter(change)))
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,9 @@ from surestep.train.data.entries import Entry, find_entries
 from surestep.train.data.schedule import Schedule
 
 WHOLE = {"video_size": 16, "size": 16, "video_len": 5, "min_crop_f": 1.0, "random_crop": False}
+GREEN = (30, 200, 40)
+# Red's and blue's shares of the luma.
+BT601, BT709 = (0.299, 0.114), (0.2126, 0.0722)
 
 
 def cut(path, seed=0, is_video=True, **changes):
@@ -97,11 +100,66 @@ def test_one_random_crop_serves_the_whole_clip(tmp_path):
     assert 0.2 < min(heights) < 0.5 and 0.8 < max(heights) < 1.05 and np.ptp(centres) > 40
 
 
-@pytest.mark.parametrize("turns", [1, 2, 3])
-def test_a_rotated_clip_is_upright(turns, tmp_path):
-    stored = np.rot90(numbered(), -turns, (1, 2))
-    clip = cut(write_video(tmp_path / "a.mp4", stored, rotation=90 * turns))  # anticlockwise
-    assert spans(clip) == pytest.approx((0.75, 1), abs=0.05)
+@pytest.mark.parametrize("is_mirrored", [False, True])
+@pytest.mark.parametrize("turns", [0, 1, 2, 3])
+def test_a_rotated_or_mirrored_clip_is_as_shown(turns, is_mirrored, tmp_path):
+    stored = np.rot90(numbered(6)[:, :, :: -1 if is_mirrored else 1], -turns, (1, 2))
+    # Anticlockwise, and then mirrored.
+    path = write_video(tmp_path / "a.mp4", stored, rotation=90 * turns, is_mirrored=is_mirrored)
+    assert spans(cut(path)) == pytest.approx((0.75, 1), abs=0.05)
+
+
+def write_yuv(path, width, height, luma_weights, **tags):
+    """One green frame."""
+    red, blue = luma_weights
+    r, g, b = np.array(GREEN) / 255
+    y = red * r + (1 - red - blue) * g + blue * b
+    planes = 16 + 219 * y, 128 + 112 * (b - y) / (1 - blue), 128 + 112 * (r - y) / (1 - red)
+    pixels = np.rint(planes).astype(np.uint8).repeat(width * height).reshape(3, height, width)
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream("libx264", rate=25, options={"qp": "0", "preset": "ultrafast", **tags})
+        stream.width, stream.height, stream.pix_fmt = width, height, "yuv444p"
+        container.mux([*stream.encode(av.VideoFrame.from_ndarray(pixels, "yuv444p")), *stream.encode()])
+    return path
+
+
+@pytest.mark.parametrize(
+    ("size", "weights", "tags"),
+    [
+        ((1280, 720), BT709, {}),
+        ((720, 1280), BT709, {}),
+        ((1280, 536), BT709, {}),
+        ((720, 576), BT601, {}),
+        ((1280, 720), BT601, {"colorspace": "smpte170m"}),
+        ((64, 48), BT709, {"colorspace": "bt709"}),
+    ],
+)
+def test_colors_follow_the_tag_or_else_the_size(size, weights, tags, tmp_path):
+    clip = cut(write_yuv(tmp_path / "a.mp4", *size, weights, **tags))
+    assert np.abs(clip.frames - np.array(GREEN)).max() <= 2
+
+
+@pytest.mark.parametrize("suffix", ["mp4", "mkv", "ts"])
+@pytest.mark.parametrize(("transfer", "name"), [("smpte2084", "HDR10"), ("arib-std-b67", "HLG")])
+def test_hdr_is_refused_by_name(transfer, name, suffix, tmp_path):
+    with pytest.raises(ValueError, match=f"it is {name}.* tone-map it"):
+        cut(write_yuv(tmp_path / f"a.{suffix}", 64, 48, BT709, color_trc=transfer))
+
+
+def test_a_folders_links_are_followed_once_and_the_rest_is_named(tmp_path):
+    for name in ("clips/a.mp4", "clips/a.txt", "clips/._a.mp4", "other/b.mp4", "other/more/c.png"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    for name, target in {"linked": "other", "loop": "clips", "unmounted": "nowhere"}.items():
+        (tmp_path / "clips" / name).symlink_to(tmp_path / target)
+    said = []
+    entries, _ = find_entries(ClipSettings(str(tmp_path / "clips")), None, said.append)
+    assert [entry.path for entry in entries] == [
+        str(tmp_path / "clips" / name) for name in ("a.mp4", "linked/b.mp4", "linked/more/c.png")
+    ]
+    assert len(said) == 4 and all(
+        f"{name}'" in "".join(said) for name in ("._a.mp4", "a.txt", "loop", "unmounted")
+    )
 
 
 def test_an_image_is_an_upright_clip_of_one_frame(tmp_path):

@@ -15,6 +15,7 @@ from surestep.train.config.flags import parse_flags
 from surestep.train.config.reading import read_settings
 from surestep.train.data.entries import Entry
 from surestep.train.data.loading import Batch
+from surestep.train.losses.discriminators import CLIP_BLOCKS
 from surestep.train.losses.lpips import Lpips
 from surestep.train.memory import MemoryModel
 from surestep.train.ranks import Ranks
@@ -65,7 +66,8 @@ def empty_like(tensor):
 
 
 @pytest.fixture
-def settings(project):
+def settings(project, monkeypatch):
+    monkeypatch.setattr("surestep.train.losses.discriminators.CLIP_BLOCKS", CLIP_BLOCKS)
     words = "-b cogvideox.yaml --precision=bf16 --frames=49 --size=256"
     settings = read_settings(parse_flags(words.split()), print)
     settings.loss.perceptual_weight, settings.loss.disc_num_layers = 1, 3
@@ -101,7 +103,9 @@ def test_a_gpu_that_is_too_small_is_told_what_would_fit(settings):
 
     def advice(free_vram):
         said = []
-        describe_memory(vae, settings, [Entry("a.mp4", True)], free_vram * GIB, said.append)
+        describe_memory(
+            vae, MemoryModel(vae, settings), settings, [Entry("a.mp4", True)], free_vram * GIB, said.append
+        )
         return "".join(said[1:])
 
     assert advice(22) == "" and "would not be enough" in advice(3)

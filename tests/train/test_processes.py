@@ -4,10 +4,15 @@ from pathlib import Path
 
 import torch
 from child_processes import torchrun
-from tiny_runs import LOSS, SMALL, WORDS, final_state, runs
+from tiny_runs import CLIP_BLOCKS, LOSS, SMALL, WORDS, final_state, runs
 
 from surestep.utils.metrics import distance
 
+PREAMBLE = f"""
+import sys
+from surestep.train.losses import discriminators
+sys.stdout, discriminators.CLIP_BLOCKS = sys.stderr, {CLIP_BLOCKS}
+"""
 AS_MODULE = """
 import runpy
 runpy.run_module("surestep", run_name="__main__")
@@ -30,7 +35,7 @@ app()
 
 def launch_two(source, *words):
     """Returns all that the ranks printed."""
-    Path("launched.py").write_text("import sys\nsys.stdout = sys.stderr\n" + source)
+    Path("launched.py").write_text(PREAMBLE + source)
     status, output = torchrun("--standalone", "--nproc_per_node=2", "launched.py", *words)
     assert status == 0, output
     return output

@@ -7,14 +7,22 @@ import time
 from pathlib import Path
 
 import filelock
-import pytest
 import torch
 from child_processes import quick_context
-from tiny_runs import LOSS, SMALL, WORDS, assert_same_state, final_state, run_as_job, runs, steps_saved
+from tiny_runs import (
+    EVERY_UPDATE,
+    LOSS,
+    SMALL,
+    WORDS,
+    assert_same_state,
+    final_state,
+    run_as_job,
+    runs,
+    steps_saved,
+)
 
 from surestep.train import checkpoints
 
-EVERY_UPDATE = "lightning.modelcheckpoint.params.every_n_train_steps=2"
 # Into the GAN phase and a second epoch.
 GAN = f"{LOSS}.disc_start=5"
 RECIPE = (GAN, EVERY_UPDATE)
@@ -70,13 +78,6 @@ def test_signals_lose_nothing(train):
     train(GAN, *SMALL, "--max_steps=40", "-l", "unbroken")
     assert_same_state(final_state(), final_state("unbroken"))
     assert not any(Path("logs").rglob(".partial"))
-
-
-@pytest.fixture
-def quick(train):
-    return lambda *words: train(
-        *SMALL, f"{LOSS}.disc_factor=0", EVERY_UPDATE, "--limit_val_batches=0", *words
-    )
 
 
 def test_resume_takes_this_configs_latest_run(quick):

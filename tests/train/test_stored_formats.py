@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 import torch
-from tiny_runs import LOSS, final_state, runs, steps_saved
+from tiny_runs import LOSS, SMALL, assert_same_state, final_state, runs, steps_saved
 
 from surestep.train.losses.discriminators import build_discriminators
 
@@ -40,5 +40,15 @@ def test_a_run_of_format_1_resumes_whole(train):
 
 def test_the_discriminators_weights_keep_their_names_in_format_1():
     layers = {name.rpartition(".")[0] for name in build_discriminators(1).state_dict()}
-    block = {f"clips.1.{name}" for name in ("norm1", "conv1", "norm2", "conv2", "shortcut")}
-    assert layers == {"frames.0", "frames.2", "frames.3", "frames.5", "clips.0", "clips.2"} | block
+    parts = ("norm1", "conv1", "norm2", "conv2", "shortcut")
+    blocks = {f"clips.{block}.{name}" for block in (1, 2, 3) for name in parts}
+    assert layers == {"frames.0", "frames.2", "frames.3", "frames.5", "clips.0", "clips.4"} | blocks
+
+
+def test_a_clip_discriminator_that_disc_num_layers_sized_still_resumes(train, monkeypatch):
+    words = (*SMALL, f"{LOSS}.disc_start=0", "--limit_val_batches=0")
+    train(*words, "--max_steps=4", "-l", "unbroken")
+    train(*words, "--max_steps=2")
+    monkeypatch.setattr("surestep.train.losses.discriminators.CLIP_BLOCKS", 3)
+    train(*words, "--max_steps=4", "--resume")
+    assert_same_state(final_state(), final_state("unbroken"))

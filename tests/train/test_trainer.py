@@ -43,9 +43,10 @@ def make_trainer(vae, settings=None, device="cpu", **changes):
     loss = LossSettings(**WHOLE_LOSS | changes)
     torch.manual_seed(0)
     lpips = Lpips(None) if loss.perceptual_weight else None
-    return Trainer(
-        vae, lpips, loss, TrainerSettings(**settings or {}), Ranks(torch.device(device)), LEARNING_RATE, 0.9
-    )
+    settings, ranks = TrainerSettings(**settings or {}), Ranks(torch.device(device))
+    with pytest.MonkeyPatch.context() as smaller:  # The whole clip discriminator is slow in fp64 and fp16.
+        smaller.setattr("surestep.train.losses.discriminators.CLIP_BLOCKS", loss.disc_num_layers)
+        return Trainer(vae, lpips, loss, settings, ranks, LEARNING_RATE, 0.9)
 
 
 def make_batch(frames=9, samples=2, seed=0, dtype=torch.float64):
@@ -211,6 +212,15 @@ def test_the_discriminators_have_the_published_sizes():
         for discriminator in build_discriminators(3).values()
     ]
     assert counts == [2_765_633, 3_599_425 - 512]  # less a norm that EasyAnimate never applies
+
+
+@pytest.mark.parametrize("layers", [1, 4])
+def test_disc_num_layers_sizes_only_the_frame_discriminator(layers):
+    with torch.device("meta"):
+        frames, clips = (
+            sum(map(torch.numel, one.parameters())) for one in build_discriminators(layers).values()
+        )
+    assert frames != 2_765_633 and clips == 3_599_425 - 512
 
 
 def test_lpips_has_a_finite_gradient_where_every_feature_is_zero():

@@ -13,7 +13,7 @@ PASS_THROUGH = {"allow_extra_args": True, "ignore_unknown_options": True, "help_
 
 
 def train_vae(context: typer.Context) -> None:
-    """Train a video VAE in little VRAM, from EasyAnimate's config or a folder of videos."""
+    """Train a VAE in little VRAM, from EasyAnimate's config or a folder of videos or images."""
     flags = parse_flags(context.args)
     if missing := [name for name in ("omegaconf", "tensorboard") if find_spec(name) is None]:
         raise SurestepError(f"training needs {' and '.join(missing)}: pip install 'surestep[train]'")

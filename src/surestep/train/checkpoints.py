@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from surestep.errors import SurestepError, one_line
-from surestep.train.weights import WEIGHTS_NAME, read_pickle
+from surestep.train.config.folders import WEIGHTS_NAME
+from surestep.train.weights import read_pickle
 from surestep.utils.files import replacing
 
 CHECKPOINT_FORMAT = 1
@@ -40,7 +41,7 @@ def newest_readable(run: Path, log: Callable[[str], None]) -> Path | None:
     damaged: list[Path] = []
     for path in reversed(list_checkpoints(run)):
         try:
-            read_pickle(path)
+            read_pickle(path, verify=True)
         except Exception:
             damaged.append(path)
             continue
@@ -54,9 +55,9 @@ def newest_readable(run: Path, log: Callable[[str], None]) -> Path | None:
     return None
 
 
-def read_checkpoint(path: Path) -> dict[str, Any]:
+def read_checkpoint(path: Path, verify: bool = False) -> dict[str, Any]:
     try:
-        saved = read_pickle(path)
+        saved = read_pickle(path, verify)
     except Exception as error:
         raise SurestepError(f"cannot resume from {path}: {one_line(error)[:160]}") from error
     if not isinstance(saved, dict) or "surestep_format" not in saved:

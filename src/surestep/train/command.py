@@ -23,10 +23,11 @@ LOCK_SECONDS = 15
 def train(flags: Namespace, settings: Settings, log: Callable[[str], None]) -> int:
     """Returns the exit status."""
     with process_group(settings.trainer, log) as ranks, ExitStack() as stack:
-        if flags.videos and "precision" not in flags.trainer and not _has_fast_bf16(ranks.device):
+        if flags.folder and "precision" not in flags.trainer and not _has_fast_bf16(ranks.device):
             settings.trainer.precision = "32"
-        plan = prepare(settings, ranks, log)
-        if not (flags.train or flags.videos):
+        will_train = bool(flags.train or flags.folder)
+        plan = prepare(settings, ranks, will_train, log)
+        if not will_train:
             log("The config is valid. Add -t to train.")
             return 0
 
@@ -34,12 +35,15 @@ def train(flags: Namespace, settings: Settings, log: Callable[[str], None]) -> i
             named = flags.resume if isinstance(flags.resume, str) and Path(flags.resume).is_file() else None
             start = named or settings.trainer.resume_from_checkpoint
             if start:
-                checkpoints.read_checkpoint(Path(start))  # Before a folder is made for it.
+                checkpoints.read_checkpoint(Path(start), verify=True)  # Before a folder is made for it.
             experiment = Experiment(Path(flags.logdir), sources_of(flags), flags.name, flags.postfix)
             run = choose_run(experiment, flags.resume, log)
             _lock(run, stack)
             log(f"The run's folder is {run}.")
-            return run, checkpoints.newest_readable(run, log) or (Path(start) if start else None)
+            checkpoint = checkpoints.newest_readable(run, log) or (Path(start) if start else None)
+            if flags.resume and checkpoint is None:
+                log("It has no checkpoint, so training starts from step 0.")
+            return run, checkpoint
 
         run, checkpoint = ranks.run_on_rank_zero(open_run)
         if settings.trainer.benchmark is not None:
@@ -51,7 +55,7 @@ def train(flags: Namespace, settings: Settings, log: Callable[[str], None]) -> i
             return training.run()
         except torch.OutOfMemoryError as error:
             raise SurestepError(
-                "the GPU ran out of memory; lower batch_size, video_len or video_size"
+                "the GPU ran out of memory; lower batch_size, video_len, video_size or size"
             ) from error
 
 

@@ -1,6 +1,7 @@
 """A run's logs: a progress bar, TensorBoard, and images."""
 
 import time
+from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,13 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
+from surestep.errors import one_line
 from surestep.train.config.settings import Settings
 from surestep.train.trainer import STEPS_PER_UPDATE
 from surestep.utils.files import replacing
 
 _FRAMES_PER_ROW = 4
+_TENSORBOARD = "TensorBoard's log"
 
 
 class RunLogger:
@@ -30,9 +33,13 @@ class RunLogger:
         self._began = time.monotonic()
         self._first_ended: float | None = None
         self._deadline = None if seconds_left is None else self._began + seconds_left
+        self._failed: set[str] = set()
         # What a killed run logged past its last checkpoint is hidden.
-        self._writer: Any = SummaryWriter(
-            str(run / "tensorboard"), purge_step=start * STEPS_PER_UPDATE + bool(start)
+        self._writer: Any = self._attempt(
+            _TENSORBOARD,
+            lambda: SummaryWriter(
+                str(run / "tensorboard"), purge_step=start * STEPS_PER_UPDATE + bool(start)
+            ),
         )
         console = Console()
         self._has_bar = console.is_terminal and settings.trainer.enable_progress_bar
@@ -44,7 +51,7 @@ class RunLogger:
     def close(self) -> None:
         if self._has_bar:
             self._bar.stop()
-        self._writer.close()
+        self._attempt(_TENSORBOARD, lambda: self._writer.close())
 
     def log_update(self, updates: int, scalars: dict[str, float], real: Tensor, fake: Tensor) -> None:
         trainer, images = self._settings.trainer, self._settings.images
@@ -73,9 +80,22 @@ class RunLogger:
         if example is not None:
             self._log_images("val", updates, *example)
 
+    def _attempt(self, log_name: str, write: Callable[[], Any]) -> Any:
+        """A log is not worth the run, so one that fails is reported once and then left alone."""
+        if log_name not in self._failed:
+            try:
+                return write()
+            except Exception as error:
+                self._failed.add(log_name)
+                print(f"Cannot write {log_name} ({one_line(error)}). Training goes on without.", flush=True)
+        return None
+
     def _write(self, part: str, updates: int, scalars: dict[str, float]) -> None:
-        for name, value in scalars.items():
-            self._writer.add_scalar(f"{part}/{name}", value, updates * STEPS_PER_UPDATE)
+        def write() -> None:
+            for name, value in scalars.items():
+                self._writer.add_scalar(f"{part}/{name}", value, updates * STEPS_PER_UPDATE)
+
+        self._attempt(_TENSORBOARD, write)
 
     def _log_images(self, part: str, updates: int, real: Tensor, fake: Tensor) -> None:
         """A row for each clip, in which each input frame has its reconstruction to its right."""
@@ -86,9 +106,9 @@ class RunLogger:
         pairs = torch.cat([clips[:most, :, frames].float().cpu() for clips in (real, fake)], -1)
         grid = pairs.permute(0, 3, 2, 4, 1).flatten(0, 1).flatten(1, 2)
         pixels = ((grid.nan_to_num().clamp(-1, 1) + 1) * 127.5).round().to(torch.uint8).numpy()
-        with replacing(self._run / "images" / part / f"step={step:08}.png") as partial:
-            Image.fromarray(pixels).save(partial, "PNG")
-        self._writer.add_image(f"{part}/input and reconstruction", pixels, step, dataformats="HWC")
+        path, tag = self._run / "images" / part / f"step={step:08}.png", f"{part}/input and reconstruction"
+        self._attempt("the sample images", lambda: _save_png(path, pixels))
+        self._attempt(_TENSORBOARD, lambda: self._writer.add_image(tag, pixels, step, dataformats="HWC"))
 
     def _memory(self, device: torch.device) -> str:
         if device.type == "cuda":
@@ -106,4 +126,11 @@ class RunLogger:
             estimates.append(seconds_per_update * (self._total - updates))
         if self._deadline is not None:
             estimates.append(self._deadline - now)
-        return f"  {timedelta(seconds=max(0, round(min(estimates))))} left" if estimates else ""
+        if not estimates or min(estimates) >= timedelta.max.total_seconds():
+            return ""
+        return f"  {timedelta(seconds=max(0, round(min(estimates))))} left"
+
+
+def _save_png(path: Path, pixels: Any) -> None:
+    with replacing(path) as partial:
+        Image.fromarray(pixels).save(partial, "PNG")

@@ -2,8 +2,8 @@
 
 import signal
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,13 +12,14 @@ import torch
 
 from surestep.errors import SurestepError, one_line
 from surestep.train import checkpoints
-from surestep.train.config.settings import Settings, count_batches
+from surestep.train.config.settings import count_batches
 from surestep.train.data.loading import FileProblems
 from surestep.train.data.schedule import Sample
 from surestep.train.data.stream import BadDataError, BatchStream
 from surestep.train.logger import RunLogger
 from surestep.train.preparation import Plan
 from surestep.train.ranks import Ranks
+from surestep.train.signals import Signals
 from surestep.train.trainer import STEPS_PER_UPDATE, Trainer
 from surestep.train.validation import validate
 from surestep.train.weights import require_match
@@ -55,7 +56,7 @@ class Training:
         self._saved: int | None = None
         self._validated: int | None = None
         self._logger: RunLogger | None = None
-        self._signals: list[int] = []
+        self._signals = Signals()
         self._validation_problems = FileProblems(_log_on_any_rank)
 
     def resume(self, path: Path) -> None:
@@ -69,7 +70,7 @@ class Training:
         self._progress = replace(then, batch_size=size, batches=then.batches * then.batch_size // size)
         self._saved = then.updates if path.parent.parent == self._run else None
         self._log(f"Resuming at step {saved['global_step']:,}, from {path}.")
-        for name, value in _describe(self._settings).items():
+        for name, value in self._describe().items():
             if saved["settings"].get(name, value) != value:
                 self._log(f"{name} was {saved['settings'][name]}, and is now {value}.")
 
@@ -78,7 +79,7 @@ class Training:
         settings, start = self._settings, self._progress
         last, limit = self._plan.last_update(start.updates, start.batches), settings.trainer.max_time
         with ExitStack() as stack:
-            stack.enter_context(_deferring_signals(self._signals))
+            stack.enter_context(self._signals.deferred())
             stack.enter_context(torch.autograd.set_detect_anomaly(settings.trainer.detect_anomaly))
             if self._ranks.rank == 0:
                 seconds_left = None if limit is None else limit - start.seconds
@@ -105,11 +106,16 @@ class Training:
                 if self._progress.updates:
                     self._save()
                 raise
+            except SurestepError:  # The weights have diverged, or saving is what failed.
+                raise
+            except Exception:
+                self._save_after_error()
+                raise
             self._save()
             self._export()
             if was_interrupted:
                 self._log("Interrupted. Pass --resume to continue from here.")
-                return 128 + (self._signals or [signal.SIGTERM])[0]
+                return 128 + (self._signals.stop or signal.SIGTERM)
             if self._validated != self._progress.updates:
                 self._validate(self._plan.validation, "val")
             return 0
@@ -121,14 +127,23 @@ class Training:
         while last is None or self._progress.updates < last:
             before = self._progress
             is_late = options.max_time is not None and before.seconds >= options.max_time
-            was_interrupted, is_late = self._ranks.any(bool(self._signals), is_late)
+            was_interrupted, is_late, wants_checkpoint = self._ranks.any(
+                bool(self._signals.stop), is_late, self._signals.wants_checkpoint
+            )
+            if wants_checkpoint:
+                self._signals.wants_checkpoint = False
+                self._save()
             if was_interrupted or is_late:
                 return was_interrupted
             batches = [stream.take() for _ in range(options.accumulate_grad_batches)]
-            update = self._trainer.update(batches, before.updates * STEPS_PER_UPDATE)
-            self._progress = now = Progress(
-                before.batch_size, before.updates + 1, stream.position, time.monotonic() - origin
-            )
+            now = replace(before, updates=before.updates + 1, batches=stream.position)
+            try:
+                update = self._trainer.update(batches, before.updates * STEPS_PER_UPDATE)
+            except Exception:
+                if self._trainer.has_unfinished_update:  # The VAE has learned from these batches.
+                    self._progress = now
+                raise
+            self._progress = replace(now, seconds=time.monotonic() - origin)
             if self._logger is not None:
                 skipped = sum(optimizer.skipped for optimizer in self._trainer.optimizers.values())
                 scalars = update.scalars | {
@@ -167,25 +182,52 @@ class Training:
             self._plan.workers,
             self._ranks,
             self._validation_problems,
-            lambda: bool(self._signals),
+            lambda: bool(self._signals.stop),
         )
         self._validated = self._progress.updates
         if self._logger is not None and metrics:
             self._logger.log_validation(self._progress.updates, metrics, example, part)
 
+    @property
+    def _needs_saving(self) -> bool:
+        return self._settings.trainer.enable_checkpointing and self._saved != self._progress.updates
+
     def _save(self) -> None:
-        progress = self._progress
-        if self._settings.trainer.enable_checkpointing and self._saved != progress.updates:
-            contents = self._trainer.state_dict() | {
-                "progress": asdict(progress),
-                "settings": _describe(self._settings),
-            }
-            step, keep = progress.updates * STEPS_PER_UPDATE, self._settings.checkpoints.save_top_k
-            path = self._ranks.run_on_rank_zero(
-                lambda: checkpoints.save_checkpoint(self._run, step, contents, keep)
-            )
-            self._saved = progress.updates
-            self._log(f"Saved {path}.")
+        if self._needs_saving:
+            keep = self._settings.checkpoints.save_top_k
+            self._ranks.run_on_rank_zero(lambda: self._write_checkpoint(keep))
+            self._saved = self._progress.updates
+
+    def _save_after_error(self) -> None:
+        """With no collective, since the other ranks may be gone. No older checkpoint is deleted for it."""
+        if self._ranks.rank or not self._progress.updates or not self._needs_saving:
+            return
+        if any(optimizer.has_unfinished_step for optimizer in self._trainer.optimizers.values()):
+            self._log("No checkpoint is saved, because the error left the weights half updated.")
+            return
+        try:
+            self._write_checkpoint(keep=-1)
+        except Exception as error:  # The first error is the one to raise.
+            self._log(f"No checkpoint could be saved after the error: {one_line(error)}")
+            return
+        if self._trainer.has_unfinished_update:
+            self._log("Its last update has the VAE's step, but may lack the discriminators'.")
+
+    def _write_checkpoint(self, keep: int) -> None:
+        contents = self._trainer.state_dict() | {
+            "progress": asdict(self._progress),
+            "settings": self._describe(),
+        }
+        step = self._progress.updates * STEPS_PER_UPDATE
+        self._log(f"Saved {checkpoints.save_checkpoint(self._run, step, contents, keep)}.")
+
+    def _describe(self) -> dict[str, str]:
+        """What a resumed run compares with its checkpoint."""
+        described = dict(self._plan.file_lists)
+        for name, value in asdict(self._settings).items():
+            inner: dict[str, Any] = value if isinstance(value, dict) else {"": value}
+            described |= {f"{name}.{key}".rstrip("."): str(item) for key, item in inner.items()}
+        return described
 
     def _export(self) -> None:
         def write() -> None:
@@ -204,23 +246,3 @@ def _log_on_any_rank(message: str) -> None:
 
 def _passes(interval: int, before: int, after: int) -> bool:
     return interval > 0 and after // interval > before // interval
-
-
-def _describe(settings: Settings) -> dict[str, str]:
-    described: dict[str, str] = {}
-    for name, value in asdict(settings).items():
-        inner: dict[str, Any] = value if isinstance(value, dict) else {"": value}
-        described |= {f"{name}.{key}".rstrip("."): str(item) for key, item in inner.items()}
-    return described
-
-
-@contextmanager
-def _deferring_signals(received: list[int]) -> Iterator[None]:
-    """Ctrl-C and SIGTERM wait for the end of the update, where there is a whole state to save."""
-    numbers = (signal.SIGINT, signal.SIGTERM)
-    handlers = [signal.signal(number, lambda number, _: received.append(number)) for number in numbers]
-    try:
-        yield
-    finally:
-        for number, handler in zip(numbers, handlers, strict=True):
-            signal.signal(number, handler)

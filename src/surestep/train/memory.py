@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from surestep.errors import SurestepError, one_line
 from surestep.recompute import layer
 from surestep.recompute.families import family_of
 from surestep.train.config.settings import Settings
@@ -19,6 +20,7 @@ _PER_DISCRIMINATOR_PIXEL = 240
 # Bytes in any precision: the clip, its reconstruction and gradients; VGG16; the discriminators and Adam.
 _PER_PIXEL = 60
 _FOR_LPIPS, _FOR_DISCRIMINATORS = 59_000_000, 102_000_000
+_NOT_RGB = "this VAE cannot reconstruct RGB frames; check its in_channels and out_channels"
 
 
 class _Activation(NamedTuple):
@@ -26,6 +28,9 @@ class _Activation(NamedTuple):
 
     temporal_ratio: float
     elements_per_pixel: float
+
+    def length(self, frames: int) -> float:
+        return 1 + self.temporal_ratio * (frames - 1)
 
 
 class MemoryModel:
@@ -54,9 +59,14 @@ class MemoryModel:
         )
         return self._fixed + _PER_PIXEL * frames * frame_pixels + max(passes) * self._element / 2
 
+    def validation_floor(self, frames: int, side: int) -> float:
+        """Without gradients, a clip takes at least the input and the output of the largest layer."""
+        largest = max(tensor.length(frames) * tensor.elements_per_pixel for tensor in self._decoder)
+        return self._fixed + 2 * self._element * largest * side**2
+
     def _pass(self, kept: list[_Activation], frames: int, frame_pixels: int, at_the_end: float) -> float:
         """In half precision. Going back through a block takes what came before it, and three gradients."""
-        lengths = [1 + tensor.temporal_ratio * (frames - 1) for tensor in kept]
+        lengths = [tensor.length(frames) for tensor in kept]
         widths = [tensor.elements_per_pixel * frame_pixels for tensor in kept]
         sizes = [2 * length * width for length, width in zip(lengths, widths, strict=True)]
         peaks = [sum(sizes) + at_the_end]
@@ -71,15 +81,20 @@ class MemoryModel:
 def _trace_activations(vae: Any) -> tuple[list[_Activation], list[_Activation]]:
     """What the encoder and the decoder save for the backward pass, from a short clip on the meta device."""
     family = family_of(type(vae))
-    later_frames, side = family.frame_step(vae), 2 * family.size_step(vae)
+    later_frames, side = 0 if family.is_for_images else family.frame_step(vae), 2 * family.size_step(vae)
     with torch.device("meta"), torch.enable_grad():
         meta_vae = type(vae).from_config(vae.config)
         clip = torch.empty(1, 3, 1 + later_frames, side, side)
-        encoder, moments = _saved_shapes(lambda: family.encode(meta_vae, clip))
-        decoder, _ = _saved_shapes(lambda: family.decode(meta_vae, moments.chunk(2, 1)[0]))
+        try:
+            encoder, moments = _saved_shapes(lambda: family.encode(meta_vae, clip))
+            decoder, fake = _saved_shapes(lambda: family.decode(meta_vae, moments.chunk(2, 1)[0]))
+        except RuntimeError as error:
+            raise SurestepError(f"{_NOT_RGB}: {one_line(error)}") from error
+    if fake.shape[1] != 3:
+        raise SurestepError(f"{_NOT_RGB}: it returns {fake.shape[1]} channels")
 
     def per_pixel(shape: torch.Size) -> _Activation:
-        return _Activation((shape[1] - 1) / later_frames, shape[2:].numel() / side**2)
+        return _Activation((shape[1] - 1) / max(1, later_frames), shape[2:].numel() / side**2)
 
     return list(map(per_pixel, encoder)), list(map(per_pixel, decoder))
 

@@ -23,6 +23,7 @@ class Optimizer:
         )
         self.scaler = torch.amp.GradScaler(ranks.device.type, scale, enabled=settings.precision == "16")
         self.skipped = 0
+        self.has_unfinished_step = False  # An error has left only some of the weights changed.
 
     def step(self) -> bool:
         """False if a gradient was not finite. After averaging, that holds on all ranks or on none."""
@@ -33,7 +34,7 @@ class Optimizer:
         norm = nn.utils.get_total_norm(gradients)
         if is_finite := bool(norm.isfinite()):
             self._clip(weights, norm)
-            self._adam.step()
+            self._step()
         self.skipped += not is_finite
         self.scaler.update()
         self._adam.zero_grad()
@@ -43,7 +44,7 @@ class Optimizer:
         """A step with no gradient. The weights decay and Adam counts it, which shapes later steps."""
         for weight in self.weights.values():
             weight.grad = torch.zeros_like(weight)
-        self._adam.step()
+        self._step()
         self._adam.zero_grad()
 
     def state_dict(self) -> dict[str, Any]:
@@ -64,6 +65,11 @@ class Optimizer:
         if saved["scaler"]:
             self.scaler.load_state_dict(saved["scaler"])
         self.skipped = saved["skipped"]
+
+    def _step(self) -> None:
+        self.has_unfinished_step = True
+        self._adam.step()
+        self.has_unfinished_step = False
 
     def _clip(self, weights: list[Any], norm: Tensor) -> None:
         limit = self._settings.gradient_clip_val

@@ -8,13 +8,17 @@ from typing import Any
 import torch
 
 from surestep.train import summary
+from surestep.train.capacity import capacity_of
 from surestep.train.config.settings import Settings, count_batches
-from surestep.train.data.entries import Entry, find_entries
+from surestep.train.data.entries import Entry, describe_entries, find_entries
 from surestep.train.data.schedule import Sample, Schedule, fixed_batches
 from surestep.train.losses.lpips import Lpips, load_lpips
+from surestep.train.memory import MemoryModel
 from surestep.train.ranks import Ranks
 from surestep.train.trainer import STEPS_PER_UPDATE
 from surestep.train.weights import build_vae, read_start
+
+_MAX_DEFAULT_WORKERS = 32
 
 
 @dataclass
@@ -26,11 +30,16 @@ class Plan:
     schedule: Schedule
     validation: list[list[Sample]]
     learning_rate: float
+    file_lists: dict[str, str]  # so that a resumed run can say that one has changed
 
     @property
     def workers(self) -> int:
         loader = self.settings.loader
-        return 2 * loader.batch_size if loader.num_workers is None else loader.num_workers
+        return (
+            min(2 * loader.batch_size, _MAX_DEFAULT_WORKERS)
+            if loader.num_workers is None
+            else loader.num_workers
+        )
 
     def last_update(self, updates: int = 0, position: int = 0) -> int | None:
         """Where the limits of steps and epochs end a run that has come so far."""
@@ -43,15 +52,20 @@ class Plan:
         return min(limits, default=None)
 
 
-def prepare(settings: Settings, ranks: Ranks, log: Callable[[str], None]) -> Plan:
-    entries, held_out = find_entries(settings.train, settings.validation)
+def prepare(settings: Settings, ranks: Ranks, will_train: bool, log: Callable[[str], None]) -> Plan:
+    entries, held_out = find_entries(settings.train, settings.validation, log, settings.images_only)
+    capacity = capacity_of(ranks.device, will_train)
     tensors, source_config = read_start(settings.model)
     torch.manual_seed(settings.seed)  # Every rank starts from the same weights.
-    vae = build_vae(settings.model, tensors, source_config)
+    vae = build_vae(settings.model, tensors, source_config, capacity)
     _describe_start(settings, vae, entries, held_out, bool(source_config), log)
     summary.fit_clips(settings.train, entries, vae, settings, log)
+    file_lists = {"The training list": describe_entries(entries, settings.train)}
     if settings.validation is not None:
+        file_lists["The validation list"] = describe_entries(held_out, settings.validation)
         summary.fit_clips(settings.validation, held_out, vae, settings, log)
+    memory = MemoryModel(vae, settings)
+    summary.require_fit(memory, settings, entries, held_out, capacity)
     lpips = load_lpips(settings.vgg_weights, tensors, log) if settings.loss.perceptual_weight else None
     trainer, batch_size = settings.trainer, settings.loader.batch_size * ranks.world_size
     schedule = Schedule(entries, batch_size, settings.seed, trainer.limit_train_batches)
@@ -67,9 +81,10 @@ def prepare(settings: Settings, ranks: Ranks, log: Callable[[str], None]) -> Pla
         schedule,
         validation,
         summary.choose_learning_rate(settings, ranks, log),
+        file_lists,
     )
     summary.describe_length(settings, plan.last_update(), schedule.batches_per_epoch, log)
-    summary.describe_memory(vae, settings, entries, summary.free_memory(ranks.device), log)
+    summary.describe_memory(vae, memory, settings, entries, summary.free_memory(ranks.device), log)
     return plan
 
 
@@ -87,7 +102,9 @@ def _describe_start(
         f"Videos: {videos:,}; images: {len(entries) - videos:,}; files for validation: {len(held_out):,}."
     )
     if model.weights and not has_config:
-        log("With no config.json of this class beside the weights, the export has diffusers' scaling_factor.")
+        log(
+            "With no config.json of this class beside the weights, the export has the default scaling_factor."
+        )
     if model.weights and model.trains_encoder:
         log(
             "Training the encoder moves the latent space under any diffusion model that uses it. "

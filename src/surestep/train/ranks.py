@@ -15,6 +15,7 @@ from surestep.utils.distributed import default_group, read_launch, select_device
 
 Result = TypeVar("Result")
 _BUCKET_ELEMENTS = 2**24
+_MAX_GPUS = 1024
 
 
 @dataclass(frozen=True)
@@ -86,8 +87,10 @@ def _listed_gpus(gpus: Any) -> list[int]:
             return [int(gpu) for gpu in gpus]
         if "," in str(gpus):
             return [int(gpu) for gpu in gpus.split(",") if gpu.strip()]
+        if int(gpus) > _MAX_GPUS:
+            raise SurestepError(f"gpus must be at most {_MAX_GPUS:,}, not {gpus}")
         return list(range(int(gpus)))
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, OverflowError) as error:
         raise SurestepError(f'gpus must be a count or a list like "0,1", not {gpus}') from error
 
 

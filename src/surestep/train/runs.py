@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from surestep.errors import SurestepError
+from surestep.train.checkpoints import list_checkpoints
+from surestep.train.config.nesting import parse_json
 from surestep.utils.files import replacing
 
 RUN_FORMAT = 1
@@ -41,13 +43,14 @@ def choose_run(experiment: Experiment, resume: bool | str, log: Callable[[str], 
         if not Path(resume).is_file():
             raise SurestepError(f"--resume {resume} is neither true, false, a run's folder nor a checkpoint")
     elif resume:
-        if (latest := _latest_run(experiment)) is not None:
+        if (latest := _latest_run(experiment, log)) is not None:
             return latest
         log(f"{experiment.logdir} has no run of this config to resume, so a new one starts.")
     return _new_run(experiment)
 
 
-def _latest_run(experiment: Experiment) -> Path | None:
+def _latest_run(experiment: Experiment, log: Callable[[str], None]) -> Path | None:
+    """The latest that has a checkpoint, or else the latest."""
     runs = []
     for run_file in experiment.logdir.glob(f"*/{_RUN_FILE}"):
         try:
@@ -57,11 +60,17 @@ def _latest_run(experiment: Experiment) -> Path | None:
         except (OSError, ValueError, KeyError, TypeError) as error:
             # It may be ours, and passing over it would quietly start again from nothing.
             raise SurestepError(f"cannot read {run_file}; repair it, or move that run elsewhere") from error
-    return max(runs)[1] if runs else None
+    newest_first = [run for _, run in sorted(runs, reverse=True)]
+    for at, run in enumerate(newest_first):
+        if list_checkpoints(run):
+            for newer in newest_first[:at]:
+                log(f"{newer} has no checkpoint, so an earlier run is resumed.")
+            return run
+    return next(iter(newest_first), None)
 
 
 def _read_run_file(run_file: Path) -> dict[str, Any]:
-    record = json.loads(run_file.read_bytes())
+    record = parse_json(run_file.read_bytes())
     if record["format"] > RUN_FORMAT:
         raise SurestepError(f"{run_file} has format {record['format']}, which needs a newer surestep")
     return record

@@ -7,8 +7,9 @@ import torch
 
 from surestep.errors import SurestepError
 from surestep.recompute.families import family_of
+from surestep.train.capacity import Capacity
 from surestep.train.config.settings import ClipSettings, Settings
-from surestep.train.data.entries import Entry
+from surestep.train.data.entries import Entry, clip_shapes
 from surestep.train.losses import discriminators, lpips
 from surestep.train.memory import MemoryModel
 from surestep.train.ranks import Ranks
@@ -33,12 +34,27 @@ def fit_clips(clips: ClipSettings, entries: list[Entry], vae: Any, settings: Set
             raise SurestepError(
                 f"{key} is {side}; it must be a multiple of {size_step}, and at least {smallest}"
             )
-    if extra := -(clips.video_len - 1) % frame_step:
+    if family.is_for_images:
+        if clips.video_len > 1 and any(entry.is_video for entry in entries):
+            log("This is an image VAE, so it is given one random frame of a video at a time.")
+        clips.video_len = 1
+    elif extra := -(clips.video_len - 1) % frame_step:
         log(
             f"video_len {clips.video_len} of {clips.data_json_path} becomes {clips.video_len + extra}: "
             f"this VAE preserves the frame count only for 1 + a multiple of {frame_step}."
         )
         clips.video_len += extra
+
+
+def require_fit(
+    memory: MemoryModel, settings: Settings, entries: list[Entry], held_out: list[Entry], capacity: Capacity
+) -> None:
+    batch_size = settings.loader.batch_size
+    for shape, keys in clip_shapes(entries, settings.train).items():
+        capacity.require(memory.peak(batch_size, *shape), f"batch_size {batch_size} with {keys}")
+    if settings.validation is not None:
+        for shape, keys in clip_shapes(held_out, settings.validation).items():
+            capacity.require(memory.validation_floor(*shape), f"validation with {keys}")
 
 
 def choose_learning_rate(settings: Settings, ranks: Ranks, log: Log) -> float:
@@ -70,11 +86,11 @@ def describe_length(settings: Settings, updates: int | None, batches_per_epoch: 
 
 
 def describe_memory(
-    vae: Any, settings: Settings, entries: list[Entry], free_vram: int | None, log: Log
+    vae: Any, model: MemoryModel, settings: Settings, entries: list[Entry], free_vram: int | None, log: Log
 ) -> None:
     """`free_vram` is in bytes."""
-    model, clips, batch_size = MemoryModel(vae, settings), settings.train, settings.loader.batch_size
-    shapes = {(clips.video_len, clips.video_size) if entry.is_video else (1, clips.size) for entry in entries}
+    batch_size = settings.loader.batch_size
+    shapes = clip_shapes(entries, settings.train)
     peak, frames, side = max((model.peak(batch_size, *shape), *shape) for shape in shapes)
     log(
         f"Expected peak memory: about {peak / GIB:.1f} GiB per process for {batch_size} × {frames} frames of "

@@ -13,7 +13,7 @@ from surestep.recompute.families import family_of
 from surestep.train.config.settings import LossSettings, TrainerSettings
 from surestep.train.data.loading import Batch
 from surestep.train.losses import terms
-from surestep.train.losses.discriminators import build_discriminators
+from surestep.train.losses.discriminators import build_discriminators, match_stored_depth
 from surestep.train.losses.lpips import Lpips
 from surestep.train.optimizer import Optimizer
 from surestep.train.ranks import Ranks
@@ -45,16 +45,20 @@ class Trainer:
         placed = partial(torch.nn.Module.to, device=ranks.device, dtype=vae.dtype)
         self.lpips: Any = None if lpips is None else placed(lpips)
         self.discriminators: Any = (
-            placed(build_discriminators(loss.disc_num_layers)) if loss.disc_factor else None
+            placed(build_discriminators(loss.disc_num_layers, self._family.is_for_images))
+            if loss.disc_factor
+            else None
         )
         half = torch.float16 if settings.precision == "16" else torch.bfloat16
         self.autocast = partial(torch.autocast, ranks.device.type, half, enabled=settings.precision != "32")
         # The VAE's loss is a sum over a frame, so its gradients are large as they are.
         self.optimizers = {"vae": Optimizer(vae, learning_rate, settings, ranks, scale=2.0**-2)}
+        self._discriminators_optimizer = partial(
+            Optimizer, learning_rate=learning_rate, settings=settings, ranks=ranks, scale=2.0**12
+        )
         if self.discriminators is not None:
-            self.optimizers["discriminators"] = Optimizer(
-                self.discriminators, learning_rate, settings, ranks, scale=2.0**12
-            )
+            self.optimizers["discriminators"] = self._discriminators_optimizer(self.discriminators)
+        self.has_unfinished_update = False  # An error has left `update` after the VAE's step.
         self._trained = self.optimizers["vae"].weights
         self.ema = {name: weight.detach().clone() for name, weight in self._trained.items()}
         self._update_ema = get_ema_multi_avg_fn(decay)
@@ -70,6 +74,7 @@ class Trainer:
             rows.append(scalars)
         if was_taken := self.optimizers["vae"].step():
             self._update_ema(list(self.ema.values()), list(self._trained.values()), 0)
+        self.has_unfinished_update = True
         if self._is_adversarial(step + 1):
             for row, batch in zip(rows, batches, strict=True):
                 row |= self.backward_discriminators(batch, 1 / len(batches))
@@ -80,7 +85,9 @@ class Trainer:
             [torch.stack([value.detach().float() for value in row.values()]) for row in rows]
         ).mean(0)
         self._ranks.average([means])
-        return Update(dict(zip(rows[0], means.tolist(), strict=True)), reconstruction, was_taken)
+        update = Update(dict(zip(rows[0], means.tolist(), strict=True)), reconstruction, was_taken)
+        self.has_unfinished_update = False
+        return update
 
     @torch.no_grad()
     def reconstruct(self, batch: Batch, draw: int | None = None) -> Tensor:
@@ -159,6 +166,8 @@ class Trainer:
         for name, ema in self.ema.items():
             ema.copy_(saved["ema"].get(name, saved["state_dict"][name]))
         if self.discriminators is not None and saved["discriminators"]:
+            if match_stored_depth(self.discriminators, saved["discriminators"]):
+                self.optimizers["discriminators"] = self._discriminators_optimizer(self.discriminators)
             self.discriminators.load_state_dict(saved["discriminators"])
         for name in self.optimizers.keys() & saved["optimisers"].keys():
             self.optimizers[name].load_state_dict(saved["optimisers"][name])

@@ -1,6 +1,7 @@
 """The command line. It is argparse's, as EasyAnimate's is: `-t` and `--resume` take a value or none."""
 
 import argparse
+import os
 import re
 from contextlib import suppress
 from dataclasses import fields
@@ -29,17 +30,21 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse_flags(words: list[str]) -> argparse.Namespace:
-    """Beside the flags it has `overrides`, the words like `a.b=c`, and `trainer`, Lightning's flags."""
+    """Beside the flags it has `overrides`, the words like `a.b=c`, `trainer`, Lightning's, and `folder`."""
     flags = _parser().parse_args([word for word in words if not _OVERRIDE.match(word)])
     flags.overrides = [word for word in words if _OVERRIDE.match(word)]
     flags.trainer = {
         name: getattr(flags, name) for name in (*IMPLEMENTED, *IGNORED, *REFUSED) if name in flags
     }
     flags.resume = BOOLEANS.get(flags.resume.lower(), flags.resume)
-    if bool(flags.base) == bool(flags.videos):
-        raise SurestepError("name either a config, with -b YAML, or a folder of videos, with --videos DIR")
-    if flags.videos and not flags.model:
-        raise SurestepError("--videos needs --model, the folder of the VAE to start from")
+    flags.folder = flags.videos or flags.images
+    if sum(map(bool, (flags.base, flags.videos, flags.images))) != 1:
+        raise SurestepError(
+            "name either a config, with -b YAML, or a folder, with --videos DIR or --images DIR"
+        )
+    if flags.folder and not flags.model:
+        flag = "--videos" if flags.videos else "--images"
+        raise SurestepError(f"{flag} needs --model, the folder or Hub name of the VAE to start from")
     if flags.name and flags.resume:
         raise SurestepError("--name starts a new run, so it cannot go with --resume; --postfix can")
     if not 0 <= flags.seed < 2**63:
@@ -50,32 +55,42 @@ def parse_flags(words: list[str]) -> argparse.Namespace:
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="surestep train-vae",
-        usage="%(prog)s (-t -b YAML... | --videos DIR --model VAE_FOLDER) [flags] [a.b.c=value ...]",
-        description="Train a video VAE in little memory. It takes EasyAnimate's flags and YAML.",
+        usage="%(prog)s (-t -b YAML... | (--videos | --images) DIR --model VAE) [flags] [a.b.c=value ...]",
+        description="Train a video or image VAE in little memory. It takes EasyAnimate's flags and YAML.",
         epilog=f"Lightning's flags: {', '.join(f'--{name}' for name in IMPLEMENTED)}.",
     )
     add = parser.add_argument
     switch: dict[str, Any] = {"type": _boolean, "nargs": "?", "const": True, "metavar": "BOOL"}
-    add("-b", "--base", nargs="*", default=[], metavar="YAML", help="configs, merged left to right")
+    path = os.path.expanduser  # A shell leaves the `~` of `--flag=~/a` as it is.
+    add(
+        "-b", "--base", nargs="*", type=path, default=[], metavar="YAML", help="configs, merged left to right"
+    )
     add("-t", "--train", **switch, default=False, help="without it a config is only checked")
-    add("--videos", metavar="DIR", help="train on the videos and images in this folder, with no config")
-    add("--model", metavar="VAE_FOLDER", help="the diffusers VAE to start from")
+    add("--videos", type=path, metavar="DIR", help="train on this folder's videos and images, with no config")
+    add("--images", type=path, metavar="DIR", help="train on this folder's images, with no config")
+    add("--model", type=path, metavar="VAE", help="the diffusers VAE to start from: a folder or a Hub name")
     add("--frames", type=int, metavar="N", help="frames of a clip (with --videos: 49)")
-    add("--size", type=int, metavar="N", help="side of a clip in pixels (with --videos: 256)")
+    add("--size", type=int, metavar="N", help="side of a clip or image in pixels (with a folder: 256)")
     add(
         "-r",
         "--resume",
         nargs="?",
+        type=path,
         const="true",
         default="",
         help="true: this config's latest run; or a path",
     )
     add("-n", "--name", default="", help="of the run's folder (default: the first config's)")
     add("-f", "--postfix", default="", help="appended to that name")
-    add("-l", "--logdir", default="logs", help="where runs are kept (default: logs)")
+    add("-l", "--logdir", type=path, default="logs", help="where runs are kept (default: logs)")
     add("-s", "--seed", type=int, default=23)
     add("--scale_lr", **switch, help="by accumulation, GPUs and batch size (default: true with a config)")
-    add("--vgg-weights", metavar="FILE", help="VGG16 for LPIPS; `random` is for trying the trainer out")
+    add(
+        "--vgg-weights",
+        type=path,
+        metavar="FILE",
+        help="VGG16 for LPIPS; `random` is for trying the trainer out",
+    )
     for names in (["--no-test"], ["-d", "--debug"]):
         add(*names, **switch, help=argparse.SUPPRESS)
     for names in (["-p", "--project"], ["--local_rank", "--local-rank"]):

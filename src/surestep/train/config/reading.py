@@ -1,5 +1,6 @@
 """From flags and YAML files to `Settings`."""
 
+import io
 import re
 from argparse import Namespace
 from collections.abc import Callable
@@ -14,7 +15,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 from surestep.errors import SurestepError
 from surestep.train.config.flags import IGNORED, REFUSED
-from surestep.train.config.sections import Section
+from surestep.train.config.nesting import TOO_DEEP, check_depth, check_yaml
+from surestep.train.config.sections import Section, check_number
 from surestep.train.config.settings import (
     CheckpointSettings,
     ClipSettings,
@@ -41,8 +43,7 @@ def read_settings(flags: Namespace, log: Log) -> Settings:
     checkpoints = lightning.section("modelcheckpoint").params()
     images = callbacks.section("image_logger").params("train_vae.ImageLogger")
     learning_rate = model.need("base_learning_rate")
-    if not isinstance(learning_rate, int | float) or not learning_rate >= 0:
-        raise SurestepError(f"model.base_learning_rate must be a number from 0 up, not {learning_rate!r}")
+    check_number("model.base_learning_rate", learning_rate, 0, 1)
     settings = Settings(
         model=read_model(model, params, flags.model),
         loss=loss.build(LossSettings),
@@ -57,6 +58,7 @@ def read_settings(flags: Namespace, log: Log) -> Settings:
         scale_lr=bool(flags.base) if flags.scale_lr is None else flags.scale_lr,
         seed=flags.seed,
         vgg_weights=flags.vgg_weights,
+        images_only=bool(flags.images),
     )
     loss.allow("pixelloss_weight")
     lightning.allow("logger")
@@ -70,28 +72,33 @@ def read_settings(flags: Namespace, log: Log) -> Settings:
         for key in section.allow(*keys):
             log(f"{section.name(key)} has no effect here.")
     top.refuse_unknown()
-    if settings.average.decay > 1:
-        raise SurestepError(f"the EMA's decay must be at most 1, not {settings.average.decay}")
-    if flags.videos:
+    if flags.folder:
         settings.validation = settings.train  # It is given other files of the folder.
     return settings
 
 
 def _merge(flags: Namespace) -> Any:
-    where = "the overrides"
+    where = "the config"
     try:
-        merged: Any = OmegaConf.create(_config_for_folder(flags.videos) if flags.videos else {})
+        merged: Any = OmegaConf.create(_config_for_folder(flags.folder) if flags.folder else {})
         for where in flags.base:
-            with open(where, "rb") as file:  # As bytes, so that YAML's own rules find the encoding.
-                merged = OmegaConf.merge(merged, OmegaConf.load(file))
-        where = "the overrides"
-        merged = OmegaConf.merge(merged, OmegaConf.from_dotlist(flags.overrides))
+            text = Path(where).read_bytes()  # As bytes, so that YAML's own rules find the encoding.
+            check_yaml(text)
+            merged = OmegaConf.merge(merged, OmegaConf.load(io.BytesIO(text)))
+        for override in flags.overrides:
+            key, _, value = override.partition("=")
+            where = f"the override of {key[:100]}"
+            check_yaml(value, depth=key.count(".") + 1)
+            merged = OmegaConf.merge(merged, OmegaConf.from_dotlist([override]))
         where = "the config"
-        return OmegaConf.to_container(merged, resolve=True)
+        check_depth(config := OmegaConf.to_container(merged, resolve=True))
+        return config
     except OSError as error:
         raise SurestepError(f"cannot read {where}: {error.strerror or error}") from error
-    except (yaml.YAMLError, OmegaConfBaseException, TypeError) as error:
-        raise SurestepError(f"cannot read {where}: {' '.join(str(error).split())}") from error
+    except RecursionError as error:  # Through aliases or interpolations.
+        raise SurestepError(f"cannot read {where}: {TOO_DEEP}") from error
+    except (yaml.YAMLError, OmegaConfBaseException, TypeError, ValueError) as error:
+        raise SurestepError(f"cannot read {where}: {' '.join(str(error).split())[:400]}") from error
 
 
 def _config_for_folder(folder: str) -> dict[str, Any]:
@@ -112,9 +119,9 @@ def _read_clips(data: Section, key: str, flags: Namespace) -> ClipSettings:
         if value is not None:
             params.values[name] = value
     clips = params.build(ClipSettings)
-    if not re.fullmatch(r"rand|[1-9][0-9]*", clips.slice_interval):
+    if not re.fullmatch(r"rand|[1-9][0-9]{0,8}", clips.slice_interval):
         raise SurestepError(
-            f"{params.name('slice_interval')} must be rand or a whole number from 1 up, "
+            f"{params.name('slice_interval')} must be rand or a whole number from 1 to 999,999,999, "
             f"not {clips.slice_interval}"
         )
     if not clips.min_crop_f <= clips.max_crop_f <= 1:
@@ -160,10 +167,10 @@ def _in_seconds(duration: Any) -> float | None:
             units = ("days", "hours", "minutes", "seconds")
             duration = dict(zip(units, map(int, duration.split(":")), strict=True))
         return timedelta(**duration).total_seconds()
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, OverflowError) as error:
         raise SurestepError(f'max_time must be "DD:HH:MM:SS", with the quotes, not {duration}') from error
 
 
 def sources_of(flags: Namespace) -> list[Path]:
     """The paths that tell one experiment from another."""
-    return [Path(path) for path in (*flags.base, flags.videos, flags.model) if path]
+    return [Path(path) for path in (*flags.base, flags.folder, flags.model) if path]

@@ -1,6 +1,7 @@
 """Read nested settings strictly: a key that nothing asks for is a mistake."""
 
 import difflib
+import os
 from dataclasses import fields
 from typing import Any, TypeVar
 
@@ -10,6 +11,18 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from surestep.errors import SurestepError
 
 Schema = TypeVar("Schema")
+_LARGEST = 2**63 - 1
+
+
+def check_number(name: str, value: Any, least: float | None = None, most: float | None = None) -> None:
+    if not isinstance(value, int | float):
+        raise SurestepError(f"{name} must be a number, not {value!r}")
+    if not abs(value) <= _LARGEST:
+        raise SurestepError(f"{name} must be a finite number below 2^63, not {value}")
+    if least is not None and value < least:
+        raise SurestepError(f"{name} must be at least {least:,}, not {value}")
+    if most is not None and value > most:
+        raise SurestepError(f"{name} must be at most {most:,}, not {value}")
 
 
 class Section:
@@ -62,12 +75,14 @@ class Section:
         except OmegaConfBaseException as error:
             raise SurestepError(f"{self.name(str(error.key))}: {str(error).splitlines()[0]}") from error
         for field in declared:
-            value, least, choices = getattr(built, field.name), *map(field.metadata.get, ("least", "choices"))
-            if least is not None and value is not None and not value >= least:
-                raise SurestepError(f"{self.name(field.name)} must be at least {least}, not {value}")
+            value, choices = getattr(built, field.name), field.metadata.get("choices")
+            if isinstance(value, int | float):
+                check_number(self.name(field.name), value, *map(field.metadata.get, ("least", "most")))
             if choices is not None and value not in choices:
                 allowed = " or ".join(str(choice) for choice in choices if choice is not None)
                 raise SurestepError(f"{self.name(field.name)} must be {allowed}, not {value}")
+            if value and field.metadata.get("is_path"):
+                setattr(built, field.name, os.path.expanduser(value))
         return built
 
     def refuse_unknown(self) -> None:

@@ -3,9 +3,20 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+_MAX_SIDE, _MAX_FRAMES, _MAX_BATCH = 32_768, 100_000, 65_536
+
 
 def _at_least(least: float, default: Any) -> Any:
     return field(default=default, metadata={"least": least})
+
+
+def _within(least: float, most: float, default: Any) -> Any:
+    return field(default=default, metadata={"least": least, "most": most})
+
+
+def _path(**default: Any) -> Any:
+    """A leading `~` is expanded."""
+    return field(**default, metadata={"is_path": True})
 
 
 def _one_of(*choices: Any) -> Any:
@@ -26,7 +37,7 @@ class ModelSettings:
 @dataclass
 class LossSettings:
     disc_start: int
-    logvar_init: float = 0.0
+    logvar_init: float = _within(-50, 50, 0.0)
     kl_weight: float = _at_least(0, 1.0)
     l1_loss_weight: float = _at_least(0, 1.0)
     l2_loss_weight: float = _at_least(0, 0.0)
@@ -34,7 +45,7 @@ class LossSettings:
     disc_factor: float = _at_least(0, 1.0)
     disc_weight: float = _at_least(0, 1.0)
     disc_loss: str = _one_of("hinge", "vanilla")
-    disc_num_layers: int = _at_least(1, 3)
+    disc_num_layers: int = _within(1, 12, 3)
     disc_in_channels: int = _one_of(3)
     disc_conditional: bool = _one_of(False)
     use_actnorm: bool = _one_of(False)
@@ -46,11 +57,11 @@ class LossSettings:
 class ClipSettings:
     """One set of files, and how clips are cut from them."""
 
-    data_json_path: str
-    size: int = _at_least(1, 256)
-    data_root: str | None = None
-    video_size: int = _at_least(1, 128)
-    video_len: int = _at_least(1, 25)
+    data_json_path: str = _path()
+    size: int = _within(1, _MAX_SIDE, 256)
+    data_root: str | None = _path(default=None)
+    video_size: int = _within(1, _MAX_SIDE, 128)
+    video_len: int = _within(1, _MAX_FRAMES, 25)
     slice_interval: str = "1"  # a number, or "rand"
     random_crop: bool = True
     min_crop_f: float = _at_least(0.01, 0.25)
@@ -59,8 +70,8 @@ class ClipSettings:
 
 @dataclass
 class LoaderSettings:
-    batch_size: int = _at_least(1, 1)
-    num_workers: int | None = _at_least(0, None)
+    batch_size: int = _within(1, _MAX_BATCH, 1)
+    num_workers: int | None = _within(0, 1024, None)
 
 
 @dataclass
@@ -69,14 +80,14 @@ class TrainerSettings:
     max_steps: int = _at_least(-1, -1)
     max_epochs: int | None = _at_least(-1, None)
     max_time: Any = None
-    accumulate_grad_batches: int = _at_least(1, 1)
+    accumulate_grad_batches: int = _within(1, _MAX_BATCH, 1)
     gradient_clip_val: float | None = _at_least(0, None)
     gradient_clip_algorithm: str | None = _one_of(None, "norm", "value")
     gpus: Any = None
     devices: Any = None
     num_nodes: int = _at_least(1, 1)
     benchmark: bool | None = None
-    resume_from_checkpoint: str | None = None
+    resume_from_checkpoint: str | None = _path(default=None)
     # A whole number counts batches, and a float is a fraction of them.
     limit_train_batches: int | float | None = _at_least(0, None)
     limit_val_batches: int | float | None = _at_least(0, None)
@@ -108,7 +119,7 @@ class ImageSettings:
 
 @dataclass
 class EmaSettings:
-    decay: float = _at_least(0, 0.9999)
+    decay: float = _within(0, 1, 0.9999)
 
 
 @dataclass
@@ -126,6 +137,7 @@ class Settings:
     scale_lr: bool
     seed: int
     vgg_weights: str | None
+    images_only: bool
 
 
 def count_batches(limit: int | float | None, total: int) -> int:

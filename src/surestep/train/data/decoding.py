@@ -16,6 +16,9 @@ from surestep.utils.versions import release_of
 _LONGEST_RANDOM_STRIDE = 8
 # Before PyAV 19, which has no such option, a title that is not UTF-8 would make a file unreadable.
 _LENIENT: dict[str, Any] = {"metadata_errors": "ignore"} if release_of(av.__version__) < (19, 0) else {}
+# Transfer characteristics and a color matrix, by their numbers in ITU-T H.273.
+_HDR_TRANSFERS = {16: "HDR10 (PQ)", 18: "HLG"}
+_BT709, _UNSPECIFIED = 1, 2
 
 
 class DecodedClip(NamedTuple):
@@ -113,20 +116,43 @@ def _gather(
             return None
         previous = key
         if key in wanted:
-            cropper = cropper or _Cropper(frame, float(stream.sample_aspect_ratio or 1), crop, side)
+            cropper = cropper or _Cropper(frame, stream, crop, side)
             found[key] = cropper.crop(frame)
         if key >= wanted[-1]:
             break
     if cropper is None or len(found) < len(set(wanted)):
         return None
-    # A square at a random place is one after any quarter turn too, so it is turned last, when it is small.
-    clip = np.rot90(np.stack([found[key] for key in wanted]), cropper.quarter_turns, (1, 2))
+    # A square at a random place is one after any turn or flip too, so that comes last, when it is small.
+    clip = _as_displayed(np.stack([found[key] for key in wanted]), cropper.display_matrix)
     return DecodedClip(clip, len(found) < len(wanted), cropper.is_enlarging)
 
 
+def _as_displayed(clip: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    """To the nearest quarter turn. A pixel at (x, y) is displayed at (x, y) @ `matrix`."""
+    if abs(matrix[0, 1]) > abs(matrix[0, 0]):
+        clip, matrix = clip.swapaxes(1, 2), matrix[::-1]
+    return clip[:, :: -1 if matrix[1, 1] < 0 else 1, :: -1 if matrix[0, 0] < 0 else 1]
+
+
+def _display_matrix(frame: Any) -> np.ndarray:
+    """`frame.rotation` would mistake a mirror for half a turn."""
+    stored = frame.side_data.get("DISPLAYMATRIX")
+    return np.eye(2) if stored is None else np.frombuffer(bytes(stored), np.int32).reshape(3, 3)[:2, :2]
+
+
+def _color_matrix(frame: Any) -> int:
+    """Players take untagged video to be BT.709 if it is larger than SD. FFmpeg takes it all to be BT.601."""
+    short, long = sorted((frame.width, frame.height))
+    is_hd = long >= 1280 or short > 576
+    return _BT709 if is_hd and frame.colorspace == _UNSPECIFIED else int(frame.colorspace)
+
+
 class _Cropper:
-    def __init__(self, first: Any, pixel_aspect: float, crop: _RandomCrop, side: int) -> None:
-        self.quarter_turns = round(first.rotation / 90)
+    def __init__(self, first: Any, stream: Any, crop: _RandomCrop, side: int) -> None:
+        if hdr := _HDR_TRANSFERS.get(stream.codec_context.color_trc):
+            raise ValueError(f"it is {hdr} video; tone-map it to SDR first")
+        pixel_aspect = float(stream.sample_aspect_ratio or 1)
+        self.display_matrix, self._color_matrix = _display_matrix(first), _color_matrix(first)
         self.is_enlarging = min(first.width * pixel_aspect, first.height) < side
         self._form: dict[str, Any] = {
             "width": first.width,
@@ -143,7 +169,7 @@ class _Cropper:
                 video_size=f"{first.width}x{first.height}",
                 pix_fmt=first.format.name,
                 time_base="1/1",
-                colorspace=str(int(first.colorspace)),
+                colorspace=str(self._color_matrix),
                 range=str(int(first.color_range)),
             ),
             graph.add("crop", f"{across}:{down}:{left}:{top}:exact=1"),
@@ -153,5 +179,8 @@ class _Cropper:
         ).configure()
 
     def crop(self, frame: Any) -> np.ndarray:
-        self._graph.vpush(frame.reformat(**self._form))  # A stream may change its size midway.
+        frame = frame.reformat(**self._form)  # A stream may change its size midway.
+        if frame.colorspace == _UNSPECIFIED:
+            frame.colorspace = self._color_matrix
+        self._graph.vpush(frame)
         return self._graph.vpull().to_ndarray()

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 from surestep.train.config.settings import ClipSettings
 from surestep.train.data.decoding import decode_clip
 from surestep.train.data.schedule import Sample
+from surestep.train.signals import DEFERRED
 
 _ALLOWED_FAILURES, _ALLOWED_FAILURE_RATE = 10, 0.05
 _STRETCHED = "has fewer frames than video_len, so some are repeated"
@@ -40,7 +41,7 @@ class LoadedBatch(NamedTuple):
 def read_batches(
     batches: Iterable[list[Sample]], settings: ClipSettings, workers: int
 ) -> Generator[LoadedBatch, None, None]:
-    """Close it when done: the workers ignore SIGINT and SIGTERM."""
+    """Close it when done: the workers ignore the signals that the trainer defers."""
     loader = DataLoader(
         _Reader(settings),
         batch_size=None,
@@ -110,6 +111,6 @@ def _unchanged(loaded: Any) -> Any:
 
 
 def _ignore_signals(worker: int) -> None:
-    """Ctrl-C and a scheduler's SIGTERM reach every process, and a worker's death would abort the saving."""
-    for number in (signal.SIGINT, signal.SIGTERM):
+    """Ctrl-C and a scheduler's signals reach every process, and a worker's death would abort the saving."""
+    for number in DEFERRED:
         signal.signal(number, signal.SIG_IGN)

@@ -1,6 +1,7 @@
 """Two discriminators: one for single frames, and one for whole clips."""
 
 import math
+from collections.abc import Collection
 from itertools import pairwise
 
 import torch
@@ -8,16 +9,29 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 _SLOPE = 0.2
+CLIP_BLOCKS = 3
 
 
-def build_discriminators(layers: int) -> nn.ModuleDict:
-    discriminators = nn.ModuleDict({"frames": FrameDiscriminator(layers), "clips": ClipDiscriminator(layers)})
+def build_discriminators(layers: int, is_for_images: bool = False) -> nn.ModuleDict:
+    """`layers` sizes only the frames' discriminator, as in EasyAnimate."""
+    discriminators = nn.ModuleDict({"frames": FrameDiscriminator(layers)})
+    if not is_for_images:
+        discriminators["clips"] = ClipDiscriminator(CLIP_BLOCKS)
     for module in discriminators.modules():
         if isinstance(module, nn.Conv2d | nn.Conv3d):
             nn.init.normal_(module.weight, 0.0, 0.02)
         elif isinstance(module, nn.BatchNorm2d):
             nn.init.normal_(module.weight, 1.0, 0.02)
     return discriminators
+
+
+def match_stored_depth(discriminators: nn.ModuleDict, stored: Collection[str]) -> bool:
+    """In checkpoints of 0.1.0, `disc_num_layers` sized the clips' one too. True if it was replaced."""
+    blocks = sum(name.startswith("clips.") and name.endswith(".shortcut.weight") for name in stored)
+    if blocks in (0, CLIP_BLOCKS):
+        return False
+    discriminators["clips"] = ClipDiscriminator(blocks).to(next(discriminators.parameters()))
+    return True
 
 
 def smallest_side(layers: int) -> int:
