@@ -98,6 +98,14 @@ def test_8_bit_attention_is_chosen_if_it_is_faster_within_the_bound(gain, bound,
     assert profile.attention == chosen and profile.is_exact == (profile.psnr is None) == (chosen == "exact")
 
 
+def test_too_many_steps_are_refused_after_one_run(flux, monkeypatch):
+    monkeypatch.setattr(tuner, "MAX_STEPS", 2)
+    drawn = []
+    with pytest.raises(surestep.SurestepError, match="at most 2 steps, and draw ran 3"):
+        surestep.tune(flux, lambda pipe: drawn.append(pipe) or draw(pipe, 3), min_psnr=30)
+    assert len(drawn) == 1 and not denoisers_of(flux)
+
+
 def test_a_budget_of_vram_outlasts_tuning(flux, simulated_gpu):
     def placed_draw(pipe):
         assert placement.is_placed(pipe.transformer)

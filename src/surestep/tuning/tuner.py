@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 from torch import nn
 
+from surestep.errors import SurestepError
 from surestep.models import spec_for
 from surestep.ops.quantized_attention import has_attention_kernel
 from surestep.runtime import quantizing
@@ -23,6 +24,8 @@ from surestep.tuning.search import Search
 _FOR_THE_CHECK, _FOR_AN_OPTION = 1.5, 2
 # An 8-bit option must save this much to be worth its error.
 _LEAST_GAIN = 1.03
+# The table of predicted errors grows with the cube of the steps.
+MAX_STEPS = 150
 
 
 class Tuner:
@@ -68,10 +71,13 @@ class Tuner:
         recording = Recording()
         with recording.of(self._models):
             self._runs.take_reference()
+        trajectories = recording.trajectories()
+        if (steps := max((len(each.timesteps) for each in trajectories.values()), default=0)) > MAX_STEPS:
+            raise SurestepError(f"tune takes at most {MAX_STEPS} steps, and draw ran {steps}: use fewer")
         self._runs.time_exact_path(self._bound)
         self._trajectories = {
             name: trajectory
-            for name, trajectory in recording.trajectories().items()
+            for name, trajectory in trajectories.items()
             if not schedules.why_never(self._models[name], self._engines[name].options)
         }
         self._denoisers = [
