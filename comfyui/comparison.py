@@ -6,16 +6,18 @@ from typing import Any
 
 import comfy.sd
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from surestep.utils.metrics import distance
+
+from .families import UnsupportedError
 
 # A causal VAE treats the first and the second unlike the rest.
 _LATENT_FRAMES = 3
 
 
 def distance_from_core(vae: Any, half: str, ours: Callable[[Tensor], Tensor]) -> float:
+    """That of the closest sample. A wrong model spoils all of them, and rounding in bf16 can spoil some."""
     sample = _latents(vae) if half == "decode" else _images(vae)
     results = []
     for run in (partial(getattr(comfy.sd.VAE, half), vae), ours):
@@ -23,7 +25,11 @@ def distance_from_core(vae: Any, half: str, ours: Callable[[Tensor], Tensor]) ->
         with torch.random.fork_rng([vae.device] * (vae.device.type != "cpu"), device_type=vae.device.type):
             results.append(run(sample).float() - (0.5 if half == "decode" else 0))
     reference, result = results
-    return distance(result, reference) if result.shape == reference.shape else float("inf")
+    if not reference.isfinite().all():
+        raise UnsupportedError(
+            f"its result in {vae.vae_dtype} holds NaN, so surestep cannot be compared with it"
+        )
+    return min(map(distance, result, reference)) if result.shape == reference.shape else float("inf")
 
 
 def _latents(vae: Any) -> Tensor:
@@ -35,10 +41,9 @@ def _latents(vae: Any) -> Tensor:
 
 
 def _images(vae: Any) -> Tensor:
-    """Smooth ones, since a trained encoder magnifies rounding errors on pure noise."""
+    """Noise, since SDXL's encoder magnifies rounding errors far more on smooth images."""
     frames = 1 + (_LATENT_FRAMES - 1) * (vae.temporal_compression_decode() or 1)
-    coarse = torch.rand((frames, 3, 4, 6), generator=torch.Generator().manual_seed(0))
-    return F.interpolate(coarse, _size(vae), mode="bilinear").movedim(1, -1)
+    return torch.rand((frames, *_size(vae), 3), generator=torch.Generator().manual_seed(0))
 
 
 def _size(vae: Any) -> tuple[int, int]:

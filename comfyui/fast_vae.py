@@ -1,7 +1,6 @@
 """The VAE that the node returns, and the choice in each call between surestep and ComfyUI's own code."""
 
 import logging
-import os
 from collections import Counter
 from functools import partial
 from typing import Any
@@ -12,7 +11,6 @@ import torch
 
 from surestep import NonFiniteError
 from surestep.errors import one_line
-from surestep.runtime.support import why_unsupported
 from surestep.utils.tolerances import tolerance
 
 from .comparison import distance_from_core
@@ -117,33 +115,8 @@ class Dispatcher:
         self._distances[half] = distance
 
 
-def accelerated(vae: Any) -> Any:
-    """The input itself, if there is nothing to do."""
-    if isinstance(vae, FastVAE):
-        return vae
-    if _why_unknown(vae) is None:
-        unload(vae.patcher)  # Or another branch's patches could pass for this one's.
-    if reason := _why_unfit(vae):
-        _log.warning("surestep: the VAE passes through unchanged, because %s", reason)
-        return vae
-    return FastVAE(vae)
-
-
-def report_on(vae: Any) -> str:
-    if isinstance(vae, FastVAE):
-        return vae.surestep.report()
-    reason = _why_unfit(vae) or "it did not come from the Surestep VAE node"
-    return f"The VAE runs ComfyUI's own code, because {reason}"
-
-
-def _why_unfit(vae: Any) -> str | None:
-    if os.environ.get("SURESTEP_DISABLE", "") not in ("", "0"):
-        return "SURESTEP_DISABLE is set"
-    return why_unsupported() or _why_unknown(vae) or why_patched(vae)
-
-
-def _why_unknown(vae: Any) -> str | None:
-    if type(vae) is not comfy.sd.VAE:
+def why_unfit(vae: Any) -> str | None:
+    if type(vae) not in (comfy.sd.VAE, FastVAE):
         return _has_own_class(vae)
     if not isinstance(vae.first_stage_model, torch.nn.Module):
         return "it has no model"
@@ -151,7 +124,8 @@ def _why_unknown(vae: Any) -> str | None:
         family_of(vae.first_stage_model)
     except UnsupportedError as error:
         return str(error)
-    return None
+    unload(vae.patcher)  # Or another branch's patches could pass for this one's.
+    return why_patched(vae)
 
 
 def _why_altered(vae: FastVAE) -> str | None:

@@ -2,7 +2,10 @@
 
 import logging
 import math
+import os
 from typing import Any
+
+from surestep.runtime.support import why_unsupported
 
 _log = logging.getLogger("surestep")
 
@@ -18,9 +21,12 @@ class SurestepVAE:
         return {"required": {"vae": ("VAE",)}}
 
     def accelerate(self, vae: Any) -> tuple[Any]:
-        from .fast_vae import accelerated
+        if reason := _why_passed_through(vae):
+            _log.warning("surestep: the VAE passes through unchanged, because %s", reason)
+            return (vae,)
+        from .fast_vae import FastVAE
 
-        return (accelerated(vae),)
+        return (vae if isinstance(vae, FastVAE) else FastVAE(vae),)
 
 
 class SurestepReport:
@@ -42,8 +48,20 @@ class SurestepReport:
         return math.nan
 
     def report(self, vae: Any, after: Any = None) -> dict[str, Any]:
-        from .fast_vae import report_on
-
-        text = report_on(vae)
+        if hasattr(vae, "surestep"):
+            text = vae.surestep.report()
+        else:
+            reason = _why_passed_through(vae) or "it did not come from the Surestep VAE node"
+            text = f"The VAE runs ComfyUI's own code, because {reason}"
         _log.info("surestep: %s", text)
         return {"ui": {"text": [text]}, "result": (text,)}
+
+
+def _why_passed_through(vae: Any) -> str | None:
+    if os.environ.get("SURESTEP_DISABLE", "") not in ("", "0"):
+        return "SURESTEP_DISABLE is set"
+    if reason := why_unsupported():  # The rest of the pack may then fail to import.
+        return reason
+    from .fast_vae import why_unfit
+
+    return why_unfit(vae)
