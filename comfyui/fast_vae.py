@@ -27,7 +27,7 @@ class FastVAE(comfy.sd.VAE):
     """It keeps the input's model and patcher, so other nodes can still read, save and patch those."""
 
     def __init__(self, vae: Any) -> None:
-        vars(self).update(vars(vae))
+        self.__dict__.update(vars(vae))
         self.surestep = Dispatcher()
 
     def encode(self, *args: Any, **kwargs: Any) -> Any:
