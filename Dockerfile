@@ -11,7 +11,7 @@ WORKDIR /opt/surestep
 COPY pyproject.toml README.md LICENSE ./
 COPY src src
 COPY compat compat
-RUN python -m pip install --no-cache-dir --break-system-packages "./[train]" peft==0.22.0 ./compat
+RUN python -m pip install --no-cache-dir --break-system-packages "./[serve,train]" peft==0.22.0 ./compat
 
 # Open to any user, so that `docker run --user` works too.
 RUN useradd --uid 10001 --no-create-home surestep \
@@ -20,6 +20,7 @@ ENV HOME=/cache/home USER=surestep HF_HOME=/cache/huggingface TRITON_CACHE_DIR=/
 VOLUME ["/cache/huggingface", "/cache/triton"]
 USER 10001
 WORKDIR /data
+EXPOSE 8000
 
 ENTRYPOINT ["surestep"]
 CMD ["doctor"]

@@ -12,7 +12,7 @@ ROOT = Path(surestep.__file__).parent
 LAYERS = [
     "__main__",
     "cli",
-    "bench",
+    "bench server",
     "compare train",
     "generation",
     "__init__ sliced",

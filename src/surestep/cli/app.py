@@ -10,6 +10,7 @@ from surestep.cli.compare import compare
 from surestep.cli.doctor import doctor
 from surestep.cli.generate import generate
 from surestep.cli.messages import print_error
+from surestep.cli.serve import serve
 from surestep.cli.train_vae import PASS_THROUGH, train_vae
 from surestep.cli.tune import tune
 from surestep.errors import SurestepError
@@ -20,7 +21,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (generate, compare, tune, bench, doctor):
+for command in (generate, serve, compare, tune, bench, doctor):
     app.command()(command)
 app.command(context_settings=PASS_THROUGH)(train_vae)
 

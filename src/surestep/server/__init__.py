@@ -1,0 +1,1 @@
+"""`surestep serve`: one model behind OpenAI's images and videos APIs."""
