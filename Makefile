@@ -18,7 +18,7 @@ PARITY_TESTS := tests/models/test_releases.py tests/compat/test_scripts.py \
 	$(addprefix tests/models/test_,flux2.py qwen_image.py z_image.py) -k "not our_kernels"
 
 .PHONY: demo test test-large test-sanitizer test-old-stacks $(PLAIN_STACK_TESTS) $(FAST_STACK_TESTS)
-.PHONY: test-quantizers test-image lint
+.PHONY: test-quantizers test-image test-page test-soak test-ray lint
 
 demo: $(VENV)/.installed
 	$(BIN)/surestep generate
@@ -51,6 +51,22 @@ $(PLAIN_STACK_TESTS) $(FAST_STACK_TESTS) test-quantizers: test-%: $(VENV)/stacks
 $(VENV)/stacks/%: tests/compat/stacks/%.txt $(wildcard tests/compat/stacks/*.txt) $(VENV)/.installed-dev
 	rm -rf $@
 	$(BIN)/python -m pip install --quiet --no-deps --no-compile --target $@ --requirement $<
+
+# Needs Chromium. The screenshots go to build/screenshots.
+test-page: $(VENV)/.installed-dev
+	$(BIN)/python -m pip install --quiet playwright
+	$(BIN)/python -m pytest tests/server/check_page.py
+
+test-soak: $(VENV)/.installed-dev
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --capture no tests/server/check_soak.py
+
+# With byte code, since Ray times out at its start without it.
+$(VENV)/ray: pyproject.toml | $(VENV)/.installed-dev
+	rm -rf $@
+	$(BIN)/python -m pip install --quiet --compile --target $@ 'ray[serve]>=2.61'
+
+test-ray: $(VENV)/.installed-dev $(VENV)/ray
+	PYTHONPATH=$(abspath $(VENV)/ray) OMP_NUM_THREADS=1 .ci/isolated $(BIN)/python -m pytest tests/server/check_ray.py
 
 test-image:
 	PYTHON='$(PYTHON)' TORCH='$(TORCH)' .ci/image

@@ -29,6 +29,8 @@ from surestep.server.service import Service
 from surestep.utils.files import replacing
 
 _FILE_NAME = re.compile(r"image_[0-9a-f]{32}\.(png|jpeg|webp)")
+# An older temporary file was left by a process that was killed.
+_MAX_WRITE_SECONDS = 3600
 _PROGRESS_SECONDS = 0.1
 # Proxies close a stream that stays silent.
 _KEEP_ALIVE_SECONDS = 15
@@ -52,10 +54,12 @@ class Images:
         return FileResponse(self._folder / name, media_type=f"image/{match[1]}")
 
     def delete_expired(self) -> None:
-        for path in [*self._folder.glob("image_*"), *self._folder.glob(".partial-*")]:
-            with suppress(FileNotFoundError):
-                if path.stat().st_mtime + self._service.settings.keep_seconds <= time.time():
-                    path.unlink()
+        lifetimes = {"image_*": self._service.settings.keep_seconds, ".partial-*": _MAX_WRITE_SECONDS}
+        for pattern, seconds in lifetimes.items():
+            for path in self._folder.glob(pattern):
+                with suppress(FileNotFoundError):
+                    if path.stat().st_mtime + seconds <= time.time():
+                        path.unlink()
 
     async def _answer(self, http: Http, kind: str) -> Response:
         with ExitStack() as cleanup:
@@ -154,6 +158,7 @@ class _Stream(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         working = asyncio.ensure_future(self._work)
+        working.add_done_callback(lambda _: self._task.close())  # A slow reader must not keep its place.
         try:
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
             with suppress(ClientDisconnect):
@@ -161,7 +166,6 @@ class _Stream(Response):
                 await send({"type": "http.response.body"})
         finally:
             working.cancel()
-            self._task.close()
 
     async def _tell(self, working: asyncio.Future[dict[str, Any]], send: Send) -> None:
         async def write(text: str) -> None:

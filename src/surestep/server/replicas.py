@@ -149,6 +149,8 @@ class Replicas:
                 on_step(*(steps := event))
         except AbandonedError:
             response.cancel()
+            coming.cancel()
+            await asyncio.gather(coming, return_exceptions=True)
             raise
 
     def stop(self) -> None:
