@@ -12,7 +12,7 @@ import psutil
 import pytest
 from servers import pixels, save_model, server_process, wait_for
 
-START_SECONDS = 600
+START_SECONDS = 300
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -69,10 +69,10 @@ def test_two_replicas_serve_images_and_outlive_the_death_of_one(command, tmp_pat
         assert server.metric('surestep_generations_total{outcome="cancelled"}') >= 2
         assert server.generate(size="20x20").json()["error"]["param"] == "size"
 
-        slow = server.image(num_inference_steps=200)
+        slow = server.image(num_inference_steps=100)
         with (
-            server.stream(num_inference_steps=200) as first,
-            server.stream(num_inference_steps=200) as second,
+            server.stream(num_inference_steps=100) as first,
+            server.stream(num_inference_steps=100) as second,
         ):
             streams = progress_of(first), progress_of(second)
             assert all("progress" in next(stream) for stream in streams)
@@ -81,15 +81,17 @@ def test_two_replicas_serve_images_and_outlive_the_death_of_one(command, tmp_pat
         assert "A replica died during a request" in (tmp_path / "log").read_text()
 
         def is_replaced():
-            log = (tmp_path / "log").read_text()
-            return log.count("started successfully") == 3
+            """A request overtakes a long one only once the new replica is ready."""
+            with server.stream(num_inference_steps=900) as response:
+                next(stream := progress_of(response))
+                quick = pool.submit(server.image)
+                return any(quick.done() and event.get("progress", 100) < 90 for event in stream)
 
-        wait_for(is_replaced, START_SECONDS, pause=1)
+        wait_for(is_replaced, START_SECONDS)
         assert survivor in replicas_of(server)
-        require_both_at_work()
 
         processes = psutil.Process(server.process.pid).children(recursive=True)
-        with server.stream(num_inference_steps=200) as response:
+        with server.stream(num_inference_steps=100) as response:
             next(stream := progress_of(response))
             server.process.terminate()
             assert list(stream)[-1]["b64_json"] == slow
@@ -101,19 +103,8 @@ def test_two_replicas_serve_images_and_outlive_the_death_of_one(command, tmp_pat
 
 def test_video_jobs_have_one_owner(tmp_path):
     save_model("wan", tmp_path)
-    words = [
-        tmp_path / "wan",
-        "--size",
-        "16x16",
-        "--frames",
-        5,
-        "--steps",
-        2,
-        "--replicas",
-        2,
-        "--data",
-        tmp_path,
-    ]
+    words = [tmp_path / "wan", "--size", "16x16", "--frames", 5, "--steps", 2]
+    words += ["--replicas", 2, "--data", tmp_path]
     with server_process(tmp_path / "log", *words, seconds=START_SECONDS) as server:
         job_ids = [server.submit(seed=seed) for seed in (0, 0, 0, 0, 1)]
         *same, other = map(server.video, job_ids)

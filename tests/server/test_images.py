@@ -379,14 +379,15 @@ def test_a_key_guards_all_but_the_page_and_the_health(model, tmp_path):
 
 def test_without_a_key_other_sites_are_refused(server, model, tmp_path):
     def statuses(server):
-        headers = [{"origin": server.url}, {"origin": "https://site.invalid"}, {"host": "site.invalid"}]
+        headers = [{"origin": server.url}, {"origin": "https://site.invalid"}]
+        headers += [{"host": host} for host in ("[::1]:80", "site.invalid", "a{b.invalid")]
         return [server.http.get("/v1/models", headers=each).status_code for each in headers]
 
-    assert statuses(server) == [200, 403, 403]
+    assert statuses(server) == [200, 403, 200, 403, 403]
     with serving(
         model, tmp_path, DEFAULTS, access=replace(server.service.settings.access, is_open=True)
     ) as opened:
-        assert statuses(opened) == [200, 403, 200]
+        assert statuses(opened) == [200, 403, 200, 200, 200]
 
 
 def test_a_model_without_prompts_serves_openais_client(tmp_path):

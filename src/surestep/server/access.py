@@ -2,6 +2,7 @@
 
 import hmac
 import ipaddress
+import re
 from dataclasses import dataclass
 
 from fastapi import Request
@@ -33,10 +34,12 @@ class Access:
                 raise ApiError(401, "invalid_api_key", message)
             return
         # Any site that the user visits can post a form to this machine, or point its own name at it.
-        origin = http.headers.get("origin")
-        if origin is not None and origin.partition("://")[2] != http.headers.get("host"):
+        origin, address = http.headers.get("origin"), http.headers.get("host", "")
+        if origin is not None and origin.partition("://")[2] != address:
             raise ApiError(403, "forbidden_origin", f"pages from {origin!r} may not use this server")
-        if not self.is_open and not is_loopback(host := http.url.hostname or ""):
+        # Not from `http.url`, which puts the server's own address in the place of a malformed header.
+        host = re.sub(r":\d+$", "", address).strip("[]")
+        if not self.is_open and not is_loopback(host):
             message = f"without an API key the server answers only as localhost, not as {host!r}"
             raise ApiError(403, "forbidden_host", message)
 

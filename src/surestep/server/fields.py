@@ -100,7 +100,9 @@ class Fields(BaseModel):
 
     def _settle_size(self, info: ModelInfo, default: tuple[int, int] | None) -> None:
         if (self.width is None) != (self.height is None):
-            raise bad_request("give both width and height, or size", "height" if self.width else "width")
+            raise bad_request(
+                "give both width and height, or size", "width" if self.width is None else "height"
+            )
         if self.width is not None:
             self.size = f"{self.width}x{self.height}"
         size = parse_size(None if self.size == "auto" else self.size) or default

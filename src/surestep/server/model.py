@@ -80,8 +80,9 @@ class LocalModel:
         result = runner.run(request)
         first = result.clips[0][0]
         if request.image is None and not self.makes_video:
-            with suppress(RequestError):  # Not every model can edit.
+            with suppress(SurestepError):  # A model that cannot edit is still served.
                 runner.run(replace(request, image=first))
+            require_working_gpu(runner.device)
         probes = {"prompt": "a", "negative_prompt": "a", "image": first, "size": _BLANK_SIZE, "guidance": 2.0}
         pipe = runner.pipe
         return ModelInfo(
