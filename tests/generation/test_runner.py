@@ -160,6 +160,21 @@ def test_an_oom_and_nan_have_their_own_types(runner, monkeypatch):
     assert np.array_equal(pixels(runner), first)
 
 
+def test_an_oom_in_sdxls_upcast_vae_does_not_reach_the_next_run(saved):
+    def run_out_of_memory(*_):
+        raise torch.cuda.OutOfMemoryError
+
+    runner = Runner(Setup(saved("sdxl"), dtype="fp16"), print)
+    first = pixels(runner, steps=1)
+    with (
+        runner.pipe.vae.decoder.register_forward_pre_hook(run_out_of_memory),
+        pytest.raises(OutOfMemoryError),
+    ):
+        pixels(runner, steps=1)
+    assert runner.pipe.vae.dtype == torch.float32
+    assert np.array_equal(pixels(runner, steps=1), first) and runner.pipe.vae.dtype == torch.float16
+
+
 def test_it_runs_on_another_thread_and_records_its_settings(runner, photo):
     results, request = [], replace(CAT, image=photo, size=None, seed=3, loras=(("ink", 0.5),))
     thread = threading.Thread(target=lambda: results.append(runner.run(request)))
@@ -186,7 +201,7 @@ def test_accelerate_gets_only_what_the_user_gave(command, saved, monkeypatch):
     monkeypatch.setattr(surestep, "accelerate", lambda pipe, **options: given.append((pipe.dtype, options)))
     for options in ("", "--attention 8bit --quantize int8 --vram 2GiB --dtype bf16"):
         argv = [saved("sd"), "--prompt", "a", "--steps", 1, "--size", "8x8", *options.split()]
-        assert command("generate", *argv, *["--device", "cpu"] * (not options))[0] == 0
+        assert command("generate", *argv)[0] == 0
     lossy = {"attention": "8bit", "quantize": "int8", "vram": "2GiB"}
     assert [options for _, options in given] == [{}, lossy]
     assert [dtype for dtype, _ in given] == [torch.float32, torch.bfloat16]

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
-from os.path import exists
+from os.path import exists, isfile
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from surestep.generation import hub
 from surestep.generation.messages import Field, RequestError
 from surestep.generation.setup import DTYPES
 from surestep.utils.names import parts_of
-from surestep.utils.support import dtype_keyword, has_diffusers
+from surestep.utils.support import dtype_keyword
 
 # The default of a parameter that has none.
 REQUIRED = inspect.Parameter.empty
@@ -71,16 +71,19 @@ class Checkpoint:
         path = hub.find(self.repository, "scheduler/scheduler_config.json", "scheduler_config.json")
         return hub.read_json(path) if path else {}
 
-    def load(self, dtypes: Dtypes, **parts: Any) -> Any:
-        """On the CPU. `parts` are loaded already."""
+    def load(self, dtypes: Dtypes) -> Any:
+        """On the CPU."""
+        return self._load_folders(dtypes)
+
+    def _load_folders(self, dtypes: Dtypes, **parts: Any) -> Any:
+        """`parts` are loaded already."""
         wanted = self.parts.keys() - parts.keys()
         variant = hub.choose_variant(self.repository, self._folder, wanted, name_of(dtypes["default"]))
         folder = self.repository
         if not exists(folder):
             download = partial(self.cls.download, folder, variant=variant, **parts)
             folder = hub.fetch(download, f"cannot load {folder}")
-        # Older releases take a dict for no dtype at all, and load fp32.
-        dtype = dtypes if len(dtypes) > 1 and has_diffusers("0.33") else dtypes["default"]
+        dtype = dtypes if len(dtypes) > 1 else dtypes["default"]  # Given a dict, old releases load fp32.
         with explain_failed_load(self.repository):
             return self.cls.from_pretrained(folder, variant=variant, **dtype_keyword(dtype), **parts)
 
@@ -119,16 +122,16 @@ class SingleFile(Checkpoint):
         super().__init__(repository, index_file)
         self.name = file
 
-    def load(self, dtypes: Dtypes, **parts: Any) -> Any:
+    def load(self, dtypes: Dtypes) -> Any:
         # Only this keyword, and only one dtype, are understood by every release.
         options = {"config": self.repository, "torch_dtype": dtypes["default"]}
         with explain_failed_load(self.name):
             if self._is_whole:
-                pipe = self.cls.from_single_file(self.name, **options, **parts)
+                pipe = self.cls.from_single_file(self.name, **options)
             else:
                 part = "transformer" if "transformer" in self.parts else "unet"
                 cls = diffusers_class(self.parts[part][1], self.repository)
-                pipe = super().load(
+                pipe = self._load_folders(
                     dtypes, **{part: cls.from_single_file(self.name, subfolder=part, **options)}
                 )
         for model in parts_of(pipe).values():
@@ -184,9 +187,9 @@ class Modular(Checkpoint):
             scheduler = self._empty.get_component_spec("scheduler").load()
         return {**scheduler.config, "_class_name": type(scheduler).__name__}
 
-    def load(self, dtypes: Dtypes, **parts: Any) -> Any:
+    def load(self, dtypes: Dtypes) -> Any:
         with explain_failed_load(self.name):
-            pipe = self._without_weights()
+            pipe, parts = self._without_weights(), {}
             # One at a time, since `load_components` only logs a failure.
             for name in pipe.pretrained_component_names:
                 spec = pipe.get_component_spec(name)
@@ -200,7 +203,7 @@ class Modular(Checkpoint):
 
 
 def open_checkpoint(model: str, config: str | None = None) -> Checkpoint:
-    if exists(model) and Path(model).is_file():
+    if isfile(model):
         return SingleFile(model, config)
     if config is not None:
         raise RequestError(Field("config"), f" is for a single-file checkpoint, and there is no file {model}")
