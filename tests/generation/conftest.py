@@ -1,13 +1,11 @@
 import json
 from functools import cache
-from types import SimpleNamespace
 
 import pytest
 import tiny_pipelines
 import torch
 from PIL import Image
 
-from surestep.generation import tasks
 from surestep.generation.runner import Runner, Setup
 
 
@@ -41,15 +39,6 @@ def weightless(tmp_path):
         return Runner(Setup(str(folder)), notify)
 
     return weightless
-
-
-@pytest.fixture
-def ftfy(monkeypatch):
-    """Stands in for the package, which only mends a prompt's encoding."""
-    from diffusers.pipelines.wan import pipeline_wan_i2v
-
-    monkeypatch.setattr(tasks, "find_spec", lambda name: True)
-    monkeypatch.setattr(pipeline_wan_i2v, "ftfy", SimpleNamespace(fix_text=str), raising=False)
 
 
 @pytest.fixture

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from surestep.generation import tasks
 from surestep.generation.messages import RequestError
 from surestep.generation.request import Request, parse_argument, parse_lora
 from surestep.generation.setup import Setup
@@ -16,7 +15,7 @@ PHOTO, MASK = Image.new("RGB", (100, 70), "red"), Image.new("L", (100, 70), 255)
 
 
 @pytest.fixture
-def prepare(weightless, ftfy):
+def prepare(weightless):
     """Gives the class that a request runs, its arguments, its scheduler and the notices."""
 
     def prepare(name, index=None, scheduler_config=None, **fields):
@@ -89,12 +88,6 @@ def test_the_inputs_pick_the_class(name, inputs, chosen, prepare):
 def test_what_a_model_cannot_do_is_named(name, fields, message, prepare):
     with pytest.raises(RequestError, match=message):
         prepare(name, **fields)
-
-
-def test_a_package_that_the_pipeline_needs_is_named(prepare, monkeypatch):
-    monkeypatch.setattr(tasks, "find_spec", lambda name: None)
-    with pytest.raises(RequestError, match="pip install ftfy"):
-        prepare("WanImageToVideo", image=PHOTO)
 
 
 def test_several_images_are_references_or_a_last_frame(prepare):

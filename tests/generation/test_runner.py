@@ -207,7 +207,7 @@ def test_accelerate_gets_only_what_the_user_gave(command, saved, monkeypatch):
     assert [dtype for dtype, _ in given] == [torch.float32, torch.bfloat16]
 
 
-def test_wan_5b_animates_an_image_with_another_scheduler(photo, tmp_path, ftfy):
+def test_wan_5b_animates_an_image_with_another_scheduler(photo, tmp_path):
     parts = tiny_pipelines.wan().components | {"transformer_2": None}
     parts["transformer"].proj_out.weight.data *= 10  # So that the scheduler shows.
     diffusers.WanPipeline(**parts, expand_timesteps=True).save_pretrained(tmp_path)

@@ -4,7 +4,7 @@ import re
 import sys
 from typing import TextIO
 
-from tqdm import tqdm  # type: ignore[import-untyped]
+from tqdm import tqdm
 
 from surestep.errors import SurestepError
 from surestep.generation.messages import Message, RequestError

@@ -3,7 +3,6 @@
 import copy
 import inspect
 import re
-from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import diffusers
@@ -16,7 +15,6 @@ _NAME = re.compile(r"(.*?)(ControlNet(?:Union)?)?(Img2Img|Inpaint(?:ing)?|ImageT
 # They read a list of images as references. To any other, it is a batch.
 _TAKE_REFERENCES = ("Flux2", "QwenImageEditPlus", "QwenImage21", "ZImageOmni")
 _EDIT_OR_DRAW = ("Flux2", "FluxKontext", "QwenImage21", "ZImageOmni")
-_NEED_FTFY = ("WanImageToVideo", "WanVACE", "WanAnimate")
 
 
 class Task(NamedTuple):
@@ -68,9 +66,6 @@ def choose_task(checkpoint: Checkpoint, request: Request, controlnet: Any = None
     for field in task.inputs:
         if field not in given and _is_needed(checkpoint, task, field):
             raise RequestError(f"{checkpoint.name} needs ", Field(field))
-    # These call ftfy without a check, and only after all their weights are loaded.
-    if task.cls.__name__.startswith(_NEED_FTFY) and not checkpoint.is_modular and not find_spec("ftfy"):
-        raise RequestError(f"{task.cls.__name__} needs ftfy: pip install ftfy")
     return task
 
 

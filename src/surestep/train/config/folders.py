@@ -37,7 +37,7 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 def _download(model: str, *names: str) -> Path:
-    from surestep.generation.loading import fetch  # It imports torch, which a mistake need not wait for.
+    from surestep.generation.hub import fetch  # It imports torch, which a mistake need not wait for.
 
     download = partial(huggingface_hub.snapshot_download, model, allow_patterns=list(names))
     return Path(fetch(download, f"no model {model}: it is not a folder"))
