@@ -2,7 +2,15 @@
 
 import pytest
 import torch
-from comfyui_nodes.checks import ROUNDING, assert_agree, assert_ran_fast, images, latents, seeded_call
+from comfyui_nodes.checks import (
+    ROUNDING,
+    assert_agree,
+    assert_ran_fast,
+    images,
+    latents,
+    runner_of,
+    seeded_call,
+)
 from comfyui_nodes.hosts import FAMILIES, load_vae
 
 from surestep.runtime.recovery import oom
@@ -32,6 +40,20 @@ def test_results_equal_comfyuis_whole_and_in_bands(family, node, leave_free, mon
     assert_agree(fast, core, "decode", latents(core, height=5, width=2))
     assert_agree(fast, core, "encode", images(9 if core.latent_dim == 3 else 1, 96, 32))
     assert assert_ran_fast(fast) == IN_BANDS
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", [name for name in FAMILIES if "noisy" not in name])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_on_a_gpu_only_our_weights_are_loaded_and_the_results_agree(family, dtype, node):
+    core = load_vae(family, torch.device("cuda", 0), dtype)
+    fast = node("SurestepVAE", vae=core)
+    within = ROUNDING if dtype == torch.float32 else tolerance("block", dtype)
+    assert_agree(fast, core, "decode", latents(core), within=within)
+    assert_agree(fast, core, "encode", images(9 if core.latent_dim == 3 else 1), within=within)
+    assert not assert_ran_fast(fast)
+    assert all(weight.is_cuda for weight in runner_of(fast).model.parameters())
+    assert all(weight.is_cpu for weight in core.first_stage_model.parameters())
 
 
 @pytest.mark.parametrize("family", ["sd", "wan-2.1"])

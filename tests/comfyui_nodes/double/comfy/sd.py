@@ -57,4 +57,5 @@ class VAE:
         needed = estimate(x.shape, self.vae_dtype)
         model_management.load_models_gpu([self.patcher], memory_required=needed)
         size = max(1, int(self.patcher.get_free_memory(self.device) / needed))
-        return torch.cat([work(batch.to(self.vae_dtype)).float() for batch in x.split(size)])
+        results = [work(batch.to(self.device, self.vae_dtype)) for batch in x.split(size)]
+        return torch.cat(results).to(self.output_device, torch.float32)
