@@ -18,7 +18,7 @@ PARITY_TESTS := tests/models/test_releases.py tests/compat/test_scripts.py \
 	$(addprefix tests/models/test_,flux2.py qwen_image.py z_image.py) -k "not our_kernels"
 
 .PHONY: demo test test-large test-sanitizer test-old-stacks $(PLAIN_STACK_TESTS) $(FAST_STACK_TESTS)
-.PHONY: test-quantizers test-image test-page test-soak test-ray lint
+.PHONY: test-architectures test-quantizers test-image test-page test-soak test-ray lint
 
 demo: $(VENV)/.installed
 	$(BIN)/surestep generate
@@ -34,6 +34,10 @@ test-sanitizer: $(VENV)/.installed-dev
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no \
 		--kernel-name 'regex=^[a-z_]+_kernel$$' \
 		$(BIN)/python -m pytest -m 'gpu and not large' tests/kernels
+
+# Compiles the kernels for six generations of GPUs, which takes minutes and needs none of them.
+test-architectures: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest --quiet tests/kernels/check_architectures.py
 
 test-old-stacks: $(PLAIN_STACK_TESTS) test-diffusers-0.36
 
