@@ -89,6 +89,22 @@ def streaming_device(device, simulated_gpu, monkeypatch):
 
 
 @pytest.fixture
+def offloading_gpu(device, monkeypatch):
+    """What training on `device` offloads from, however small a tensor is."""
+    from offloading_gpus import SimulatedTwoWayGpu, SlowCudaGpu
+
+    from surestep.recompute import host_memory, offload
+
+    gpu = SlowCudaGpu(device) if device.type == "cuda" else SimulatedTwoWayGpu()
+    monkeypatch.setattr(host_memory, "gpu_of", lambda asked: gpu if asked == device else None)
+    monkeypatch.setattr(host_memory, "spare_ram", lambda: 2**40)
+    monkeypatch.setattr(offload, "SMALLEST", 256)
+    yield gpu
+    gc.collect()  # Unpinning synchronizes, which must not happen within a later test's graph capture.
+    assert gpu.faults == []
+
+
+@pytest.fixture
 def kernel_device(device, monkeypatch):
     """A device that runs our kernels: the GPU, or else the CPU under Triton's interpreter."""
     pytest.importorskip("triton")

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from surestep.blocks.call import NotUnderstoodError
 from surestep.recompute.family import Family, as_clip, clip_normed, from_clip, layer_of, through
-from surestep.recompute.prologues import PadEnds, Upsample
+from surestep.recompute.prologues import ClipNorm, PadEnds, Upsample
 from surestep.recompute.stages import convolve, residual_block
 
 
@@ -95,6 +95,7 @@ FAMILY = Family(
     frame_step=lambda vae: 1,
     size_step=lambda vae: 2 ** (len(vae.config.block_out_channels) - 1),
     last_weight="decoder.conv_out.weight",
+    norm=ClipNorm,
     examples=(
         {
             "block_out_channels": (4, 8),

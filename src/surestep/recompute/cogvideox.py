@@ -132,6 +132,7 @@ FAMILY = Family(
     frame_step=lambda vae: 2 * int(vae.config.temporal_compression_ratio),
     size_step=lambda vae: 2 ** (len(vae.config.block_out_channels) - 1),
     last_weight="decoder.conv_out.conv.weight",
+    norm=ClipNorm,
     examples=(
         {
             "block_out_channels": (4, 8, 8, 8),

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from surestep.recompute.layer import Layer
+from surestep.recompute.offload import make_room
 from surestep.recompute.prologues import ClipNorm, Prologue
 
 
@@ -23,6 +24,8 @@ class Family(NamedTuple):
     frame_step: Callable[[Any], int]
     size_step: Callable[[Any], int]
     last_weight: str
+    # In front of its blocks' convolutions. If that depends on the config, the one that takes most memory.
+    norm: type[Prologue]
     # The settings of tiny VAEs, on which the methods are compared with diffusers' own.
     examples: tuple[dict[str, Any], ...]
     # The trainer then gives `encode` and `decode` only clips of one frame.
@@ -58,5 +61,6 @@ def from_clip(clip: Tensor) -> Tensor:
 
 
 def double_frames(clip: Tensor, but_the_first: bool) -> Tensor:
+    make_room(2 * clip.nbytes)
     frames = clip.unbind(1)
     return torch.stack([frames[at // 2] for at in range(but_the_first, 2 * len(frames))], 1)

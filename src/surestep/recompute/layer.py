@@ -13,6 +13,8 @@ from surestep.recompute.prologues import ClipNorm, Prologue, Tensors, upcast
 
 # Of a slice's input or output. Larger slices repeat less work at their edges, and take more memory.
 SLICE_ELEMENTS = 2**26
+# A norm's gain and shift on the latent's grid, their terms, and the gradients of those.
+_GRIDS = 7
 
 
 class _Slice(NamedTuple):
@@ -38,10 +40,24 @@ class Layer:
     def given(self, **tensors: Tensor) -> "Layer":
         return replace(self, tensors={**self.tensors, **tensors})
 
-    def forward(self, x: Tensor, dtype: torch.dtype, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def output_bytes(self, x: Tensor, dtype: torch.dtype) -> int:
+        positions = x[:, 0, ..., 0].numel() * self.prologue.growth // (self.stride[1] * self.stride[2])
+        return self._count_outputs(x) * positions * len(self.tensors["weight"]) * dtype.itemsize
+
+    def temporary_bytes(self, x: Tensor, dtype: torch.dtype) -> int:
+        """An upper estimate of what it takes beside whole clips. Only the size of `x`'s frames matters."""
+        weight = self.tensors["weight"]
+        frames = min(x.shape[1], self._frames_per_slice(x)) + self._span - 1
+        window = frames * x[:, 0, ..., 0].numel() * self.prologue.growth * max(weight.shape[:2])
+        grid = self.tensors["latent"][..., 0].nbytes * weight.shape[1] if "latent" in self.tensors else 0
+        return self.prologue.temporaries * window * dtype.itemsize + _GRIDS * grid + 3 * weight.nbytes
+
+    def forward(
+        self, x: Tensor, dtype: torch.dtype, residual: Tensor | None = None, out: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """The output, and the `history` for a clip that follows this one."""
         weight, bias = self._weight(dtype), self.tensors["bias"].to(dtype)
-        tensors, out = self.prologue.prepare(self.tensors), None
+        tensors = self.prologue.prepare(self.tensors)
         # After cuDNN a bias takes a pass of its own, so there it is added on the way into the output.
         early_bias, late_bias = (bias, 0) if ops.bias_is_free(x) else (None, bias)
         for part in self._slices(x):
@@ -66,10 +82,12 @@ class Layer:
         wanted: Collection[str],
         wants_input: bool,
         x_gradient: Tensor | None = None,
+        out: Tensor | None = None,
     ) -> tuple[Tensor | None, dict[str, Tensor]]:
         """The gradient of `x` if asked for, and those of the `wanted` tensors.
 
-        A layer with no norm may be given an `x_gradient` to add to.
+        A layer with no norm may be given an `x_gradient` to add to. A causal one of stride 1 may be given
+        `out` for that gradient, which is written no further than `out_gradient` has been read.
         """
         dtype, norm = out_gradient.dtype, self.prologue if isinstance(self.prologue, ClipNorm) else None
         weight = self._weight(dtype)
@@ -77,7 +95,9 @@ class Layer:
         # A clip's norm is gone through last, when the gradient of its whole result is known.
         of_norm = [name for name in names if norm and name != "history"]
         of_slices = [name for name in names if name not in of_norm]
-        if x_gradient is None and (wants_input or of_norm):
+        if out is not None:
+            x_gradient = out
+        elif x_gradient is None and (wants_input or of_norm):
             x_gradient = x.new_zeros(x.shape)
         leaves = {
             name: tensor.detach().requires_grad_(name in (*names, "mean", "variance"))
@@ -91,6 +111,8 @@ class Layer:
             if gradient is not None:
                 sums[name] = sums[name] + gradient if name in sums else upcast(gradient)
 
+        if "bias" in wanted:
+            sums["bias"] = out_gradient.sum((0, 1, 2, 3), dtype=torch.promote_types(dtype, torch.float32))
         for part in self._slices(x):
             piece, first = x[:, part.inputs], part.inputs.start
             piece = (norm(piece, first, tensors) if norm else piece).detach()
@@ -116,11 +138,11 @@ class Layer:
             gradients = torch.autograd.grad(window, sources, window_gradient, allow_unused=True)
             for name, gradient in zip(of_slices, gradients, strict=False):
                 collect(name, gradient)
+            if out is not None:
+                out[:, part.outputs].zero_()
             if x_gradient is not None:
                 x_gradient[:, part.inputs].add_(gradients[-1])
             del piece, window, window_gradient, gradients, sources
-        if "bias" in wanted:
-            sums["bias"] = out_gradient.sum((0, 1, 2, 3), dtype=torch.promote_types(dtype, torch.float32))
         if norm and x_gradient is not None:
             sums |= norm.backward(x, x_gradient, tensors, of_norm)
         found = {

@@ -106,6 +106,7 @@ FAMILY = Family(
     frame_step=_frame_step,
     size_step=lambda vae: vae.spatial_compression_ratio,
     last_weight="decoder.conv_out.weight",
+    norm=FrameNorm,
     examples=(
         {
             "block_out_channels": (4, 8, 8, 8),

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from surestep.recompute.family import Family, as_clip, clip_normed, double_frames, from_clip, layer_of
 from surestep.recompute.layer import Layer, _Slice
+from surestep.recompute.offload import make_room
 from surestep.recompute.prologues import FrameNorm, PadEnds, Prologue, Tensors, Upsample
 from surestep.recompute.stages import convolve, residual_block
 
@@ -133,6 +134,7 @@ def _join(chunks: list[Tensor]) -> Tensor:
 
 def _interpolate_frames(clip: Tensor, but_the_first: bool) -> Tensor:
     """Linearly, to twice as many. Unlike `F.interpolate` it keeps the dtype, and saves no activation."""
+    make_room(4 * clip.nbytes)
     frames = clip.unbind(1)
     doubled, rest = list(frames[:but_the_first]), frames[but_the_first:]
     for at, frame in enumerate(rest):
@@ -150,5 +152,6 @@ FAMILY = Family(
     frame_step=lambda vae: vae.temporal_ratio * (2 if vae.config.slice_compression_vae else 1),
     size_step=lambda vae: 2 ** (len(vae.config.block_out_channels) - 1),
     last_weight="decoder.conv_out.weight",
+    norm=FrameNorm,
     examples=(),
 )

@@ -10,6 +10,7 @@ from surestep.blocks.call import NotUnderstoodError
 from surestep.errors import SurestepError
 from surestep.recompute.families import FAMILIES, family_of
 from surestep.recompute.family import Family
+from surestep.recompute.offload import Offloading
 from surestep.runtime import attachment, patching
 from surestep.runtime.guards.opaque import why_opaque
 
@@ -19,13 +20,15 @@ _TORCH_CLASSES = {
 }
 
 
-def slice_methods(model: Any) -> None:
-    methods = family_of(type(model)).methods
+def slice_methods(model: Any, vram: int | None) -> None:
+    methods, offloading = family_of(type(model)).methods, Offloading(vram)
     attachment.detach(model)  # `accelerate` patches the same methods.
     for path in methods:
         owner, _, name = path.rpartition(".")
         module = model.get_submodule(owner)
-        patch = SlicedMethod(module, patching.PICKLE_FORMAT, type(model), path)
+        if isinstance(vars(module).get(name), SlicedMethod):  # An earlier call may have had another `vram`.
+            del vars(module)[name]
+        patch = SlicedMethod(module, patching.PICKLE_FORMAT, type(model), path, offloading)
         if not patching.install(module, patch, name):
             raise SurestepError(
                 f"other code has replaced this VAE's {path}; remove that patch before calling low_memory"
@@ -33,11 +36,18 @@ def slice_methods(model: Any) -> None:
 
 
 class SlicedMethod(patching.MethodPatch):
-    __slots__ = ("_cls",)
+    __slots__ = ("_cls", "_offloading")
 
-    def __init__(self, module: nn.Module, pickle_format: int, cls: type, path: str) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        pickle_format: int,
+        cls: type,
+        path: str,
+        offloading: Offloading | None = None,
+    ) -> None:
         super().__init__(module, pickle_format, path)
-        self._cls = cls
+        self._cls, self._offloading = cls, offloading or Offloading()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module, family = self.module, FAMILIES[self._cls]
@@ -45,7 +55,8 @@ class SlicedMethod(patching.MethodPatch):
             try:
                 if reason := why_unsupported(module, family):
                     raise NotUnderstoodError(reason)
-                return family.methods[self._path](module, *args, **kwargs)
+                with self._offloading.on(next(module.parameters()).device):
+                    return family.methods[self._path](module, *args, **kwargs)
             except NotUnderstoodError as error:
                 warnings.warn(
                     f"surestep saves no memory in {type(module).__name__}: it {error}", stacklevel=1
@@ -53,7 +64,7 @@ class SlicedMethod(patching.MethodPatch):
         return self.own_method(module)(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.module, patching.PICKLE_FORMAT, self._cls, self._path)
+        return type(self), (self.module, patching.PICKLE_FORMAT, self._cls, self._path, self._offloading)
 
 
 def why_unsupported(model: nn.Module, family: Family) -> str | None:

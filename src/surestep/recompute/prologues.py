@@ -21,6 +21,8 @@ class Prologue:
 
     # How many times the input's size the result is.
     growth = 1
+    # The most temporaries of a slice's size that its layer has, forwards or backwards.
+    temporaries = 4
 
     def measure(self, x: Tensor) -> dict[str, Tensor]:
         """What it must be given to know of the whole clip."""
@@ -55,6 +57,8 @@ class PadEnds(Prologue):
 class PixelNorm(Prologue):
     """Each position to a root mean square of one, times `gamma`, then SiLU."""
 
+    temporaries = 14
+
     def __call__(self, x: Tensor, first: int, tensors: Tensors) -> Tensor:
         return F.silu(F.normalize(upcast(x), dim=-1) * (upcast(tensors["gamma"]) * x.shape[-1] ** 0.5))
 
@@ -63,6 +67,7 @@ class PixelNorm(Prologue):
 class FrameNorm(Prologue):
     """GroupNorm within each frame, with `gamma` and `beta`, then SiLU."""
 
+    temporaries = 14
     groups: int
     eps: float
 

@@ -2,13 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from surestep.recompute import offload
 from surestep.recompute.layer import Layer
+
+
+class _Call(NamedTuple):
+    dtype: torch.dtype
+    has_backward: bool
 
 
 def convolve(x: Tensor, layer: Layer) -> tuple[Tensor, Tensor]:
@@ -33,8 +39,10 @@ def _apply(function: Any, x: Tensor, layers: list[Layer]) -> Any:
         dtype = torch.get_autocast_dtype(device_type)
     # Autograd sees only tensors that are arguments, and frees only those that it saved itself.
     layer_specs = [(replace(layer, tensors={}), list(layer.tensors)) for layer in layers]
+    tensors = [x, *(tensor for layer in layers for tensor in layer.tensors.values())]
+    call = _Call(dtype, torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
     with _no_autocast(x):
-        return function.apply(layer_specs, dtype, x, *(t for layer in layers for t in layer.tensors.values()))
+        return function.apply(layer_specs, call, *tensors)
 
 
 def _no_autocast(x: Tensor) -> Any:
@@ -53,16 +61,47 @@ def _layers(layer_specs: Any, tensors: Sequence[Tensor]) -> list[Layer]:
     ]
 
 
-def _save(
-    ctx: Any, layer_specs: Any, dtype: torch.dtype, x: Tensor, tensors: Sequence[Tensor], out: Tensor
-) -> None:
-    ctx.layer_specs, ctx.dtype, ctx.shape = layer_specs, dtype, out.shape
-    ctx.save_for_backward(x, *tensors)
+def _begin(ctx: Any, layer_specs: Any, call: _Call, x: Tensor, tensors: Sequence[Tensor]) -> list[Layer]:
+    """Make room and save the input first, so that it can be copied to the host while the stage runs."""
+    layers, saved = _layers(layer_specs, tensors), [x, *tensors]
+    ctx.layer_specs, ctx.dtype, ctx.offloader = layer_specs, call.dtype, offload.current.get()
+    if ctx.offloader is not None:
+        made = layers[0].output_bytes(x, call.dtype)  # Each layer of a block makes as much.
+        temporary = max(layer.temporary_bytes(x, call.dtype) for layer in layers)
+        ctx.offloader.make_room(len(layers) * made + temporary)
+        ctx.hidden_bytes, ctx.input_bytes = made * (len(layers) > 1), x.nbytes
+        ctx.backward_bytes = ctx.hidden_bytes + max(ctx.hidden_bytes, x.nbytes) + temporary
+        ctx.tracked = []
+        for at, name in enumerate(["input", *(name for _, names in layer_specs for name in names)]):
+            if call.has_backward and name in ("input", "history"):
+                saved[at] = ctx.offloader.track(saved[at], ctx.tracked)
+    ctx.save_for_backward(*saved)
     ctx.set_materialize_grads(False)
+    return layers
 
 
-def _load_saved(ctx: Any, out_gradient: Tensor | None) -> tuple[Tensor, list[Layer], list[list[str]], Tensor]:
+def _should_share(ctx: Any) -> bool:
+    """Whether a block's hidden activation and its gradient go within the input's gradient, to save VRAM."""
+    if ctx.offloader is None or not ctx.can_share or not ctx.needs_input_grad[2]:
+        return False
+    return 2 * ctx.hidden_bytes <= ctx.input_bytes and ctx.offloader.has_offloaded
+
+
+def _shared_buffers(x: Tensor, hidden_shape: torch.Size) -> tuple[Tensor, Tensor, Tensor]:
+    """For the hidden activation, its gradient, and the input's gradient, which covers the other two.
+
+    That one grows from the front, and reaches each frame of the gradient at the back after its last use.
+    """
+    flat, count = x.new_empty(x.numel()), hidden_shape.numel()
+    return flat[:count].view(hidden_shape), flat[-count:].view(hidden_shape), flat.view(x.shape)
+
+
+def _load_saved(
+    ctx: Any, out_gradient: Tensor | None, shares: bool = False
+) -> tuple[Tensor, list[Layer], list[list[str]], Tensor]:
     """The input, the layers, the names of each one's tensors that need a gradient, and the output's."""
+    if ctx.offloader is not None:
+        ctx.offloader.fetch(ctx.tracked, ctx.backward_bytes - shares * ctx.hidden_bytes)
     x, *tensors = ctx.saved_tensors
     needs = _by_layer(ctx.layer_specs, ctx.needs_input_grad[3:])
     if out_gradient is None:  # Only a history was used.
@@ -82,11 +121,11 @@ def _input_gradients(ctx: Any, x_gradient: Tensor | None, found: list[dict[str, 
 
 class _Single(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, layer_specs: Any, dtype: torch.dtype, x: Tensor, *tensors: Tensor) -> Any:
-        (layer,) = _layers(layer_specs, tensors)
+    def forward(ctx: Any, layer_specs: Any, call: _Call, x: Tensor, *tensors: Tensor) -> Any:
+        (layer,) = _begin(ctx, layer_specs, call, x, tensors)
         ctx.statistics = layer.prologue.measure(x)
-        out, history = layer.given(**ctx.statistics).forward(x, dtype)
-        _save(ctx, layer_specs, dtype, x, tensors, out)
+        out, history = layer.given(**ctx.statistics).forward(x, call.dtype)
+        ctx.shape = out.shape
         return out, history
 
     @staticmethod
@@ -102,31 +141,35 @@ class _Single(torch.autograd.Function):
 
 class _Residual(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, layer_specs: Any, dtype: torch.dtype, x: Tensor, *tensors: Tensor) -> Any:
-        first, second, *shortcut = _layers(layer_specs, tensors)
+    def forward(ctx: Any, layer_specs: Any, call: _Call, x: Tensor, *tensors: Tensor) -> Any:
+        first, second, *shortcut = _begin(ctx, layer_specs, call, x, tensors)
+        dtype = call.dtype
         ctx.first_statistics = first.prologue.measure(x)
         hidden, first_history = first.given(**ctx.first_statistics).forward(x, dtype)
         ctx.second_statistics = second.prologue.measure(hidden)
         residual = shortcut[0].forward(x, dtype)[0] if shortcut else x
         out, second_history = second.given(**ctx.second_statistics).forward(hidden, dtype, residual)
-        _save(ctx, layer_specs, dtype, x, tensors, out)
+        ctx.shape = out.shape
+        ctx.can_share = len(x) == 1 and x.dtype == dtype and type(first) is Layer
         return out, first_history, second_history
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, out_gradient: Tensor, *history_gradients: Tensor | None) -> Any:
-        x, (first, second, *shortcut), wanted, out_gradient = _load_saved(ctx, out_gradient)
+        shares = _should_share(ctx)
+        x, (first, second, *shortcut), wanted, out_gradient = _load_saved(ctx, out_gradient, shares)
+        hidden, hidden_gradient, x_gradient = _shared_buffers(x, ctx.shape) if shares else (None, None, None)
         first, second = first.given(**ctx.first_statistics), second.given(**ctx.second_statistics)
         wants_input = ctx.needs_input_grad[2]
         with _no_autocast(x):
-            hidden = first.forward(x, ctx.dtype)[0]
+            hidden = first.forward(x, ctx.dtype, out=hidden)[0]
             hidden_gradient, of_second = second.backward(
-                hidden, out_gradient, history_gradients[1], wanted[1], True
+                hidden, out_gradient, history_gradients[1], wanted[1], True, out=hidden_gradient
             )
             del hidden
             assert hidden_gradient is not None
             x_gradient, of_first = first.backward(
-                x, hidden_gradient, history_gradients[0], wanted[0], wants_input
+                x, hidden_gradient, history_gradients[0], wanted[0], wants_input, out=x_gradient
             )
             del hidden_gradient
             found = [of_first, of_second]

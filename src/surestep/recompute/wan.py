@@ -15,6 +15,7 @@ from torch import Tensor
 from surestep.blocks.call import NotUnderstoodError
 from surestep.recompute.family import Family, as_clip, from_clip, layer_of
 from surestep.recompute.layer import Layer
+from surestep.recompute.offload import make_room
 from surestep.recompute.prologues import PadEnds, PixelNorm, Upsample
 from surestep.recompute.stages import convolve, residual_block
 
@@ -32,6 +33,7 @@ def _resample(x: Tensor, module: Any) -> Tensor:
     if module.mode == "upsample3d" and x.shape[1] > 1:
         first, rest = x.split([1, x.shape[1] - 1], 1)
         pairs, _ = convolve(rest, _causal(module.time_conv))
+        make_room(2 * pairs.nbytes)
         x = torch.cat([first, pairs.unflatten(-1, (2, -1)).movedim(-2, 2).flatten(1, 2)], 1)
     x, _ = convolve(
         x, layer_of(module.resample[1], Upsample() if module.mode.startswith("up") else PadEnds())
@@ -117,6 +119,7 @@ FAMILY = Family(
     frame_step=lambda vae: _CHUNK,
     size_step=lambda vae: 2 ** (len(vae.config.dim_mult) - 1) * _patch_size(vae),
     last_weight="decoder.conv_out.weight",
+    norm=PixelNorm,
     examples=(_TINY, _TINY | {"is_residual": True, "patch_size": 2, "in_channels": 12, "out_channels": 12}),
 )
 QWEN_IMAGE = FAMILY._replace(
