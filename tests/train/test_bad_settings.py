@@ -19,6 +19,9 @@ TOO_DEEP = "nested more than 32 levels"
         ("--frames=1000000000 -t=no", "video_len must be at most 100,000"),
         ("--frames=99993 --size=4096", "video_len 99993 and video_size 4096 would take about"),
         ("--frames=99993 --size=4096 -t=no", "far more than any GPU has"),
+        ("--vram=22", "--vram: 22 is neither auto nor a size"),
+        ("--vram=0GiB", "--vram: 0GiB is neither"),
+        ("--vram=1GiB --frames=99993 -t=no", "far more than the 1.0 GiB of --vram"),
         ("data.params.batch_size=60000 --size=4096", "batch_size 60000"),
         (
             "data.params.validation.params.video_size=32768 data.params.validation.params.video_len=9001",

@@ -1,16 +1,17 @@
 """The expected peak against a count of the live tensors, at full size."""
 
-import mmap
 import re
 
 import diffusers
 import pytest
 import torch
+from counted_training import ShapesOnly, build, count
 from live_tensors import LiveTensors
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 
+from surestep.bench.catalogue import TRAINING
+from surestep.errors import SurestepError
+from surestep.recompute import host_memory
+from surestep.train.capacity import Capacity
 from surestep.train.config.flags import parse_flags
 from surestep.train.config.reading import read_settings
 from surestep.train.data.entries import Entry
@@ -19,50 +20,8 @@ from surestep.train.losses.discriminators import CLIP_BLOCKS
 from surestep.train.losses.lpips import Lpips
 from surestep.train.memory import MemoryModel
 from surestep.train.ranks import Ranks
-from surestep.train.summary import GIB, describe_memory
+from surestep.train.summary import GIB, describe_memory, require_fit, require_ram
 from surestep.train.trainer import Trainer
-
-
-class ShapesOnly(TorchDispatchMode):
-    """Computes nothing, like FakeTensorMode, but asks that slow mode only once for each signature.
-
-    Every result has a storage of its true size, and all storages lie over the same untouched pages.
-    """
-
-    def __init__(self):
-        super().__init__()
-        self._fake_mode, self._results, self._pages = FakeTensorMode(), {}, mmap.mmap(-1, 4 * GIB)
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        kwargs = kwargs or {}
-        if op.is_view or op is torch.ops.aten._unsafe_view.default or torch.Tag.inplace_view in op.tags:
-            return op(*args, **kwargs)
-        if op._schema.is_mutable:
-            return kwargs.get("out", args[0])
-        key = op, signature_of(args), signature_of(list(kwargs.items()))
-        if key not in self._results:
-            with self._fake_mode:
-                args, kwargs = tree_map_only(torch.Tensor, empty_like, (args, kwargs))
-                self._results[key] = op(*args, **kwargs)
-        if isinstance(result := self._results[key], torch.Tensor):
-            return self._allocate(result)
-        return tree_map_only(torch.Tensor, self._allocate, result)
-
-    def _allocate(self, fake):
-        if not (size := fake.untyped_storage().nbytes()):
-            return empty_like(fake)
-        flat = torch.frombuffer(self._pages, dtype=fake.dtype, count=size // fake.itemsize)
-        return flat.as_strided_(fake.shape, fake.stride())
-
-
-def signature_of(value):
-    if isinstance(value, torch.Tensor):
-        return value.shape, value.stride(), value.dtype
-    return tuple(map(signature_of, value)) if isinstance(value, list | tuple) else (type(value), value)
-
-
-def empty_like(tensor):
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype)
 
 
 @pytest.fixture
@@ -98,23 +57,57 @@ def test_the_expected_peak_is_a_little_above_the_count(cls, frames, settings):
     assert counted < expected < 1.2 * counted and expected < 16 * GIB
 
 
-def test_a_gpu_that_is_too_small_is_told_what_would_fit(settings):
+def test_offloading_fits_a_gpu_of_the_expected_floor(settings):
+    workload = TRAINING["train-49"]._replace(has_full_loss=False)
+    settings.loss.perceptual_weight = settings.loss.disc_factor = 0
+    vae = build(workload, layers_per_block=1)
+    model = MemoryModel(vae, settings)
+    vram = int(model.floor(1, 49, 256))
+    peak, ram, _ = count(workload, vae, vram)
+    assert 0.8 * vram < peak < vram < 0.7 * model.peak(1, 49, 256)
+    # It follows from the expected peak, and so has the same error.
+    assert 0 < model.offloaded(1, 49, 256, vram) - ram < 0.2 * model.peak(1, 49, 256)
+
+
+def test_a_gpu_that_is_too_small_is_told_what_would_fit(settings, monkeypatch):
     vae = on_meta(diffusers.AutoencoderKLCogVideoX)
 
-    def advice(free_vram):
-        said = []
-        describe_memory(
-            vae, MemoryModel(vae, settings), settings, [Entry("a.mp4", True)], free_vram * GIB, said.append
+    def advice(free_vram, free_ram=64):
+        monkeypatch.setattr(host_memory, "spare_ram", lambda: free_ram * GIB)
+        said, model = [], MemoryModel(vae, settings)
+        will_offload = describe_memory(
+            vae, model, settings, [Entry("a.mp4", True)], free_vram * GIB, said.append
         )
+        assert will_offload == (len(said) > 1)
         return "".join(said[1:])
 
-    assert advice(22) == "" and "would not be enough" in advice(3)
+    assert advice(22) == "" and "would not be enough" in advice(1)
+    assert "will offload about" in advice(11) and "may not fit" not in advice(11)
+    assert "may not fit" in advice(11, free_ram=2)
     settings.loader.batch_size = 2
     fewer, frames, side = map(
-        int, re.search(r"batch_size (\d+), video_len (\d+), a size of (\d+)", advice(22)).groups()
+        int, re.search(r"batch_size (\d+), video_len (\d+), a size of (\d+)", advice(11)).groups()
     )
     assert fewer == 1 and frames % 8 == 1 and side % 8 == 0
     settings.train.video_len = frames
-    assert advice(22) == ""
+    assert "may not fit" not in advice(11)
     settings.train.video_len = frames + 8
-    assert "may not fit" in advice(22)
+    assert "may not fit" in advice(11)
+
+
+def test_only_what_offloading_cannot_fit_is_refused(settings, monkeypatch):
+    model, entries = MemoryModel(on_meta(diffusers.AutoencoderKLCogVideoX), settings), [Entry("a.mp4", True)]
+    small = Capacity(4 * GIB, "4 GiB")
+    require_fit(model, settings, entries, [], small._replace(can_offload=True))
+    with pytest.raises(SurestepError, match="far more than 4 GiB"):
+        require_fit(model, settings, entries, [], small)
+    monkeypatch.setattr("surestep.train.summary.ram_capacity", lambda: Capacity(8 * GIB, "the RAM"))
+    require_ram(model, settings, entries, 8 * GIB, processes=1)
+    with pytest.raises(SurestepError, match=r"offloading batch_size 1 with .* far more than the RAM"):
+        require_ram(model, settings, entries, 8 * GIB, processes=8)
+
+
+def test_vram_is_planned_for_without_a_gpu_but_limits_no_cpu(quick):
+    assert "will offload about" in quick("--vram=1MiB", "-t=no", "--size=64")
+    output = quick("--vram=1MiB", "--max_steps=2")
+    assert "--vram has no effect without a GPU" in output and "offload" not in output

@@ -154,6 +154,29 @@ def test_updates_follow_the_plain_ones_into_the_gan_phase():
     assert distance(torch.cat([weight.flatten() for weight in trainer.ema.values()]), average) < 1e-7
 
 
+def test_offloading_changes_neither_the_updates_nor_the_checkpoint(offloading_gpu, device):
+    def run(pressure):
+        offloading_gpu.pressure = pressure
+        vae = build_vae("cogvideox", torch.float64)
+        trainer = make_trainer(vae, device=device, perceptual_weight=0, disc_num_layers=1)
+        batch = Batch(make_batch(samples=1).clips.to(device), [0])
+        for step in (0, 2):
+            assert trainer.update([batch], step).was_taken
+        is_offloaded = any(not moment.numel() for moment in trainer.optimizers["vae"].moments())
+        saved = trainer.state_dict()
+        moments = [moment["exp_avg"] for moment in saved["optimisers"]["vae"]["moments"].values()]
+        parts = saved["state_dict"].values(), saved["ema"].values(), moments
+        return is_offloaded, [torch.cat([tensor.flatten() for tensor in part]) for part in parts]
+
+    was_offloaded, expected = run(pressure=0)
+    assert not was_offloaded and offloading_gpu.downloads == 0
+    was_offloaded, found = run(pressure=1)
+    assert was_offloaded
+    for ours, theirs in zip(found, expected, strict=True):
+        # cuDNN may sum in another order each time, and Adam magnifies that.
+        assert distance(ours, theirs) < 1e-7 if ours.is_cuda else torch.equal(ours, theirs)
+
+
 def test_accumulating_equals_a_larger_batch():
     whole = make_batch()
     halves = [Batch(whole.clips[at : at + 1], whole.seeds[at : at + 1]) for at in range(2)]

@@ -10,6 +10,10 @@ class Training(NamedTuple):
     side: int
     has_full_loss: bool = True
     cap_gib: int | None = None
+    vae: str = "cogvideox-vae"
+    batch_size: int = 1
+    # As `train-vae --vram`. diffusers would run out of memory.
+    vram_gib: int | None = None
 
 
 class Streaming(NamedTuple):
@@ -63,8 +67,17 @@ TRAINING = {
     "train-81": Training(81, 256),
     "train-161": Training(161, 256),
     "train-49-512": Training(49, 512),
+    "train-161-22gib": Training(161, 256, vram_gib=22),
+    "train-49-512-22gib": Training(49, 512, vram_gib=22),
+    "train-49-11gib": Training(49, 256, vram_gib=11),
+    "train-49-8gib": Training(49, 256, vram_gib=8),
+    "train-wan-17": Training(17, 256, has_full_loss=False, vae="wan-vae"),
+    "train-wan-81-22gib": Training(81, 256, has_full_loss=False, vae="wan-vae", vram_gib=22),
+    "train-sd": Training(1, 1024, has_full_loss=False, vae="sdxl-vae", batch_size=2),
     "small-train-l1-kl": Training(17, 32, has_full_loss=False),
     "small-train": Training(9, 32),
+    "small-train-wan": Training(9, 32, has_full_loss=False, vae="wan-vae"),
+    "small-train-sd": Training(1, 64, has_full_loss=False, vae="sdxl-vae", batch_size=2),
 }
 SWITCHING = ("lora-switch", "small-lora-switch")
 STREAMING = {
@@ -107,7 +120,7 @@ def runs_on_cpu(workload: str) -> bool:
 
 def peers_of(workload: str, asked: list[str]) -> list[str]:
     """Those of `asked` that can run it."""
-    if workload in TRAINING and TRAINING[workload].has_full_loss:
+    if workload in TRAINING and (TRAINING[workload].has_full_loss or TRAINING[workload].vram_gib):
         return []
     if workload == OWN_PIPELINE:
         return [peer for peer in asked if peer not in ("torchao", "uncapped")]

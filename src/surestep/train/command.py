@@ -9,7 +9,7 @@ import filelock
 import torch
 
 from surestep.errors import SurestepError
-from surestep.train import checkpoints
+from surestep.train import allocator, checkpoints
 from surestep.train.config.reading import sources_of
 from surestep.train.config.settings import Settings
 from surestep.train.loop import Training
@@ -48,14 +48,19 @@ def train(flags: Namespace, settings: Settings, log: Callable[[str], None]) -> i
         run, checkpoint = ranks.run_on_rank_zero(open_run)
         if settings.trainer.benchmark is not None:
             torch.backends.cudnn.benchmark = settings.trainer.benchmark
+        if ranks.device.type == "cuda" and settings.vram is not None:
+            allocator.limit_vram(ranks.device, settings.vram)
+        elif plan.will_offload:
+            allocator.avoid_fragmentation(ranks.device)
         try:
             training = Training(plan, run, ranks, log)
             if checkpoint is not None:
                 training.resume(checkpoint)
             return training.run()
         except torch.OutOfMemoryError as error:
+            other_way = "" if settings.vram is None else ", or raise --vram"
             raise SurestepError(
-                "the GPU ran out of memory; lower batch_size, video_len, video_size or size"
+                f"the GPU ran out of memory; lower batch_size, video_len, video_size or size{other_way}"
             ) from error
 
 

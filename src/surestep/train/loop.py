@@ -2,6 +2,7 @@
 
 import signal
 import time
+import traceback
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, replace
@@ -108,7 +109,8 @@ class Training:
                 raise
             except SurestepError:  # The weights have diverged, or saving is what failed.
                 raise
-            except Exception:
+            except Exception as error:
+                traceback.clear_frames(error.__traceback__)  # Offloaded state needs their VRAM to be saved.
                 self._save_after_error()
                 raise
             self._save()

@@ -47,6 +47,9 @@ class Optimizer:
         self._step()
         self._adam.zero_grad()
 
+    def moments(self) -> list[Tensor]:
+        return [tensor for state in self._adam.state.values() for tensor in state.values()]
+
     def state_dict(self) -> dict[str, Any]:
         state = self._adam.state
         moments = {name: state[weight] for name, weight in self.weights.items() if weight in state}

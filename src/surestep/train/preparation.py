@@ -31,6 +31,7 @@ class Plan:
     validation: list[list[Sample]]
     learning_rate: float
     file_lists: dict[str, str]  # so that a resumed run can say that one has changed
+    will_offload: bool = False
 
     @property
     def workers(self) -> int:
@@ -54,7 +55,7 @@ class Plan:
 
 def prepare(settings: Settings, ranks: Ranks, will_train: bool, log: Callable[[str], None]) -> Plan:
     entries, held_out = find_entries(settings.train, settings.validation, log, settings.images_only)
-    capacity = capacity_of(ranks.device, will_train)
+    capacity = capacity_of(ranks.device, will_train, settings.vram)
     tensors, source_config = read_start(settings.model)
     torch.manual_seed(settings.seed)  # Every rank starts from the same weights.
     vae = build_vae(settings.model, tensors, source_config, capacity)
@@ -66,6 +67,8 @@ def prepare(settings: Settings, ranks: Ranks, will_train: bool, log: Callable[[s
         summary.fit_clips(settings.validation, held_out, vae, settings, log)
     memory = MemoryModel(vae, settings)
     summary.require_fit(memory, settings, entries, held_out, capacity)
+    if will_train and capacity.can_offload:
+        summary.require_ram(memory, settings, entries, capacity.nbytes, ranks.local_world_size)
     lpips = load_lpips(settings.vgg_weights, tensors, log) if settings.loss.perceptual_weight else None
     trainer, batch_size = settings.trainer, settings.loader.batch_size * ranks.world_size
     schedule = Schedule(entries, batch_size, settings.seed, trainer.limit_train_batches)
@@ -84,8 +87,25 @@ def prepare(settings: Settings, ranks: Ranks, will_train: bool, log: Callable[[s
         file_lists,
     )
     summary.describe_length(settings, plan.last_update(), schedule.batches_per_epoch, log)
-    summary.describe_memory(vae, memory, settings, entries, summary.free_memory(ranks.device), log)
+    free_vram = _free_vram(settings.vram, ranks.device, will_train, log)
+    plan.will_offload = summary.describe_memory(
+        vae, memory, settings, entries, free_vram, log, ranks.local_world_size
+    )
     return plan
+
+
+def _free_vram(
+    vram: int | None, device: torch.device, will_train: bool, log: Callable[[str], None]
+) -> int | None:
+    free = summary.free_memory(device)
+    if vram is None:
+        return free
+    if not will_train:
+        return vram
+    if free is None:
+        log("--vram has no effect without a GPU.")
+        return None
+    return min(free, vram)
 
 
 def _describe_start(

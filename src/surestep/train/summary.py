@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from surestep.errors import SurestepError
+from surestep.recompute import host_memory
 from surestep.recompute.families import family_of
-from surestep.train.capacity import Capacity
+from surestep.train.capacity import Capacity, ram_capacity
 from surestep.train.config.settings import ClipSettings, Settings
 from surestep.train.data.entries import Entry, clip_shapes
 from surestep.train.losses import discriminators, lpips
@@ -17,8 +18,8 @@ from surestep.train.trainer import STEPS_PER_UPDATE
 
 Log = Callable[[str], None]
 GIB = 2**30
-# Beyond what is allocated: the allocator's gaps and cuDNN's workspace.
-_HEADROOM = 1.15
+# Beyond what is allocated: cuDNN's workspace, and the few gaps that the allocator leaves while it offloads.
+_HEADROOM = 1.05
 
 
 def fit_clips(clips: ClipSettings, entries: list[Entry], vae: Any, settings: Settings, log: Log) -> None:
@@ -51,10 +52,20 @@ def require_fit(
 ) -> None:
     batch_size = settings.loader.batch_size
     for shape, keys in clip_shapes(entries, settings.train).items():
-        capacity.require(memory.peak(batch_size, *shape), f"batch_size {batch_size} with {keys}")
+        least = memory.floor if capacity.can_offload else memory.peak
+        capacity.require(least(batch_size, *shape), f"batch_size {batch_size} with {keys}")
     if settings.validation is not None:
         for shape, keys in clip_shapes(held_out, settings.validation).items():
             capacity.require(memory.validation_floor(*shape), f"validation with {keys}")
+
+
+def require_ram(
+    memory: MemoryModel, settings: Settings, entries: list[Entry], vram: int, processes: int
+) -> None:
+    batch_size = settings.loader.batch_size
+    for shape, keys in clip_shapes(entries, settings.train).items():
+        needed = processes * memory.offloaded(batch_size, *shape, vram)
+        ram_capacity().require(needed, f"offloading batch_size {batch_size} with {keys}")
 
 
 def choose_learning_rate(settings: Settings, ranks: Ranks, log: Log) -> float:
@@ -86,9 +97,15 @@ def describe_length(settings: Settings, updates: int | None, batches_per_epoch: 
 
 
 def describe_memory(
-    vae: Any, model: MemoryModel, settings: Settings, entries: list[Entry], free_vram: int | None, log: Log
-) -> None:
-    """`free_vram` is in bytes."""
+    vae: Any,
+    model: MemoryModel,
+    settings: Settings,
+    entries: list[Entry],
+    free_vram: int | None,
+    log: Log,
+    processes: int = 1,
+) -> bool:
+    """`free_vram` is in bytes. Returns whether the run is expected to offload."""
     batch_size = settings.loader.batch_size
     shapes = clip_shapes(entries, settings.train)
     peak, frames, side = max((model.peak(batch_size, *shape), *shape) for shape in shapes)
@@ -96,9 +113,29 @@ def describe_memory(
         f"Expected peak memory: about {peak / GIB:.1f} GiB per process for {batch_size} × {frames} frames of "
         f"{side}×{side}, GAN phase included. The resolution of the source files plays no part in it."
     )
-    if free_vram is None or peak * _HEADROOM <= free_vram:
-        return
-    family = family_of(type(vae))
+    if free_vram is None or not (offloaded := model.offloaded(batch_size, frames, side, free_vram)):
+        return False
+    spare_ram = host_memory.spare_ram()
+
+    def fits(shape: tuple[int, int, int]) -> bool:
+        has_ram = processes * model.offloaded(*shape, free_vram) <= max(0, spare_ram)
+        return has_ram and model.floor(*shape) * _HEADROOM <= free_vram
+
+    log(
+        f"To fit the {free_vram / GIB:.1f} GiB of free VRAM, each process will offload about "
+        f"{offloaded / GIB:.1f} GiB to pinned RAM, of which {max(0, spare_ram) / GIB:.1f} GiB is free."
+    )
+    if not fits(shape := (batch_size, frames, side)):
+        hint = " --precision=bf16 nearly halves it." if settings.trainer.precision == "32" else ""
+        log(
+            f"That may not fit. However much is offloaded, about {model.floor(*shape) / GIB:.1f} GiB stays "
+            f"in VRAM. {_advise(vae, shape, fits)}{hint}"
+        )
+    return True
+
+
+def _advise(vae: Any, shape: tuple[int, int, int], fits: Callable[[tuple[int, int, int]], bool]) -> str:
+    family, (batch_size, frames, side) = family_of(type(vae)), shape
     frame_step, size_step = family.frame_step(vae), family.size_step(vae)
     smaller = (
         ((f"batch_size {fewer}", (fewer, frames, side)) for fewer in range(batch_size - 1, 0, -1)),
@@ -111,17 +148,10 @@ def describe_memory(
             for less in range(side - size_step, 0, -size_step)
         ),
     )
-    fitting = [
-        next((text for text, shape in ways if model.peak(*shape) * _HEADROOM <= free_vram), "")
-        for ways in smaller
-    ]
-    advice = (
-        f"Any one of these should fit: {', '.join(filter(None, fitting))}."
-        if any(fitting)
-        else "Lowering just one of batch_size, video_len and the size would not be enough."
-    )
-    hint = " --precision=bf16 nearly halves it." if settings.trainer.precision == "32" else ""
-    log(f"That may not fit the {free_vram / GIB:.1f} GiB of free VRAM. {advice}{hint}")
+    fitting = [next((text for text, less in ways if fits(less)), "") for ways in smaller]
+    if any(fitting):
+        return f"Any one of these should fit: {', '.join(filter(None, fitting))}."
+    return "Lowering just one of batch_size, video_len and the size would not be enough."
 
 
 def free_memory(device: torch.device) -> int | None:

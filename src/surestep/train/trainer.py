@@ -10,16 +10,20 @@ from torch import Tensor
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from surestep.recompute.families import family_of
+from surestep.recompute.offload import Offloading, make_room
 from surestep.train.config.settings import LossSettings, TrainerSettings
 from surestep.train.data.loading import Batch
 from surestep.train.losses import terms
 from surestep.train.losses.discriminators import build_discriminators, match_stored_depth
 from surestep.train.losses.lpips import Lpips
+from surestep.train.memory import loss_bytes
 from surestep.train.optimizer import Optimizer
 from surestep.train.ranks import Ranks
 
 # Lightning counts each optimizer's call as a step, and EasyAnimate has two optimizers.
 STEPS_PER_UPDATE = 2
+# What the loss makes of the clip's size: the reconstruction in fp32, its gradients, and their sum.
+_GRADIENTS_OF_THE_CLIP = 4
 Scalars = dict[str, Tensor]
 
 
@@ -60,10 +64,18 @@ class Trainer:
             self.optimizers["discriminators"] = self._discriminators_optimizer(self.discriminators)
         self.has_unfinished_update = False  # An error has left `update` after the VAE's step.
         self._trained = self.optimizers["vae"].weights
-        self.ema = {name: weight.detach().clone() for name, weight in self._trained.items()}
+        self._ema = ema = {name: weight.detach().clone() for name, weight in self._trained.items()}
+        moments = self.optimizers["vae"].moments
+        self.offloading = Offloading(state=lambda: [*ema.values(), *moments()])
+        self._is_half = settings.precision != "32"
         self._update_ema = get_ema_multi_avg_fn(decay)
         # The adaptive weight needs this one's gradient even when the decoder is frozen.
         self._last_weight = vae.get_parameter(self._family.last_weight).requires_grad_()
+
+    @property
+    def ema(self) -> dict[str, Tensor]:
+        self.offloading.fetch_state()
+        return self._ema
 
     @torch.enable_grad()
     def update(self, batches: Sequence[Batch], step: int) -> Update:
@@ -72,6 +84,7 @@ class Trainer:
         for batch in batches:
             scalars, reconstruction = self.backward_vae(batch, 1 / len(batches), self._is_adversarial(step))
             rows.append(scalars)
+        self.offloading.fetch_state()
         if was_taken := self.optimizers["vae"].step():
             self._update_ema(list(self.ema.values()), list(self._trained.values()), 0)
         self.has_unfinished_update = True
@@ -108,6 +121,7 @@ class Trainer:
         )
         regularizer = loss.kl_weight * kl + loss.outlier_penalty_loss_weight * outliers
 
+        self._make_room_for_loss(real, is_adversarial)
         error, gradient = terms.reconstruction_error(real, fake, loss, self.lpips, self.autocast)
         per_frame = math.exp(-loss.logvar_init) / (real.shape[0] * real.shape[2])
         nll = error * per_frame + loss.logvar_init * real[0, :, 0].numel()
@@ -141,6 +155,7 @@ class Trainer:
         """Against a new reconstruction, by the VAE as the update has left it."""
         scalars: Scalars = {"disc_loss": batch.clips.new_zeros(())}
         for label, clips in {"real": batch.clips, "fake": self.reconstruct(batch, draw=1)}.items():
+            self._make_room_for_loss(clips, is_adversarial=True)
             for name, discriminator in self.discriminators.items():
                 with self.autocast():
                     logits = discriminator(clips)
@@ -153,6 +168,7 @@ class Trainer:
         return scalars
 
     def state_dict(self) -> dict[str, Any]:
+        self.offloading.fetch_state()
         return {
             "state_dict": self.vae.state_dict(),  # Under this name EasyAnimate loads it too.
             "ema": self.ema,
@@ -162,6 +178,7 @@ class Trainer:
         }
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        self.offloading.fetch_state()
         self.vae.load_state_dict(saved["state_dict"])
         for name, ema in self.ema.items():
             ema.copy_(saved["ema"].get(name, saved["state_dict"][name]))
@@ -176,12 +193,18 @@ class Trainer:
         return self.discriminators is not None and step >= self._loss.disc_start
 
     def _encode(self, clips: Tensor) -> Tensor:
-        with self.autocast():
+        with self.autocast(), self.offloading.on(self._ranks.device):
             return self._family.encode(self.vae, clips)
 
     def _decode(self, latent: Tensor) -> Tensor:
-        with self.autocast():
+        with self.autocast(), self.offloading.on(self._ranks.device):
             return self._family.decode(self.vae, latent)
+
+    def _make_room_for_loss(self, clips: Tensor, is_adversarial: bool) -> None:
+        samples, _, frames, height, width = clips.shape
+        networks = loss_bytes(samples * frames, height * width, self.lpips is not None, is_adversarial)
+        with self.offloading.on(self._ranks.device):
+            make_room(networks * (1 if self._is_half else 2) + _GRADIENTS_OF_THE_CLIP * clips.nbytes)
 
     def _last_weight_gradient_norm(self, fake: Tensor, gradient: Tensor) -> Tensor:
         return torch.autograd.grad(fake, self._last_weight, gradient.to(fake.dtype), retain_graph=True)[

@@ -38,6 +38,9 @@ current_stream: Callable[[int], int] = _find(
     "torch._C", "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
 )
 _storage_use_count = _find("torch._C", "_storage_Use_Count")
+set_allocator_settings = _find("torch._C", "_accelerator_setAllocatorSettings") or _find(
+    "torch.cuda.memory", "_set_allocator_settings"
+)
 
 # Our tensor subclasses need these, and nothing public does their work.
 no_torch_function = _find("torch._C", "_disabled_torch_function_impl")

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 from surestep.errors import SurestepError
 from surestep.train.config.settings import TrainerSettings
+from surestep.utils.sizes import parse_size
 
 IMPLEMENTED = tuple(field.name for field in fields(TrainerSettings))
 IGNORED = (
@@ -71,6 +72,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--model", type=path, metavar="VAE", help="the diffusers VAE to start from: a folder or a Hub name")
     add("--frames", type=int, metavar="N", help="frames of a clip (with --videos: 49)")
     add("--size", type=int, metavar="N", help="side of a clip or image in pixels (with a folder: 256)")
+    add("--vram", type=_size, metavar="SIZE", help="the most VRAM for each process, such as 22GiB")
     add(
         "-r",
         "--resume",
@@ -106,6 +108,14 @@ def _boolean(word: str) -> bool:
     if word.lower() not in BOOLEANS:
         raise argparse.ArgumentTypeError(f"{word} is neither true nor false")
     return BOOLEANS[word.lower()]
+
+
+def _size(word: str) -> int | None:
+    if word == "auto":
+        return None
+    if not (nbytes := parse_size(word)):
+        raise argparse.ArgumentTypeError(f"{word} is neither auto nor a size such as 22GiB")
+    return nbytes
 
 
 def _value(word: str) -> Any:

@@ -59,6 +59,7 @@ def read_settings(flags: Namespace, log: Log) -> Settings:
         seed=flags.seed,
         vgg_weights=flags.vgg_weights,
         images_only=bool(flags.images),
+        vram=flags.vram,
     )
     loss.allow("pixelloss_weight")
     lightning.allow("logger")

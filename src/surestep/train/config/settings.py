@@ -138,6 +138,7 @@ class Settings:
     seed: int
     vgg_weights: str | None
     images_only: bool
+    vram: int | None  # bytes
 
 
 def count_batches(limit: int | float | None, total: int) -> int:
