@@ -35,6 +35,7 @@ def tiny_architectures(monkeypatch):
         "sd15-unet": {"block_out_channels": [32] * 4, "attention_head_dim": 2, "layers_per_block": 1},
         "sdxl-vae": {"block_out_channels": [32] * 4, "layers_per_block": 1},
         "cogvideox-vae": {"block_out_channels": [8] * 4, "layers_per_block": 1, "norm_num_groups": 2},
+        "wan-vae": {"base_dim": 4, "num_res_blocks": 1},
     }
     monkeypatch.setattr(models, "_SMALL", models._SMALL | tiny)
 
@@ -100,19 +101,25 @@ def test_training_is_measured_beside_diffusers_where_that_has_the_loss(
     def with_one_repeat(work, device, repeats):
         return steady_state_metrics(work, device, repeats=1)
 
-    for name in ("small-train-l1-kl", "small-train"):
-        monkeypatch.setitem(TRAINING, name, TRAINING[name]._replace(frames=9, side=16))
+    names = ("small-train-l1-kl", "small-train", "small-train-wan", "small-train-sd")
+    for name in names:
+        monkeypatch.setitem(
+            TRAINING, name, TRAINING[name]._replace(frames=min(9, TRAINING[name].frames), side=16)
+        )
     monkeypatch.setattr(training, "_FULL_LOSS", replace(training._FULL_LOSS, disc_num_layers=2))
     monkeypatch.setattr("surestep.bench.runner.Worker", WorkerInThisProcess)
     monkeypatch.setattr("surestep.bench.training.steady_state_metrics", with_one_repeat)
-    status, output, _ = command("bench", "small-train-l1-kl", "small-train", "--json", "out.json")
+    status, output, _ = command("bench", *names, "--json", "out.json")
     results = json.loads(Path("out.json").read_text())["workloads"]
     assert status == 0 and [list(methods) for methods in results.values()] == [
         ["surestep", "eager"],
         ["surestep"],
+        ["surestep", "eager"],
+        ["surestep", "eager"],
     ]
-    ours, eager = results["small-train-l1-kl"].values()
-    assert f"{eager['ms'] / ours['ms']:.2f}×" in output
+    for name in ("small-train-l1-kl", "small-train-wan", "small-train-sd"):
+        ours, eager = results[name].values()
+        assert f"{eager['ms'] / ours['ms']:.2f}×" in output
 
 
 @pytest.mark.parametrize("method", ["surestep", "eager"])

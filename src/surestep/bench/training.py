@@ -1,4 +1,4 @@
-"""Updates of the CogVideoX VAE, by surestep's trainer and by plain diffusers."""
+"""Updates of a VAE, by surestep's trainer and by plain diffusers."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +10,8 @@ from surestep.bench.catalogue import TRAINING
 from surestep.bench.measuring import cap_memory, steady_state_metrics
 from surestep.bench.models import build_model, noise
 from surestep.errors import SurestepError
+from surestep.recompute.families import family_of
+from surestep.train.allocator import limit_vram
 from surestep.train.config.settings import LossSettings, TrainerSettings
 from surestep.train.data.loading import Batch
 from surestep.train.losses.lpips import Lpips
@@ -32,12 +34,13 @@ class TrainingBenchmark:
         workload, device = self._workload, self._device
         if workload.cap_gib is not None:
             cap_memory(device, workload.cap_gib)
-        vae = build_model("cogvideox-vae", device, torch.float32, self._is_small).requires_grad_()
-        clip = noise((1, 3, workload.frames, workload.side, workload.side), device, torch.float32).tanh()
+        if workload.vram_gib is not None:
+            limit_vram(device, workload.vram_gib * 2**30)
+        vae = build_model(workload.vae, device, torch.float32, self._is_small).requires_grad_()
+        shape = workload.batch_size, 3, workload.frames, workload.side, workload.side
+        clip = noise(shape, device, torch.float32).tanh()
         loss = _FULL_LOSS if workload.has_full_loss else _L1_AND_KL
-        update = (
-            _surestep_update(vae, clip, loss) if method == "surestep" else _checkpointed_update(vae, clip)
-        )
+        update = _surestep_update(vae, clip, loss) if method == "surestep" else _diffusers_update(vae, clip)
         return steady_state_metrics(update, device, repeats=3)
 
 
@@ -47,21 +50,24 @@ def _surestep_update(vae: Any, clip: Tensor, loss: LossSettings) -> Callable[[],
     trainer = Trainer(vae, lpips, loss, settings, Ranks(clip.device), _LEARNING_RATE, decay=0.9999)
 
     def update() -> None:
-        if not trainer.update([Batch(clip, [0])], step=0).was_taken:
+        if not trainer.update([Batch(clip, list(range(len(clip))))], step=0).was_taken:
             raise SurestepError("the gradient was not finite")
 
     return update
 
 
-def _checkpointed_update(vae: Any, clip: Tensor) -> Callable[[], None]:
-    vae.train().enable_gradient_checkpointing()
+def _diffusers_update(vae: Any, clip: Tensor) -> Callable[[], None]:
+    if vae.train()._supports_gradient_checkpointing:  # Wan's VAE has none.
+        vae.enable_gradient_checkpointing()
+    frames = len(clip) * clip.shape[2]
+    sample = clip.squeeze(2) if family_of(type(vae)).is_for_images else clip
     adam = torch.optim.AdamW(vae.parameters(), _LEARNING_RATE, weight_decay=0.05, fused=clip.is_cuda or None)
 
     def update() -> None:
         with torch.autocast(clip.device.type, torch.bfloat16, enabled=clip.is_cuda):
-            posterior = vae.encode(clip).latent_dist
+            posterior = vae.encode(sample).latent_dist
             fake = vae.decode(posterior.sample()).sample
-        ((fake - clip).abs().sum() / clip.shape[2] + _KL_WEIGHT * posterior.kl().sum()).backward()
+        ((fake - sample).abs().sum() / frames + _KL_WEIGHT * posterior.kl().sum() / len(clip)).backward()
         adam.step()
         adam.zero_grad()
 
