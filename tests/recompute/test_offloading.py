@@ -260,6 +260,22 @@ def test_an_interrupt_anywhere_spoils_no_other_graph(offloading_gpu):
 
 
 @on_the_cpu
+def test_a_copy_whose_event_was_lost_is_waited_for(offloading_gpu, monkeypatch):
+    def interrupted(target, host):
+        upload(target, host)
+        raise KeyboardInterrupt
+
+    blocks, upload = Blocks(), offloading_gpu.upload
+    expected, offloading_gpu.pressure = blocks.gradient(), 1
+    loss = blocks.loss()
+    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+        patched.setattr(offloading_gpu, "upload", interrupted)
+        blocks.gradient(loss, retain_graph=True)
+    assert_same(blocks.gradient(loss), expected)
+    assert offloading_gpu.faults == []
+
+
+@on_the_cpu
 def test_with_no_ram_left_it_warns_and_goes_on(offloading_gpu, monkeypatch):
     blocks = Blocks()
     expected, offloading_gpu.pressure = blocks.gradient(), 1

@@ -25,6 +25,7 @@ from tiny_runs import (
 )
 
 from surestep.train.checkpoints import list_checkpoints
+from surestep.train.losses import terms
 from surestep.train.trainer import Trainer
 
 RARELY = f"{EVERY_UPDATE}000"
@@ -88,6 +89,17 @@ def test_an_unexpected_error_saves_the_last_whole_update(quick, monkeypatch):
     with pytest.raises(RuntimeError, match="a surprise"):
         quick("--max_steps=6", RARELY)
     assert "Resuming at step 4" in quick("--max_steps=6", "--resume")
+    assert_same_state(final_state(), final_state("unbroken"))
+
+
+@pytest.mark.parametrize("device", [torch.device("cpu")], ids=["cpu"])
+def test_an_error_saves_the_state_that_was_offloaded(quick, offloading_gpu, monkeypatch):
+    quick("--max_steps=4", "-l", "unbroken")
+    offloading_gpu.pressure = 1
+    on_call(monkeypatch, terms, "reconstruction_error", 3, fail)
+    with pytest.raises(RuntimeError, match="a surprise"):
+        quick("--max_steps=6", RARELY)
+    assert offloading_gpu.downloads > 0
     assert_same_state(final_state(), final_state("unbroken"))
 
 
