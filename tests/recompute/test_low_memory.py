@@ -11,10 +11,12 @@ from tiny_models import noise
 from tiny_vaes import VAES, build_vae
 
 import surestep
+from surestep.ops import op
 from surestep.recompute import families, layer
-from surestep.recompute.prologues import ClipNorm
+from surestep.recompute.prologues import ClipNorm, PixelNorm
 from surestep.recompute.stages import convolve
 from surestep.utils.metrics import distance
+from surestep.utils.tolerances import tolerance
 
 # A fallback would agree with the plain VAE too.
 pytestmark = pytest.mark.filterwarnings("error:surestep saves no memory")
@@ -136,6 +138,17 @@ def test_the_kernels_give_the_true_gradients(elements, launches, monkeypatch):
     found = train(surestep.low_memory(build_vae("cogvideox").cuda()), through_halves, 17, 2)
     assert_close(found, expected, 1e-3)
     assert {"moments", "modulate", "modulation_sums", "unmodulate"} <= set(launches)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_wans_norm_is_one_kernel_where_no_gradient_is_taken(dtype, new_machine, launches):
+    x, tensors = noise(2, 3, 2, 3, 96).to(new_machine, dtype)[:, 1:], {"gamma": noise(96).to(new_machine)}
+    expected = PixelNorm()(x, 0, tensors)
+    assert launches == []
+    with torch.no_grad():
+        found = PixelNorm()(x, 0, tensors)
+    assert found.dtype == dtype and distance(found, expected) < tolerance("op", dtype)
+    assert launches == ["pixel_norm"] * 2 and not op.failures  # The first is its check.
 
 
 def test_half_precision_keeps_the_gradient_of_a_large_clips_statistics(device):

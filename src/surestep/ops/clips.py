@@ -191,12 +191,15 @@ def _pixel_norm(
     out.copy_(value if gains is None else value.mul_(gains))
 
 
-@_pixel_norm.implementation(
-    "the kernel for each pixel's norm",
-    lambda x, bias, gamma, length, silu, out, gains: (
-        len(gamma) <= _MAX_NORM_CHANNELS and has_kernels(x, bias, gamma, out if gains is None else gains)
-    ),
-)
+def _suits_norm_kernel(x: Tensor, bias: Tensor | None, gamma: Tensor, *rest: Any) -> bool:
+    """Under autocast, `gamma` stays in fp32."""
+    out, gains = rest[2:]
+    if len(gamma) > _MAX_NORM_CHANNELS or gamma.device != x.device:
+        return False
+    return gamma.dtype in (x.dtype, torch.float32) and has_kernels(x, bias, out if gains is None else gains)
+
+
+@_pixel_norm.implementation("the kernel for each pixel's norm", _suits_norm_kernel)
 def _triton_pixel_norm(
     x: Tensor,
     bias: Tensor | None,

@@ -60,7 +60,11 @@ class PixelNorm(Prologue):
     temporaries = 14
 
     def __call__(self, x: Tensor, first: int, tensors: Tensors) -> Tensor:
-        return F.silu(F.normalize(upcast(x), dim=-1) * (upcast(tensors["gamma"]) * x.shape[-1] ** 0.5))
+        gamma, length = tensors["gamma"], x.shape[-1] ** 0.5
+        if torch.is_grad_enabled():  # The kernel has no backward pass.
+            return F.silu(F.normalize(upcast(x), dim=-1) * (upcast(gamma) * length))
+        ops.pixel_norm(x.contiguous(), None, gamma, length, True, out := x.new_empty(x.shape))
+        return out
 
 
 @dataclass(frozen=True)
