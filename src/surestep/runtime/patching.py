@@ -14,7 +14,7 @@ from surestep.errors import SurestepError
 # The version of what a pickled model holds of ours: the arguments of each `Patch` subclass.
 # Up to format 4, weights may be channels-last (see `layout.migrate`) and some classes have older paths.
 # Format 4 has the option `fp8` in place of `quantize`. Format 3 has neither, format 2 lacks `step_cache` too,
-# and format 1 also `capturable`. They then take their defaults.
+# and format 1 also `capturable`. All four lack `low_memory`'s `Offloading`. They then take their defaults.
 PICKLE_FORMAT = 5
 _SAVED_BY_CACHE_DIT = "_original_forward"
 
