@@ -162,7 +162,6 @@ OPTIONS = {"ignored": ("a",), "graphs": "auto", "strict": True}
     ("path", "version", "arguments"),
     [
         ("surestep.runtime.dispatch:BlockForward", 1, ()),
-        ("surestep.sliced.patches:SlicedMethod", 1, (torch.nn.Identity, "decoder.forward")),
         ("surestep.runtime.attachment:ModelForward", 1, (OPTIONS,)),
         ("surestep.runtime.attachment:ModelForward", 2, (OPTIONS | {"capturable": (object,)},)),
         ("surestep.runtime.attachment:ModelForward", 3, (OPTIONS | {"capturable": (), "step_cache": 3},)),
@@ -180,6 +179,13 @@ def test_what_pickles_of_each_format_hold_can_still_be_built(path, version, argu
     )
     completed = (defaults | value if isinstance(value, dict) else value for value in renamed)
     assert forward.__reduce__()[1] == (layer, 5, *completed)
+
+
+def test_the_first_format_of_a_low_memory_patch_gets_no_limit_on_vram():
+    layer, arguments = torch.nn.Identity(), (torch.nn.Identity, "decoder.forward")
+    forward = pkgutil.resolve_name("surestep.sliced.patches:SlicedMethod")(layer, 1, *arguments)
+    *stored, offloading = forward.__reduce__()[1]
+    assert stored == [layer, 5, *arguments] and offloading.__reduce__()[1] == (None,)
 
 
 def test_torch_compile_traces_the_original_forward():
