@@ -37,7 +37,7 @@ test-sanitizer: $(VENV)/.installed-dev
 
 # Compiles the kernels for six generations of GPUs, which takes minutes and needs none of them.
 test-architectures: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest --quiet tests/kernels/check_architectures.py
+	$(BIN)/python -m pytest --quiet --numprocesses 2 tests/kernels/check_architectures.py
 
 test-old-stacks: $(PLAIN_STACK_TESTS) test-diffusers-0.36
 
