@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -47,6 +48,17 @@ def test_expandable_segments_are_used_where_they_work(snapshot, users_own, expec
     monkeypatch.setattr(torch.cuda, "memory_snapshot", snapshot)
     allocator.avoid_fragmentation(torch.device("cpu"))
     assert made == expected
+
+
+@pytest.mark.parametrize(("name", "index"), [("cuda", 3), ("cuda:1", 1)])
+def test_the_cap_goes_to_the_named_gpu_or_else_the_current_one(name, index, monkeypatch):
+    caps = []
+    monkeypatch.setattr(torch.cuda.memory, "_lazy_init", lambda: None)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=80))
+    monkeypatch.setattr(torch._C, "_cuda_setMemoryFraction", lambda *cap: caps.append(cap), raising=False)
+    allocator.cap_vram(torch.device(name), 20)
+    assert caps == [(0.25, index)]
 
 
 @pytest.mark.gpu

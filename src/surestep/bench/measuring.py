@@ -18,6 +18,7 @@ from surestep.bench.models import default_dtype
 from surestep.bench.pipelines import build_pipeline
 from surestep.bench.text import build_encoder
 from surestep.bench.workloads import Job, build_call
+from surestep.train.allocator import cap_vram
 from surestep.utils.metrics import distance
 
 _MIN_REPEATS, _MIN_SECONDS = 5, 1.0
@@ -32,8 +33,7 @@ def build_job(workload: str, device: torch.device, dtype: torch.dtype) -> Job:
 
 
 def cap_memory(device: torch.device, gib: int) -> None:
-    total = torch.cuda.get_device_properties(device).total_memory
-    torch.cuda.set_per_process_memory_fraction(min(1.0, gib * 2**30 / total))
+    cap_vram(device, gib * 2**30)
 
 
 def seconds_of(work: Callable[[], Any], device: torch.device) -> float:

@@ -11,10 +11,16 @@ _USERS_SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 _PROBE_BYTES = 2**25
 
 
-def limit_vram(device: torch.device, nbytes: int) -> None:
-    """The allocator then reserves no more, and offloading takes that for the GPU's size."""
+def cap_vram(device: torch.device, nbytes: int) -> None:
+    """The allocator then reserves no more."""
     total = torch.cuda.get_device_properties(device).total_memory
-    torch.cuda.set_per_process_memory_fraction(min(1.0, nbytes / total), device)
+    # PyTorch refuses a device that has no index, but takes None for the current one.
+    torch.cuda.set_per_process_memory_fraction(min(1.0, nbytes / total), device.index)
+
+
+def limit_vram(device: torch.device, nbytes: int) -> None:
+    """For offloading, which takes the cap for the GPU's size."""
+    cap_vram(device, nbytes)
     avoid_fragmentation(device)
 
 
