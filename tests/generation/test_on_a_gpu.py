@@ -14,7 +14,6 @@ from surestep.generation.request import Request
 from surestep.generation.runner import Runner, Setup
 
 pytestmark = pytest.mark.gpu
-DEVICE = "cuda"
 CAT = Request("", "a cat", steps=3, size=(16, 16))
 
 
@@ -34,7 +33,7 @@ def test_a_result_is_near_the_cpus_and_survives_a_cancelled_run(name, saved):
             raise InterruptedError
 
     request = replace(CAT, frames=5) if name == "wan" else CAT
-    runner = Runner(Setup(saved(name), device=DEVICE), print)
+    runner = Runner(Setup(saved(name), device="cuda"), print)
     first = pixels(runner, request)
     with pytest.raises(InterruptedError):
         pixels(runner, replace(request, seed=1), cancel)
@@ -52,7 +51,7 @@ def test_a_result_is_near_the_cpus_and_survives_a_cancelled_run(name, saved):
 def test_a_lora_and_an_edit_leave_nothing_behind(saved, tmp_path, photo):
     save_file(tiny_loras.kohya_layout(tiny_pipelines.sd(), seed=0), tmp_path / "ink.safetensors")
     runner = Runner(
-        Setup(saved("sd"), device=DEVICE, loras=(("ink", str(tmp_path / "ink.safetensors")),)), print
+        Setup(saved("sd"), device="cuda", loras=(("ink", str(tmp_path / "ink.safetensors")),)), print
     )
     requests = [CAT, replace(CAT, loras=(("ink", 1.0),)), replace(CAT, image=photo, scheduler="euler-a")]
     first, *others = results = [pixels(runner, request) for request in requests]

@@ -8,10 +8,8 @@ from contextlib import suppress
 from os.path import exists
 from pathlib import Path
 
-import torch
-
 from surestep.errors import SurestepError, one_line
-from surestep.generation import process_group, writing
+from surestep.generation import loading, process_group, writing
 from surestep.generation.job_lists import Job
 from surestep.generation.manifest import MANIFEST_NAME, JobResult, Manifest, Status
 from surestep.generation.naming import Namer
@@ -92,8 +90,8 @@ class Batch:
         try:
             return self._runner.run(request), path
         except SurestepError as error:
-            if self._runner.device.type == "cuda":
-                _require_gpu(self._runner.device)
+            if cause := loading.why_gpu_is_lost(self._runner.device):
+                raise SurestepError(f"the GPU is lost; run the command again to go on. {cause}") from error
             return _failure(job, error)
 
     def _write(self, job: Job, result: Result, path: Path) -> JobResult:
@@ -113,10 +111,3 @@ def _failure(job: Job, error: Exception) -> JobResult:
         raise SurestepError(f"{error}; free some space, and run the command again to go on") from error
     reason = str(error) if isinstance(error, SurestepError) else one_line(error)
     return JobResult(job.place, Status.FAILED, error=reason)
-
-
-def _require_gpu(device: torch.device) -> None:
-    try:
-        torch.cuda.synchronize(device)
-    except RuntimeError as error:
-        raise SurestepError(f"the GPU is lost; run the command again to go on. {one_line(error)}") from error

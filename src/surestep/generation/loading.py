@@ -7,6 +7,7 @@ import diffusers
 import torch
 
 import surestep
+from surestep.errors import one_line
 from surestep.generation.checkpoints import Checkpoint, Dtypes
 from surestep.generation.messages import Field, Message, Notify, RequestError, shorten
 from surestep.generation.setup import DTYPES
@@ -30,6 +31,16 @@ def find_device(name: str | None) -> torch.device:
 def on_device(device: torch.device) -> AbstractContextManager[Any]:
     """Each thread has its own current GPU."""
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def why_gpu_is_lost(device: torch.device) -> str | None:
+    """After an error such as an illegal access, every call of CUDA fails. Waiting needs no VRAM."""
+    if device.type == "cuda":
+        try:
+            torch.cuda.synchronize(device)
+        except RuntimeError as error:
+            return one_line(error)
+    return None
 
 
 def choose_dtypes(checkpoint: Checkpoint, device_type: str, asked: str | None = None) -> Dtypes:

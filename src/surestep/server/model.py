@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from PIL import Image
 
-from surestep.errors import SurestepError, one_line
+from surestep.errors import SurestepError
+from surestep.generation.loading import why_gpu_is_lost
 from surestep.generation.messages import Message, Notify, RequestError
 from surestep.generation.request import Request
 from surestep.generation.runner import Result, Runner, Setup
@@ -134,9 +135,5 @@ class LocalModel:
 
 
 def require_working_gpu(device: torch.device) -> None:
-    """After an error such as an illegal access, every call of CUDA fails. Waiting needs no VRAM."""
-    if device.type == "cuda":
-        try:
-            torch.cuda.synchronize(device)
-        except RuntimeError as error:
-            raise GpuLostError(f"the CUDA context is dead: {one_line(error)}") from error
+    if cause := why_gpu_is_lost(device):
+        raise GpuLostError(f"the CUDA context is dead: {cause}")

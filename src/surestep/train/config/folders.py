@@ -7,6 +7,7 @@ from typing import Any
 import huggingface_hub
 
 from surestep.errors import SurestepError
+from surestep.generation.hub import fetch
 from surestep.train.config.nesting import parse_json
 
 WEIGHTS_NAME = "diffusion_pytorch_model.safetensors"
@@ -37,7 +38,5 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 def _download(model: str, *names: str) -> Path:
-    from surestep.generation.hub import fetch  # It imports torch, which a mistake need not wait for.
-
     download = partial(huggingface_hub.snapshot_download, model, allow_patterns=list(names))
     return Path(fetch(download, f"no model {model}: it is not a folder"))
