@@ -15,6 +15,7 @@ EVERYWHERE |= {
     "adaptive_norm",
     "head_norm",
     "pixel_norm",
+    "pixel_norm_gradients",
     "rms_norm",
     "swiglu",
     "split_head_norm",

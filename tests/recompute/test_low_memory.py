@@ -141,14 +141,21 @@ def test_the_kernels_give_the_true_gradients(elements, launches, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
-def test_wans_norm_is_one_kernel_where_no_gradient_is_taken(dtype, new_machine, launches):
-    x, tensors = noise(2, 3, 2, 3, 96).to(new_machine, dtype)[:, 1:], {"gamma": noise(96).to(new_machine)}
-    expected = PixelNorm()(x, 0, tensors)
-    assert launches == []
-    with torch.no_grad():
-        found = PixelNorm()(x, 0, tensors)
-    assert found.dtype == dtype and distance(found, expected) < tolerance("op", dtype)
-    assert launches == ["pixel_norm"] * 2 and not op.failures  # The first is its check.
+@pytest.mark.parametrize("channels", [5, 96])
+def test_wans_norm_is_one_kernel_in_each_direction(dtype, channels, new_machine, launches):
+    x, gradient = (noise(2, 3, 5, 3, channels, seed=seed).to(new_machine, dtype)[:, 1:] for seed in (0, 1))
+    gamma = noise(channels).to(new_machine).requires_grad_()
+    found = PixelNorm()(x.requires_grad_(), 0, {"gamma": gamma})
+    exact = [x.detach().double().requires_grad_(), gamma.detach().double().requires_grad_()]
+    expected = torch.nn.functional.silu(
+        torch.nn.functional.normalize(exact[0], dim=4) * exact[1] * channels**0.5
+    )
+    gradients = torch.autograd.grad(found, (x, gamma), gradient)
+    exact_gradients = torch.autograd.grad(expected, exact, gradient.double())
+    for ours, theirs in zip((found, *gradients), (expected, *exact_gradients), strict=True):
+        assert distance(ours, theirs) < tolerance("op", dtype)
+    # The first launch of each is its check.
+    assert launches == ["pixel_norm"] * 2 + ["pixel_norm_gradients"] * 2 and not op.failures
 
 
 def test_half_precision_keeps_the_gradient_of_a_large_clips_statistics(device):

@@ -1,5 +1,6 @@
 """Norms over each pixel's channels, with the bias before them and the SiLU after them."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -60,6 +61,59 @@ def pixel_norm(
         (pixels, *given(bias), int(silu)),
         (channels, length, gains is not None, block, block_pixels),
     )
+
+
+@Kernel
+def pixel_norm_gradients_kernel(
+    x: tl.tensor,
+    gamma: tl.tensor,
+    gradient: tl.tensor,
+    of_x: tl.tensor,
+    of_gamma: tl.tensor,
+    pixels: tl.int32,
+    channels: int,
+    length: float,
+    BLOCK: tl.constexpr,
+    PIXELS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """Each program writes its own row of `of_gamma`, since atomic sums would differ from run to run."""
+    await_inputs(OVERLAP)
+    program = tl.program_id(0).to(tl.int64)
+    pixel = program * PIXELS + tl.arange(0, PIXELS)[:, None]
+    column = tl.arange(0, BLOCK)
+    channel = column[None, :].broadcast_to(PIXELS, BLOCK)
+    live = (pixel < pixels) & (channel < channels)
+    value = tl.load(x + pixel * channels + channel, live, 0.0).to(tl.float32)
+    squares = tl.sum(value * value, 1, keep_dims=True)
+    inverse = tl.rsqrt(tl.maximum(squares, 1e-24))
+    unit, gain = value * inverse, tl.load(gamma + channel, live, 0.0).to(tl.float32) * length
+    sigmoid = 1.0 / (1.0 + tl.exp(-unit * gain))
+    before_silu = tl.load(gradient + pixel * channels + channel, live, 0.0).to(tl.float32)
+    before_silu *= sigmoid * (1.0 + unit * gain * (1.0 - sigmoid))
+    tl.store(
+        of_gamma + program * channels + column, tl.sum(before_silu * unit, 0) * length, column < channels
+    )
+    of_unit = before_silu * gain
+    along = tl.where(squares > 1e-24, tl.sum(of_unit * unit, 1, keep_dims=True), 0.0)
+    tl.store(of_x + pixel * channels + channel, (of_unit - unit * along) * inverse, live)
+
+
+def pixel_norm_gradients(x: Tensor, gamma: Tensor, length: float, gradient: Tensor) -> tuple[Tensor, Tensor]:
+    channels = x.shape[-1]
+    pixels, block = x.numel() // channels, next_power_of_two(channels)
+    block_pixels = max(1, 4096 // block)
+    programs = ceil_div(pixels, block_pixels)
+    of_x, of_gamma = torch.empty_like(x), x.new_empty((programs, channels), dtype=torch.float32)
+    pixel_norm_gradients_kernel(
+        x.device,
+        programs,
+        (x, gamma, gradient, of_x, of_gamma),
+        (pixels,),
+        (channels, length, block, block_pixels),
+        warps=8,
+    )
+    return of_x, of_gamma.sum(0)
 
 
 @triton.jit

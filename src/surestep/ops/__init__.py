@@ -6,7 +6,7 @@ The model and the GPU choose a kernel, never the input's size, so a new size com
 
 from surestep.ops.adaptive_norm import Norm, Rope, adaptive_norm, gated_sum, head_norm
 from surestep.ops.attention import attention
-from surestep.ops.clips import conv_over_clip, pixel_norm
+from surestep.ops.clips import conv_over_clip, pixel_norm, pixel_norm_gradients
 from surestep.ops.conv import bias_is_free, conv, conv_over_frames
 from surestep.ops.fp8_conv import fp8_conv, has_fp8_convolutions
 from surestep.ops.fp16_conv import Gained, fp16_conv, fp16_gains
@@ -64,6 +64,7 @@ __all__ = [
     "modulate",
     "modulation_gradients",
     "pixel_norm",
+    "pixel_norm_gradients",
     "quantize",
     "swiglu",
     "take_moments",

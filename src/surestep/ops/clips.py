@@ -213,6 +213,40 @@ def _triton_pixel_norm(
     kernels().pixel_norm.pixel_norm(x.contiguous(), *terms, out, dense(gains))
 
 
+def pixel_norm_gradients(x: Tensor, gamma: Tensor, length: float, gradient: Tensor) -> tuple[Tensor, Tensor]:
+    """Those of `x` and `gamma`, from that of `pixel_norm`'s SiLU. The second is in fp32 or fp64."""
+    if gamma.shape != x.shape[-1:]:
+        raise shape_error("pixel_norm_gradients", "gamma", gamma, x.shape[-1:])
+    if gradient.shape != x.shape:
+        raise shape_error("pixel_norm_gradients", "gradient", gradient, x.shape)
+    return _norm_gradients(x, gamma, length, gradient)
+
+
+@op(x=_CLIP, gradient=_CLIP)
+def _norm_gradients(x: Tensor, gamma: Tensor, length: float, gradient: Tensor) -> tuple[Tensor, Tensor]:
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=dtype)
+    inverse, gain = 1 / norm.clamp_min(_MIN_SQUARES**0.5), gamma.to(dtype) * length
+    unit = x * inverse
+    before_silu = torch.ops.aten.silu_backward(gradient.to(dtype), unit * gain)
+    products = before_silu * unit
+    along = (products @ gain)[..., None] * (norm > _MIN_SQUARES**0.5)
+    of_x = before_silu.mul_(gain).addcmul_(unit, along, value=-1).mul_(inverse)
+    return of_x.to(x.dtype), products.flatten(0, -2).sum(0) * length
+
+
+def _suits_gradients_kernel(x: Tensor, gamma: Tensor, length: float, gradient: Tensor) -> bool:
+    return _suits_norm_kernel(x, None, gamma, length, True, gradient, None)
+
+
+@_norm_gradients.implementation("the kernel for the gradients of each pixel's norm", _suits_gradients_kernel)
+def _triton_norm_gradients(
+    x: Tensor, gamma: Tensor, length: float, gradient: Tensor
+) -> tuple[Tensor, Tensor]:
+    tensors = x.contiguous(), gamma.contiguous()
+    return kernels().pixel_norm.pixel_norm_gradients(*tensors, length, gradient.contiguous())
+
+
 class Padding(NamedTuple):
     """Copies of the first and of the last frame, and one pixel around each frame."""
 

@@ -67,7 +67,8 @@ def _split_head_normed(x: Tensor, gamma: Tensor, tables: Tensor) -> Tensor:
 def _normed_by_pixel(x: Tensor, gamma: Tensor) -> Tensor:
     out = torch.empty_like(x)
     ops.pixel_norm(x, gamma, gamma, 8.0, True, out)
-    return out
+    of_x, of_gamma = ops.pixel_norm_gradients(x, gamma, 8.0, x.flip(1))
+    return torch.cat([out.flatten(), of_x.flatten(), of_gamma])
 
 
 def _matmuls(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from surestep import ops
 
@@ -60,11 +62,21 @@ class PixelNorm(Prologue):
     temporaries = 14
 
     def __call__(self, x: Tensor, first: int, tensors: Tensors) -> Tensor:
-        gamma, length = tensors["gamma"], x.shape[-1] ** 0.5
-        if torch.is_grad_enabled():  # The kernel has no backward pass.
-            return F.silu(F.normalize(upcast(x), dim=-1) * (upcast(gamma) * length))
-        ops.pixel_norm(x.contiguous(), None, gamma, length, True, out := x.new_empty(x.shape))
+        return _NormedByPixel.apply(x.contiguous(), tensors["gamma"])
+
+
+class _NormedByPixel(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gamma: Tensor) -> Tensor:
+        ctx.save_for_backward(x, gamma)
+        ops.pixel_norm(x, None, gamma, x.shape[-1] ** 0.5, True, out := x.new_empty(x.shape))
         return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        x, gamma = ctx.saved_tensors
+        return ops.pixel_norm_gradients(x, gamma, x.shape[-1] ** 0.5, gradient.contiguous())
 
 
 @dataclass(frozen=True)

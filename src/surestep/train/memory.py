@@ -15,7 +15,7 @@ from surestep.train.config.settings import Settings
 from surestep.train.losses.lpips import PIXELS_AT_ONCE
 
 # Bytes under autocast, from counts of the live tensors. In fp32 they are taken to be twice as many.
-_PER_SLICE_ELEMENT = 28
+_PER_SLICE_ELEMENT = 26
 _BESIDE_TEMPORARIES = 4  # for each element of a slice
 _PER_LPIPS_PIXEL = 4500
 _PER_DISCRIMINATOR_PIXEL = 240
