@@ -274,12 +274,11 @@ def _mask_by_head(call: Call, attn: Any, mask: Tensor | None, keys: Tensor) -> T
 
 
 def _packs(block: Any) -> Iterator[list[Any]]:
-    """The layers do not say which of them are cross-attention, and none ever uses fused projections."""
-    for names, letters in ((_SELF_ATTENTION, "qkv"), (_CROSS_ATTENTION, "kv")):
-        for name in names:
-            group = [base_of(getattr(getattr(block, name), f"to_{letter}", None)) for letter in letters]
-            if all(type(layer) is nn.Linear for layer in group):
-                yield group
+    """Not the audio's. Those weights share the allocator's segments, so packing leaves holes in VRAM."""
+    for attn, letters in ((block.attn1, "qkv"), (block.attn2, "kv")):
+        group = [base_of(getattr(attn, f"to_{letter}", None)) for letter in letters]
+        if all(type(layer) is nn.Linear for layer in group):
+            yield group
 
 
 def _example(block: Any) -> Example:
