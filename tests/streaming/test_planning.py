@@ -3,8 +3,10 @@
 import copy
 import ctypes
 import re
+import sys
 import weakref
 from itertools import pairwise
+from pathlib import Path
 
 import diffusers
 import pytest
@@ -13,6 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from seeding import seeded
 from tiny_generations import latents_of
+from tiny_models import CASES
 from tiny_pipelines import draw
 from tiny_streaming import SMALL, Pair, component_of, deep, deep_flux, deep_wan, place
 
@@ -20,6 +23,7 @@ import surestep
 from surestep.utils.sizes import parse_size
 from surestep.weights.streaming import gpu
 from surestep.weights.streaming.spread import SLOTS, spread
+from surestep.weights.tensor import QuantizedWeight
 
 MIB = 2**20
 FLUX_BLOCKS = [648 * MIB] * 19 + [270 * MIB] * 38
@@ -298,3 +302,18 @@ def test_diffusers_own_offloading_is_refused(simulated_gpu):
     model.enable_group_offload(torch.device("cpu"), num_blocks_per_group=1)
     with pytest.raises(surestep.SurestepError, match="offloaded by diffusers"):
         surestep.accelerate(model, vram="auto")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_exact_weights_stay_in_the_checkpoints_file_while_their_8_bit_forms_stream(simulated_gpu, tmp_path):
+    """The system can drop those pages, so only the 8-bit forms take RAM."""
+    saved = CASES["flux"].build()
+    saved.save_pretrained(tmp_path)
+    model = place(type(saved).from_pretrained(tmp_path), 0.5, quantize="fp8")
+    CASES["flux"].run(model)
+    maps = (
+        line.split()[0] for line in Path("/proc/self/maps").read_text().splitlines() if str(tmp_path) in line
+    )
+    mapped = [range(*(int(end, 16) for end in span.split("-"))) for span in maps]
+    exact = [weight.stored.original for weight in model.parameters() if type(weight) is QuantizedWeight]
+    assert exact and all(any(each.data_ptr() in span for span in mapped) for each in exact)

@@ -1,6 +1,7 @@
 """Models that do not fit under a cap on VRAM: with `vram=`, with diffusers' offloading, and with no cap."""
 
 import gc
+import zlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -15,9 +16,13 @@ from surestep.bench.measuring import cap_memory, seconds_of, steady_state_metric
 from surestep.bench.models import build_model, default_dtype, noise, seeded_init
 from surestep.bench.text import build_encoder
 from surestep.bench.workloads import Job, build_call
+from surestep.runtime.placement import streamed_bytes
 from surestep.utils.names import parts_of
+from surestep.weights.transfer import to_host
 
 _COPY_BYTES = 2**28
+# A call takes seconds, so it is timed once.
+_SLOW = ("flux-image", "wan-14b-transformer")
 
 
 class StreamingBenchmark:
@@ -34,29 +39,47 @@ class StreamingBenchmark:
             else build_call(name, device, dtype)
         )
         parts = parts_of(job.target).values()
-        if method != "resident" and device.type == "cuda":
+        is_capped = method != "resident" and device.type == "cuda"
+        if is_capped and method == "surestep":
             for part in parts:
-                nn.Module.to(part, "cpu")
-            gc.collect()
-            torch.cuda.empty_cache()
-            cap_memory(device, cap_gib)
+                part._apply(to_host)
 
-        def first_call() -> None:
+        def set_up() -> None:
+            # diffusers starts from the GPU, since it would keep a second copy of weights on the CPU.
             if method == "group-offload":
                 _offload_by_diffusers(parts, device)
-            else:
+            if is_capped:
+                gc.collect()
+                torch.cuda.empty_cache()
+                cap_memory(device, cap_gib)
+            if method != "group-offload":
                 vram = None if method == "resident" else cap_gib * 2**30
                 surestep.accelerate(job.target, vram=vram, quantize=quantize, strict=True)
-            job.run()
+                job.run()  # Only the next call brings in the blocks that stay, or captures a graph.
 
-        first_call_s = seconds_of(first_call, device)
-        # The second call brings in the blocks that stay, or captures a graph.
-        metrics = steady_state_metrics(job.run, device, repeats=3) | {"first_call_s": first_call_s}
-        # Equal sums of the bits show that streaming has changed nothing.
-        metrics["checksum"] = int(job.result().float().view(torch.int32).sum(dtype=torch.int64))
+        outputs: list[Any] = []
+
+        def run() -> None:
+            outputs.clear()
+            outputs.append(job.run())
+
+        set_up_s = seconds_of(set_up, device)
+        metrics = steady_state_metrics(run, device, repeats=1 if name in _SLOW else 5)
+        metrics["first_call_s"] = set_up_s + metrics["first_call_s"] * (method == "group-offload")
+        metrics["checksum"] = _checksum(outputs[0])
         if method == "surestep" and device.type == "cuda":
-            metrics |= {"copy_gib_per_s": _copy_rate(device), "report": str(surestep.report(job.target))}
+            metrics |= {
+                "streamed_gib": streamed_bytes(getattr(job.target, "transformer", job.target)) / 2**30,
+                "copy_gib_per_s": _copy_rate(device),
+                "report": str(surestep.report(job.target)),
+            }
         return metrics
+
+
+def _checksum(output: Any) -> int:
+    """Of a tensor or a PIL image. Equal ones show that streaming has changed nothing."""
+    first = output[0]
+    return zlib.crc32((first.float().cpu().numpy() if isinstance(first, torch.Tensor) else first).tobytes())
 
 
 def _offload_by_diffusers(parts: Iterable[nn.Module], device: torch.device) -> None:

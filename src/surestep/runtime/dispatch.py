@@ -54,6 +54,7 @@ class Running(NamedTuple):
 
 _running: ContextVar[Running | None] = ContextVar("surestep_running", default=None)
 _detours: ContextVar[Detours | None] = ContextVar("surestep_detours", default=None)
+_checks: ContextVar[Detours | None] = ContextVar("surestep_checks", default=None)
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,16 @@ def detoured(detours: Detours) -> AbstractContextManager[None]:
     return set_to(_detours, detours)
 
 
+def before_blocks(checks: Detours) -> AbstractContextManager[None]:
+    """Each function is called, with no arguments, before its block runs."""
+    return set_to(_checks, checks)
+
+
+def run_check_for(block: nn.Module) -> None:
+    if (checks := _checks.get()) and block in checks:
+        checks[block]()
+
+
 def run_model(model: nn.Module, invocation: Invocation, state: Running) -> Any:
     with running(state), state.call.source.acquire(model):
         if (invocation.forward is None or invocation.method != "forward") and model in state.rewrites:
@@ -113,6 +124,7 @@ def run_block(
     state, body = _running.get(), module if part is None else part
     if state is None:
         return type(body).forward(body, *args, **kwargs)
+    run_check_for(module)
     with state.call.source.acquire(module):
         if module in state.rewrites and not torch.is_grad_enabled():
             return _run_rewrite(state, module, body, args, kwargs)

@@ -10,7 +10,7 @@ from torch import nn
 
 from surestep.errors import SurestepError
 from surestep.models import spec_for
-from surestep.runtime import budget, patching
+from surestep.runtime import budget, dispatch, patching
 from surestep.runtime.attachment import engine_of, is_compiled_wrapper, models_in
 from surestep.utils.arguments import tensors_in
 from surestep.utils.hooks import offloads_weights
@@ -45,6 +45,7 @@ class Acquiring(patching.MethodPatch):
         method = self.own_method(module)
         if torch.compiler.is_compiling() or (component := self.component()) is None:
             return method(*args, **kwargs)
+        dispatch.run_check_for(module)  # While it still holds its own weights.
         elements = 0 if component.is_running else sum(each.numel() for each in tensors_in((args, kwargs)))
         with component.acquire(module, (self._path, elements)):
             return method(*args, **kwargs)
@@ -131,6 +132,12 @@ def describe(parts: Mapping[str, nn.Module]) -> list[str]:
             elif is_placed(part):
                 lines.append(f"  {name}: stays on the GPU")
     return lines
+
+
+def streamed_bytes(part: nn.Module) -> int:
+    """What each call of it copies to the GPU, under the present plan."""
+    component = vars(part).get(_PLACED)
+    return sum(component.blocks.sizes[index] for index in component.blocks.streamed) if component else 0
 
 
 def _describe(component: Component) -> str:

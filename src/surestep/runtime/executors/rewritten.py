@@ -1,7 +1,7 @@
 """One model's call through its rewritten blocks, from a graph where there is one."""
 
 from collections.abc import Hashable, Iterator
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +21,7 @@ from surestep.runtime.executors.fp32 import InFp32
 from surestep.runtime.executors.lora_scale import lora_scale_applied
 from surestep.runtime.executors.scales import Scales
 from surestep.runtime.guards import probe
+from surestep.runtime.guards.late_check import LateCheck, ModelChangedError, can_start_again
 from surestep.runtime.guards.opaque import is_from_library
 from surestep.runtime.guards.scan import RewriteScan
 from surestep.runtime.options import Options
@@ -56,6 +57,7 @@ class Rewritten(Executor[RewriteScan]):
         self._checked: set[Hashable] = set()
         self._failed_probe: dict[Hashable, dict[nn.Module, Reason]] = {}
         self._layouts_lost = self._calls_without_layout = 0
+        self._late_check: LateCheck | None = None
 
     def run(self, model: nn.Module, call: Invocation, attempt: Attempt) -> Outcome:
         spec = spec_for(model)
@@ -66,7 +68,7 @@ class Rewritten(Executor[RewriteScan]):
         self._graphs.reset()
         self._checked.clear()
         self._failed_probe.clear()
-        self._scales = None
+        self._scales = self._late_check = None
 
     def notes(self, model: nn.Module, scan: RewriteScan) -> Iterator[str]:
         yield from quantizing.notes(model, self._options, self._stats)
@@ -98,7 +100,26 @@ class Rewritten(Executor[RewriteScan]):
             if outcome := self._replay(model, graph_call):
                 return outcome
             self._graphs.follow_settings()
+        late, may_check_late = self._late_check, graph_call is None and can_start_again(model, spec, call)
+        if may_check_late and late is not None and late.scan is self._prepared and late.may_start(model):
+            with suppress(ModelChangedError), late.finishing(model):
+                return self._run_prepared(model, late.scan, call, staged, None, attempt)
         scan = self.prepare(model, every_weight=graph_call is not None)
+        is_steady = scan.runs_only_known_code and scan.weights_stay_put
+        if may_check_late and is_steady and (late is None or late.scan is not scan):
+            self._late_check = LateCheck(model, scan)
+        return self._run_prepared(model, scan, call, staged, graph_call, attempt)
+
+    def _run_prepared(
+        self,
+        model: nn.Module,
+        scan: RewriteScan,
+        call: Invocation,
+        staged: Invocation | None,
+        graph_call: _GraphCall | None,
+        attempt: Attempt,
+    ) -> Outcome:
+        spec, device = scan.spec, attempt.sample.device
         if self._scales is None or not self._scales.refresh():
             self._graphs.reset()
             self._scales = Scales(scan.names, device)
