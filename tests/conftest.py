@@ -234,8 +234,9 @@ def uncompiled():
 def traced_graphs(device, monkeypatch):
     """The graphs that torch.compile has traced. On a CPU it builds no code for them, which is slow."""
     from surestep.runtime.executors import block_compiler
+    from surestep.utils import torch_private
 
-    graphs, compile = [], torch.compile
+    graphs = []
 
     def backend(graph, inputs):
         graphs.append(graph)
@@ -245,9 +246,7 @@ def traced_graphs(device, monkeypatch):
 
     torch.compiler.reset()
     block_compiler._compiled.cache_clear()
-    monkeypatch.setattr(
-        torch, "compile", lambda function, **options: compile(function, backend=backend, **options)
-    )
+    monkeypatch.setattr(torch_private, "inductor", backend)
     yield graphs
     block_compiler._compiled.cache_clear()
 

@@ -20,6 +20,7 @@ from torch import nn
 import surestep
 from surestep.runtime.executors import block_compiler, compiled
 from surestep.runtime.step_cache import scope
+from surestep.utils import torch_private
 from surestep.utils.metrics import distance
 
 
@@ -78,10 +79,7 @@ def fresh_compiler():
 
 @pytest.fixture
 def tracer(monkeypatch):
-    tracer, compile = Tracer(), torch.compile
-    monkeypatch.setattr(
-        torch, "compile", lambda function, **options: compile(function, backend=tracer, **options)
-    )
+    monkeypatch.setattr(torch_private, "inductor", tracer := Tracer())
     return tracer
 
 
@@ -270,7 +268,7 @@ def test_an_overflow_is_rescued_unless_the_call_cannot_be_repeated(cache, tracer
 
 def test_ignored_and_already_compiled_blocks_are_left_alone(tracer):
     (plain, fast), x = twins(ignore="blocks.0.norm", strict=True), noise(2, 5, 8)
-    fast.blocks[1].compile()
+    fast.blocks[1].compile(backend="eager")
     assert torch.equal(fast(x), plain(x))
     assert ["forward" in vars(block) for block in fast.blocks] == [False, False, True]
 
@@ -361,7 +359,7 @@ UNDECLARED = {
 def test_blocks_that_a_class_does_not_declare_are_compiled_and_cached(name, tracer, device):
     cls, settings, blocks = UNDECLARED[name]
     plain = seeded(cls, num_layers=2, **settings).to(device)
-    fast = surestep.accelerate(copy.deepcopy(plain), step_cache=2, strict=True)
+    fast = surestep.accelerate(copy.deepcopy(plain), step_cache=2, graphs=False, strict=True)
     latents, prompt = noise(2, 4, 4, 6).to(device), noise(2, 5, 8).to(device)
     mask = (torch.arange(5) < torch.tensor([[5], [3]])).to(device, torch.int64)
 
@@ -385,7 +383,7 @@ def test_blocks_that_a_class_does_not_declare_are_compiled_and_cached(name, trac
         ("lumina2", diffusers.Lumina2Pipeline),
     ],
 )
-def test_a_whole_pipeline_with_padded_prompts_and_cfg(name, cls, tracer, device, caplog):
+def test_a_whole_pipeline_with_padded_prompts_and_cfg(name, cls, tracer, device, caplog, cpu_graphs):
     def generate(pipe):
         prompts = {"negative_prompt": None}
         for prefix, words in (("", [[5], [3]]), ("negative_", [[1], [2]])):
@@ -406,10 +404,12 @@ def test_a_whole_pipeline_with_padded_prompts_and_cfg(name, cls, tracer, device,
     ).to(device)
     fast = surestep.accelerate(copy.deepcopy(plain), strict=True)
     compiled._announce.cache_clear()
-    assert distance(generate(fast), generate(plain)) < 1e-5
+    for _ in range(2):
+        assert distance(generate(fast), generate(plain)) < 1e-5
     report = surestep.report(fast)
-    assert (tracer.runs, report.plain_calls, report.fallbacks) == (blocks * report.fast_calls, 0, [])
-    assert report.fast_calls >= 2 and f"compiling the blocks of {model_cls.__name__}" in caplog.text
+    assert (report.blocks_fast, report.plain_calls, report.fallbacks) == (blocks, 0, [])
+    assert report.graphs_captured and blocks <= tracer.runs < blocks * report.fast_calls
+    assert f"compiling the blocks of {model_cls.__name__}" in caplog.text
 
 
 def test_a_third_lora_scale_compiles_nothing(tracer):

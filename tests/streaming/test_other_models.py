@@ -35,11 +35,9 @@ class Stack(nn.Module):
 
 
 def test_compiled_blocks_stream_and_are_compiled_and_checked_once(streaming_device, monkeypatch):
-    graphs, own_compile = [], torch.compile
+    graphs = []
     backend = lambda graph, _: graphs.append(graph) or graph.forward  # noqa: E731
-    monkeypatch.setattr(
-        torch, "compile", lambda *args, **kwargs: own_compile(*args, **kwargs, backend=backend)
-    )
+    monkeypatch.setattr("surestep.utils.torch_private.inductor", backend)
     model, x = seeded(Stack), noise(2, 4, 32).to(streaming_device)
     expected = copy.deepcopy(model).to(streaming_device)(x, 0)
     place(model, 0.4, strict=True)

@@ -101,8 +101,11 @@ def _idle_options(attached: Attached, options: Options) -> Iterator[str]:
     }
     if obstacles and all(obstacles.values()):
         yield "step_cache has no effect: " + ", and ".join(f"{name} {why}" for name, why in obstacles.items())
-    if options.graphs is True and all(spec_for(model).graph_limit is None for model in models):
-        yield "graphs=True has no effect: causal VAEs and models without a rewrite take no CUDA graph"
+    specs = map(spec_for, models)
+    if options.graphs is True and all(
+        each.graph_limit is None and each.executor != "compiled" for each in specs
+    ):
+        yield "graphs=True has no effect: causal VAEs and some transformers take no CUDA graph"
     if options.capturable:
         layers = (layer for model in models for layer in model.modules() if isinstance(layer, ATTENTION))
         if not any(type(layer.processor) in options.capturable for layer in layers):

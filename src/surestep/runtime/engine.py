@@ -50,7 +50,7 @@ class Engine:
             source = source or Resident()
             executors: dict[str, Executor[Any]] = {
                 "rewritten": Rewritten(options, self.stats, pool, source),
-                "compiled": Compiled(options, self.stats, source),
+                "compiled": Compiled(options, self.stats, pool, source),
                 "graph_only": GraphOnly(options, self.stats, pool, source),
             }
             self.stats.fallbacks.clear()
@@ -161,8 +161,8 @@ class Engine:
         try:
             return run()
         except torch.OutOfMemoryError:
-            can_free_vram = isinstance(executor, Rewritten) or type(self._source) is not Resident
-            if not can_free_vram or _why_no_rerun(model, call):
+            holds_vram = type(self._source) is not Resident or self._pool.any_graph_on(attempt.sample.device)
+            if not (isinstance(executor, Rewritten) or holds_vram) or _why_no_rerun(model, call):
                 raise
         has_freed_vram = self._pool.drop_graphs() | self._source.make_room()
         if not isinstance(executor, Rewritten):

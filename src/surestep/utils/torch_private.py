@@ -89,6 +89,11 @@ def without_duck_shapes() -> AbstractContextManager[Any]:
     return config.patch(use_duck_shape=False) if hasattr(config, "use_duck_shape") else nullcontext()
 
 
+def inductor(traced: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+    """torch.compile's default backend."""
+    return _find("torch._dynamo", "lookup_backend")("inductor")(traced, inputs)
+
+
 def compiler_errors() -> tuple[type[Exception], ...]:
     names = ("TorchDynamoException", "FailOnRecompileLimitHit")
     return tuple(filter(None, (_find("torch._dynamo.exc", name) for name in names)))

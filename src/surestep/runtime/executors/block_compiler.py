@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from surestep.errors import one_line
 from surestep.ops import traced
 from surestep.ops.quantized_attention import attending_in_8_bits, is_attending_in_8_bits
+from surestep.runtime.executors import block_graphs
 from surestep.runtime.guards import probe
 from surestep.runtime.guards.prequantized import quantizer_of
 from surestep.runtime.guards.snapshot import Snapshot
@@ -134,9 +135,24 @@ def _check(known: _BlockClass, form: Any, block: nn.Module, args: Any, kwargs: A
             known.give_up(block, f"{_FAILED} {one_line(error)}")
             return expected, False
         if not (reason := probe.why_different(result, expected)):
-            return result, True  # So that the first call gives the same bits as later ones.
+            return _keeping_aliases(result, expected, (args, kwargs)), True
         known.give_up(block, f"{reason} when compiled")
     return expected, False
+
+
+def _keeping_aliases(compiled: Any, eager: Any, given: Any) -> Any:
+    """`compiled`, so that the first call gives the same bits as later ones.
+
+    It ran on copies, so an output that shares an argument's memory has to be eager's.
+    """
+    storages = {tensor.untyped_storage().data_ptr() for tensor in arguments.tensors_in(given)}
+    counterparts = iter(arguments.tensors_in(eager))
+
+    def choose(tensor: Tensor) -> Tensor:
+        other = next(counterparts)
+        return other if other.untyped_storage().data_ptr() in storages else tensor
+
+    return arguments.map_tensors(choose, compiled)
 
 
 def _run_first(known: _BlockClass, form: Any, block: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -204,4 +220,4 @@ def _compiled(forward: Any, dynamic: bool | None, is_one_graph: bool, form: Any 
             own.__code__.replace(), own.__globals__, None, own.__defaults__, own.__closure__
         )
         forward.__kwdefaults__ = own.__kwdefaults__
-    return torch.compile(forward, dynamic=dynamic, fullgraph=is_one_graph)
+    return torch.compile(forward, backend=block_graphs.backend, dynamic=dynamic, fullgraph=is_one_graph)

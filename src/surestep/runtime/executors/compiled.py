@@ -16,7 +16,9 @@ from surestep.runtime.dispatch import Invocation, detoured, running
 from surestep.runtime.executors.attention_mode import AttentionByOp
 from surestep.runtime.executors.base import Attempt, Executor, Outcome
 from surestep.runtime.executors.block_compiler import BlockCompiler
+from surestep.runtime.executors.block_graphs import BlockGraphs, replaying
 from surestep.runtime.executors.fp32 import InFp32
+from surestep.runtime.executors.graphs import Pool
 from surestep.runtime.executors.stand_ins import run_with_stand_ins
 from surestep.runtime.guards.regions import RegionScan
 from surestep.runtime.options import Options
@@ -27,10 +29,11 @@ from surestep.weights.source import Resident, WeightSource
 
 
 class Compiled(Executor[RegionScan]):
-    def __init__(self, options: Options, stats: Stats, source: WeightSource) -> None:
+    def __init__(self, options: Options, stats: Stats, pool: Pool, source: WeightSource) -> None:
         super().__init__(options, stats)
         self._source = source
         self._compiler = BlockCompiler()
+        self._block_graphs = BlockGraphs(options, stats, pool)
 
     def run(self, model: nn.Module, call: Invocation, attempt: Attempt) -> Outcome:
         """The arguments are not copied: an unknown model may hand results back through them."""
@@ -43,8 +46,11 @@ class Compiled(Executor[RegionScan]):
         precision = InFp32() if attempt.upcasts else nullcontext()
         dtype = torch.float32 if attempt.upcasts else attempt.sample.dtype
         formats = quantizing.matmul_formats(scan.snapshot.quantized, attempt.sample.device, dtype)
+        has_graphs = self._options.graphs is not False and scan.keeps_its_weights and not attempt.upcasts
+        self._block_graphs.graphs.follow_settings()
         with (
             torch.no_grad(),
+            replaying(self._block_graphs if has_graphs else None),
             running(None),
             detoured(detours),
             without_duck_shapes(),
@@ -64,10 +70,13 @@ class Compiled(Executor[RegionScan]):
 
     def reset(self) -> None:
         self._compiler.forget_checks()
+        self._block_graphs.graphs.reset()
 
     def notes(self, model: nn.Module, scan: RegionScan) -> Iterator[str]:
         yield from quantizing.notes(model, self._options, self._stats)
         yield from attention.notes(self._stats)
+        if self._block_graphs.graphs.refused:
+            yield f"no CUDA graph: {self._block_graphs.why_refused}"
         how = "its repeated blocks go through torch.compile" if scan.taken else "its output is only checked"
         since = f", since {cause}" if (cause := spec_for(model).why_generic) else ""
         yield f"no rewrite for {type(model).__name__}{since}: {how}"

@@ -21,7 +21,7 @@ from surestep.weights.channels_last import as_stored
 MOST_GRAPHS = 8
 _MOST_SIGHTINGS = 256
 # Graphs share pools and cuBLAS's workspace, so each waits until the last one's output is copied out.
-_one_at_a_time = threading.RLock()
+one_at_a_time = threading.RLock()
 
 
 class Recording(Protocol):
@@ -59,7 +59,7 @@ class Graph:
 
     def replay(self, named: dict[str, Any], scale: float = 1.0) -> Outcome:
         """Start the call. Its output, times `scale`, comes in new tensors."""
-        with _one_at_a_time:
+        with one_at_a_time:
             self.recording.wait_for_others()
             torch_private.foreach_copy(self._inputs, arguments.tensors_in(named))
             self.recording.replay()
@@ -74,7 +74,7 @@ class Pool:
         self._members: weakref.WeakSet[Graphs] = weakref.WeakSet()
 
     def admit(self, member: "Graphs") -> None:
-        with _one_at_a_time:
+        with one_at_a_time:
             self._members.add(member)
 
     def any_graph_on(self, device: torch.device) -> Graph | None:
@@ -83,7 +83,7 @@ class Pool:
 
     def drop_graphs(self) -> bool:
         """Whether there were any. The memory is freed only with the last of them."""
-        with _one_at_a_time:
+        with one_at_a_time:
             holders = [member for member in self._members if member.captured()]
             for member in holders:
                 member.reset()
@@ -143,16 +143,26 @@ class Graphs:
         device: torch.device,
         weights: Iterable[Tensor],
     ) -> Graph:
-        graphs = self._graphs
-        with _one_at_a_time:
-            if len(graphs) >= MOST_GRAPHS:
-                graphs.popitem(last=False)
+        with one_at_a_time:
+            self.make_room()
             graph = Graph(run, named, device, self._pool.any_graph_on(device))
             # A replay starts before the model is checked, so it must never meet a freed weight.
-            storages = (as_stored(weight).untyped_storage() for weight in weights)
-            self._watchers = [weakref.ref(storage, lambda _: graphs.clear()) for storage in storages]
-            graphs[key] = graph
+            self._watchers = self.watch(weights)
+            self.keep(key, graph)
         return graph
+
+    def make_room(self) -> None:
+        if len(self._graphs) >= MOST_GRAPHS:
+            self._graphs.popitem(last=False)
+
+    def watch(self, weights: Iterable[Tensor]) -> list[weakref.ref[Any]]:
+        """While these references are held, freeing any of the weights drops all the graphs."""
+        graphs = self._graphs
+        return [weakref.ref(as_stored(each).untyped_storage(), lambda _: graphs.clear()) for each in weights]
+
+    def keep(self, key: Hashable, graph: Any) -> None:
+        """`graph` needs only a `device` and a `recording`, whose memory later ones share."""
+        self._graphs[key] = graph
 
 
 def read_settings() -> tuple[Any, ...]:

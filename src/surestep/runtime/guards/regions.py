@@ -13,6 +13,7 @@ from surestep.runtime.guards.prequantized import quantizer_of
 from surestep.runtime.guards.scan import Scan
 from surestep.runtime.guards.snapshot import Snapshot
 from surestep.runtime.options import Options
+from surestep.utils.hooks import has_library_hook
 from surestep.utils.names import is_within
 from surestep.utils.reasons import IGNORED, REPLACED, Reason
 from surestep.utils.torch_private import is_compiled_in_place
@@ -36,6 +37,8 @@ class RegionScan(Scan):
             else:
                 self.unreachable[block] = REPLACED
         self.needs_stand_ins = bool(options.quantize) or any(map(quantizer_of, model.modules()))
+        is_offloaded = lends_weights or any(map(has_library_hook, self.names))
+        self.keeps_its_weights = not (is_offloaded or self.needs_stand_ins)
         # The live scales of each block's first LoRA layer, by adapter.
         self.lora_scales: dict[nn.Module, Any] = {
             block: next((inner.scaling for inner in block.modules() if is_lora(inner)), {})
