@@ -47,6 +47,7 @@ class Stored(HostValues):
     @property
     def quantized(self) -> Quantized:
         if self._seen != self.original._version:  # A `state_dict` hands the original out.
+            self._serial = next(_serials)  # A replay may just have read the old numbers.
             self._round(self.original)
         if not self.is_offloaded:
             return self._quantized
