@@ -4,6 +4,8 @@ It records ATen calls, and a replay repeats them on the same memory with the sam
 of the model's Python. So a value that was read in Python stays frozen, and a rebound weight goes stale.
 """
 
+from contextlib import contextmanager
+
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -12,12 +14,25 @@ _WAIT_FOR_THE_GPU = {aten._local_scalar_dense, aten.nonzero, aten.equal, aten.ma
 
 
 class RecordedGraph(TorchDispatchMode):
+    being_captured = None
+
     def __init__(self, device, sibling):
         super().__init__()
-        self.launches = []
+        self.launches, self.open_branches = [], []
 
+    @contextmanager
     def capturing(self):
-        return self
+        RecordedGraph.being_captured = self
+        try:
+            with self:
+                yield
+        finally:
+            RecordedGraph.being_captured = None
+        assert not self.open_branches, "a capture must end with all its streams joined"
+
+    def record(self, work):
+        """For work that is no ATen call."""
+        self.launches.append((work, (), {}, [None]))
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if any(cls not in (torch.Tensor, torch.nn.Parameter) for cls in types):

@@ -4,6 +4,7 @@ import ctypes
 import weakref
 
 import torch
+from recorded_graphs import RecordedGraph
 
 NAN_BYTE = 0xFF
 
@@ -32,6 +33,22 @@ class SimulatedGpu:
         return self.can_pin
 
     def upload(self, target, host):
+        if (graph := RecordedGraph.being_captured) is None:
+            return self._start_copy(target, host)
+        event = [self._start_copy(target, host)]  # Each replay renews it.
+        graph.record(lambda: event.__setitem__(0, self._start_copy(target, host)))
+        graph.open_branches.append(event)
+        return event
+
+    def wait(self, event):
+        graph = RecordedGraph.being_captured
+        assert (graph is None) == (type(event) is tuple), "no event may cross the edge of a capture"
+        if graph is not None:
+            graph.record(lambda: self._finish_copies(event[0]))
+            graph.open_branches = [later for later in graph.open_branches if later[0] > event[0]]
+        self._finish_copies(event if graph is None else event[0])
+
+    def _start_copy(self, target, host):
         """The copy is as late as it may be, and what it overwrites is gone at once."""
         assert torch.is_inference_mode_enabled() or not target.is_inference()
         self.log.append(("upload", host.data_ptr()))
@@ -41,7 +58,7 @@ class SimulatedGpu:
         self._in_flight.append((self._issued, target.data_ptr(), host.data))
         return self._issued, host.data_ptr()
 
-    def wait(self, event):
+    def _finish_copies(self, event):
         number, address = event
         self.log.append(("wait", address))
         while self._in_flight and self._in_flight[0][0] <= number:

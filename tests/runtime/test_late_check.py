@@ -52,7 +52,7 @@ def test_a_new_hook_fires_once_and_its_block_never_runs_without_it(twins, monkey
 
 def test_a_streamed_model_is_checked_late_too(streaming_device, monkeypatch):
     plain, streamed = CASES["qwen-image"].build(streaming_device), CASES["qwen-image"].build()
-    place(streamed, 0.8)
+    place(streamed, 0.8, graphs=False)
     before = [CASES["qwen-image"].run(streamed) for _ in range(2)][1]
     with monkeypatch.context() as patch:
         patch.setattr(Executor, "prepare", None)

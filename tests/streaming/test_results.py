@@ -53,10 +53,10 @@ def test_every_model_gives_the_same_bits(name, streaming_device, monkeypatch):
 )
 @pytest.mark.parametrize("share", [0, 3])
 def test_a_change_to_any_weight_is_followed(streaming_device, cpu_graphs, share, change):
-    pair = Pair("flux", streaming_device, share)
+    pair = Pair("flux", streaming_device, share, graphs=True)
     pair.follow(lambda model: [change(block.attn.to_v.weight) for block in model.transformer_blocks])
     pair.follow(lambda model: change(model.proj_out.weight))
-    assert bool(surestep.report(pair.streamed).graphs_captured) == bool(share)
+    assert surestep.report(pair.streamed).graphs_captured and bool(pair.blocks.streamed) != bool(share)
 
 
 @pytest.mark.parametrize("assign", [False, True])
@@ -112,8 +112,8 @@ def test_an_unmerged_lora_and_its_scale(flux):
 
 
 @pytest.mark.parametrize("fp8", [False, True])
-def test_a_merged_lora_comes_and_goes(streaming_device, fp8):
-    pair = Pair("flux", streaming_device, fp8=fp8)
+def test_a_merged_lora_comes_and_goes(streaming_device, cpu_graphs, fp8):
+    pair = Pair("flux", streaming_device, fp8=fp8, graphs=True)
     before, width = pair.agree(), pair.resident.inner_dim
     tensors = factors_for({f"transformer.transformer_blocks.{i}.attn.to_v": (width, width) for i in range(6)})
     pipes = {
@@ -132,16 +132,39 @@ def test_quantized_weights_stream_in_eight_bits(
 ):
     if streaming_device.type == "cpu":
         monkeypatch.setattr(quantizing, f"has_{quantize}_matmuls", lambda *_: True)
-    pair = Pair(name, streaming_device, share, torch.bfloat16, quantize=quantize)
+    pair = Pair(name, streaming_device, share, torch.bfloat16, quantize=quantize, graphs=True)
     pair.agree(calls=4)
     assert f"multiplied in {quantize.upper()}" in str(surestep.report(pair.streamed))
     assert sum(pair.blocks.sizes) < sum(Pair(name, streaming_device, dtype=torch.bfloat16).blocks.sizes)
-    assert bool(surestep.report(pair.streamed).graphs_captured) == bool(share)
+    assert surestep.report(pair.streamed).graphs_captured and bool(pair.blocks.streamed) != bool(share)
 
 
+@pytest.mark.parametrize("name", ["flux", "qwen-image", "sdxl"])
+def test_a_graph_streams_the_blocks_itself_between_calls_that_have_none(name, streaming_device, cpu_graphs):
+    pair = Pair(name, streaming_device, share=0.3, graphs=True)
+    pair.agree(calls=4)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pair.blocks, "lend", None)
+        pair.agree()
+    for size in ((1, *SMALL[1:]), SMALL):
+        pair.agree(size, calls=1)
+    assert pair.blocks.streamed and surestep.report(pair.streamed).graphs_captured
+
+
+@pytest.mark.parametrize("is_fast_gpu", [False, True])
+def test_only_a_gpu_that_outruns_the_host_streams_in_a_graph(
+    is_fast_gpu, simulated_gpu, cpu_graphs, monkeypatch
+):
+    monkeypatch.setattr("surestep.runtime.executors.rewritten.outruns_host", lambda device: is_fast_gpu)
+    pair = Pair("flux")
+    pair.agree(calls=4)
+    assert bool(surestep.report(pair.streamed).graphs_captured) == is_fast_gpu
+
+
+@pytest.mark.parametrize("graphs", [False, True])
 @pytest.mark.parametrize(("name", "start"), [("flux", 1), ("sdxl", 900)])
-def test_the_step_cache_serves_a_streamed_model(streaming_device, name, start):
-    pair, outputs = Pair(name, streaming_device, share=0, step_cache=2, graphs=False), []
+def test_the_step_cache_serves_a_streamed_model(streaming_device, cpu_graphs, name, start, graphs):
+    pair, outputs = Pair(name, streaming_device, share=0, step_cache=2, graphs=graphs), []
     for model in (pair.resident, pair.streamed):
         with scope.generation():
             steps = [torch.full((2,), start * (1 - step / 10)) for step in range(8)]

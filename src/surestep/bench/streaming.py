@@ -55,7 +55,7 @@ class StreamingBenchmark:
             if method != "group-offload":
                 vram = None if method == "resident" else cap_gib * 2**30
                 surestep.accelerate(job.target, vram=vram, quantize=quantize, strict=True)
-                job.run()  # Only the next call brings in the blocks that stay, or captures a graph.
+                job.run()
 
         outputs: list[Any] = []
 
@@ -64,6 +64,9 @@ class StreamingBenchmark:
             outputs.append(job.run())
 
         set_up_s = seconds_of(set_up, device)
+        # Later calls bring in the blocks that stay, and then capture a graph.
+        for _ in range(0 if name in _SLOW or method == "group-offload" else 2):
+            run()
         metrics = steady_state_metrics(run, device, repeats=1 if name in _SLOW else 5)
         metrics["first_call_s"] = set_up_s + metrics["first_call_s"] * (method == "group-offload")
         metrics["checksum"] = _checksum(outputs[0])

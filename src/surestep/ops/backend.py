@@ -103,6 +103,13 @@ def is_hopper(device: torch.device) -> bool:
     )
 
 
+@cache
+def outruns_host(device: torch.device) -> bool:
+    """Whether it can run a large transformer's step about as fast as Python launches it: H100 to B200."""
+    is_nvidia = device.type == "cuda" and not torch.version.hip
+    return is_nvidia and torch.cuda.get_device_capability(device)[0] in (9, 10)
+
+
 def shape_error(op: str, name: str, tensor: Tensor, *expected: tuple[int, ...]) -> ValueError:
     """Ops check shapes because kernels do not, and a stray access kills the process's CUDA context."""
     allowed = " or ".join(str(list(shape)) for shape in dict.fromkeys(expected))

@@ -26,6 +26,15 @@ class WeightSource(Protocol):
     def graph_key(self) -> Hashable | None:
         """A CUDA graph is valid while this stays the same. None forbids capture."""
 
+    def is_streaming(self) -> bool:
+        """Whether blocks are copied in during a call. A graph then needs the next two methods."""
+
+    def ready_for_graph(self) -> None:
+        """Before each capture and each replay."""
+
+    def capturing(self) -> AbstractContextManager[Any]:
+        """Around the call, within a capture."""
+
     def make_room(self) -> bool:
         """After an OOM: free what VRAM the present call can do without. False if there is none."""
 
@@ -49,6 +58,15 @@ class Resident:
 
     def graph_key(self) -> Hashable | None:
         return ()
+
+    def is_streaming(self) -> bool:
+        return False
+
+    def ready_for_graph(self) -> None:
+        pass
+
+    def capturing(self) -> AbstractContextManager[Any]:
+        return _READY
 
     def make_room(self) -> bool:
         return False

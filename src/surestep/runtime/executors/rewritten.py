@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from surestep.blocks.call import Call, Rewrite
 from surestep.errors import one_line
 from surestep.models import ModelSpec, spec_for
-from surestep.ops.backend import pinned_backend, small_images, tf32_in_fp16, why_no_kernels
+from surestep.ops.backend import outruns_host, pinned_backend, small_images, tf32_in_fp16, why_no_kernels
 from surestep.ops.op import checking, failures
 from surestep.runtime import attention, quantizing
 from surestep.runtime.dispatch import Invocation, Running, run_model
@@ -158,8 +158,12 @@ class Rewritten(Executor[RewriteScan]):
         if (weights := self._source.graph_key()) != self._weights_key:
             self._graphs.reset()
             self._weights_key = weights
-        if weights is None:  # The report shows this beside the VRAM.
+        is_automatic, is_fast_gpu = self._options.graphs == "auto", outruns_host(attempt.sample.device)
+        # Moving blocks drops the graph, and on most GPUs it would save less than a capture costs.
+        if weights is None or (is_automatic and not is_fast_gpu and self._source.is_streaming()):
             return None
+        # In 8 bits the GPU's work halves, and the host's grows.
+        limit = spec.graph_limit * (4 if self._options.quantize and is_fast_gpu else 1)
         if call.is_replaced:
             self._refuse_graph(spec, f"it {REPLACED}")
             return None
@@ -167,7 +171,7 @@ class Rewritten(Executor[RewriteScan]):
             named = by_name(model, call.args, call.kwargs)
             inputs = spec.inputs_of(model, named)
             size = sum(map(Tensor.numel, arguments.tensors_in(named.get(inputs.latents))))
-            if self._options.graphs == "auto" and not 0 < size <= spec.graph_limit:
+            if is_automatic and not 0 < size <= limit:
                 return None
             # So that one graph serves every step and every strength.
             if isinstance(timestep := named.get(inputs.timestep), int | float):
@@ -189,6 +193,7 @@ class Rewritten(Executor[RewriteScan]):
         graph = self._graphs.get(key)
         if graph is None or self._scales is None or not self._scales.refresh():
             return None
+        self._source.ready_for_graph()
         outcome = graph.replay(call.kwargs, output_scale)
         self._graphs.follow_settings()
         if graph.snapshot is None or not graph.snapshot.holds(model, every_weight=True):
@@ -205,10 +210,12 @@ class Rewritten(Executor[RewriteScan]):
         key, call, output_scale = graph_call
 
         def run(named: dict[str, Any]) -> Any:
-            return self._run_blocks(model, scan, scales, call._replace(kwargs=named), attempt)[0]
+            with self._source.capturing():
+                return self._run_blocks(model, scan, scales, call._replace(kwargs=named), attempt)[0]
 
         if self._graphs.is_warm(key):
             weights = scan.snapshot.buffers()
+            self._source.ready_for_graph()
             try:
                 graph = self._graphs.capture(key, run, call.kwargs, attempt.sample.device, weights)
             except Exception as error:
@@ -261,7 +268,8 @@ class Rewritten(Executor[RewriteScan]):
             scales=scales.tensors if scales else {},
             source=self._source,
             fallbacks=dict(scan.unreachable),
-            side_stream=side_stream(device),
+            # Work on that stream would read a streamed block's weights before they arrive.
+            side_stream=None if self._source.is_streaming() else side_stream(device),
             slice_elements=slice_elements,
             capturable=scan.capturable,
             matmul_formats=self._stats.matmul_formats,

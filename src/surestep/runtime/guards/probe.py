@@ -71,6 +71,8 @@ def failing(
             if any(_disable_culprits(trials[key], device, dtype) for key, why in verdicts.items() if why):
                 return failing(rewrites, device, dtype)
         _verdicts.update(verdicts)
+        if device.type == "cuda":  # Or `vram` would take the examples' weights for the call's activations.
+            torch.cuda.empty_cache()
         if failed := {trials[key].cls.__name__: why for key, why in verdicts.items() if why}:
             name, why = next(iter(failed.items()))
             warnings.warn(f"surestep leaves {', '.join(failed)} to diffusers: {name} {why}", stacklevel=1)

@@ -1,6 +1,7 @@
 """A model's blocks on the GPU: some stay, and the others are copied in just ahead of their turn."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -33,8 +34,13 @@ class Blocks:
         # The order of the latest call, which the next will probably repeat. The last leads to the first.
         self._next = {index: (index + 1) % len(groups) for index in range(len(groups))}
         self._latest = len(groups) - 1
-        # Counts the changes to where resident blocks lie.
+        # Counts the changes to where blocks lie.
         self.moves = 0
+        self._versions: list[int | None] = []
+        # Whether a graph has used the slots last. It makes its own copies, so a prefetch would be wasted.
+        self._is_replayed = False
+        # During a capture, the blocks that have run.
+        self._captured: set[int] | None = None
 
     @property
     def sizes(self) -> list[int]:
@@ -48,12 +54,17 @@ class Blocks:
     def streamed(self) -> list[int]:
         return [index for index in range(len(self.groups)) if index not in self._resident]
 
+    @property
+    def has_slots(self) -> bool:
+        return bool(self._slots)
+
     def shrink(self, room: int, streams: bool) -> None:
         """Free what `grow` would not keep."""
         plan = spread(self.sizes, room, streams)
         for index in self._resident.keys() - plan.resident:
             self.evict(index)
         if self._slots and self._slots[0].memory.nbytes != plan.slot:
+            self.moves += 1
             self._slots = []
 
     def grow(self, room: int) -> None:
@@ -76,12 +87,30 @@ class Blocks:
         for index, buffer in self._resident.items():
             if buffer.version != versions[index]:
                 buffer.block = None
-        if len(self._resident) < len(self.groups):
+        self._versions = versions
+        if len(self._resident) == len(self.groups):
+            self.ready_for_graph()
+        elif not self._is_replayed:
             self._prefetch()
-            return
-        # A graph's replay acquires no block, and its capture must not wait for another stream.
+
+    def ready_for_graph(self) -> None:
+        """A replay acquires no block, and a capture must not wait for a copy that was started before it."""
         for index, buffer in self._resident.items():
-            self._receive(buffer, index, versions[index])
+            self._receive(buffer, index, self._versions[index])
+        self._empty_slots()
+        self._is_replayed = True
+
+    @contextmanager
+    def capturing(self) -> Iterator[None]:
+        """The copies become a branch of the graph, so none may reach into the next call."""
+        try:
+            self._captured = set()
+            yield
+            self._empty_slots()
+        finally:
+            self._captured = None
+            for slot in self._slots:  # After a failed capture, its events cannot be waited for.
+                slot.block = slot.event = None
 
     def lend(self, index: int) -> bool:
         """Put the block's copy on the GPU in the place of its weights. False if there is nothing to undo."""
@@ -91,6 +120,10 @@ class Blocks:
         buffer = self._resident.get(index) or self._slot_for(index, spare=())
         if buffer is None:  # Each weight is then copied as it is read.
             return False
+        if self._captured is None:
+            self._is_replayed = False
+        else:
+            self._captured.add(index)
         if index != self._latest:
             self._next[self._latest], self._latest = index, index
         self._receive(buffer, index, version)
@@ -120,9 +153,17 @@ class Blocks:
             del buffer.views[index]
         del self._lent[index]
 
+    def _empty_slots(self) -> None:
+        for slot in self._slots:
+            slot.block = None
+            self._await(slot)
+
     def _receive(self, buffer: _Buffer, index: int, version: int | None) -> None:
         if buffer.block != index or buffer.version != version:
             self._upload(buffer, index, version)
+        self._await(buffer)
+
+    def _await(self, buffer: _Buffer) -> None:
         if buffer.event is not None:
             self._gpu.wait(buffer.event)
             buffer.event = None
@@ -151,7 +192,7 @@ class Blocks:
         for _ in self.groups:
             index = self._next[index]
             streamed += index not in self._resident
-            if streamed > SLOTS:
+            if streamed > SLOTS or index in (self._captured or ()):
                 return
             yield index
 

@@ -74,10 +74,20 @@ class Component(Resident):
         index = self._indices.get(block)
         return self._call(size) if index is None else self._block(index)
 
+    def is_streaming(self) -> bool:
+        return bool(self.blocks.streamed)
+
     def graph_key(self) -> Hashable | None:
-        if not self.is_running or self.blocks.streamed:
+        # Without slots, or from memory that is not pinned, a copy would wait for the host.
+        if not self.is_running or (self.is_streaming() and not (self.is_pinned and self.blocks.has_slots)):
             return None
         return self.blocks.moves, self.outer.moves, self._rebuilds
+
+    def ready_for_graph(self) -> None:
+        self.blocks.ready_for_graph()
+
+    def capturing(self) -> AbstractContextManager[Any]:
+        return self.blocks.capturing()
 
     def make_room(self) -> bool:
         return self.is_running and self.planner.make_room(self)

@@ -22,7 +22,13 @@ def spread(sizes: Sequence[int], room: int, streams: bool = True) -> Spread:
     Blocks leave in a fixed order, so a change of room moves few of them. Multiples of the golden ratio keep
     those that stream evenly spaced at any count, and weighting them by size evens out the bytes to copy.
     """
-    order = sorted(range(len(sizes)), key=lambda index: (index * _GOLDEN_RATIO + 0.5) % 1 * sizes[index])
+
+    def turn_to_leave(index: int) -> float:
+        turn = (index * _GOLDEN_RATIO + 0.5) % 1
+        # A graph starts its first copy with the call, so the first blocks stay longer.
+        return (max(turn, 0.2) if index < len(sizes) // 8 else turn) * sizes[index]
+
+    order = sorted(range(len(sizes)), key=turn_to_leave)
     best, slot, held = Spread(frozenset(order), 0, sum(sizes)), 0, sum(sizes)
     for count, index in enumerate(order, 1):
         if best.nbytes <= room:
