@@ -232,6 +232,7 @@ def test_a_weight_that_is_not_finite_is_named(quantize, device):
 def test_the_originals_leave_the_gpu():
     case = CASES["flux"]._replace(settings=CASES["flux"].settings | {"num_attention_heads": 32})
     model = case.build("cuda", torch.bfloat16)
+    torch.ones(8, 8, device="cuda") @ torch.ones(8, 8, device="cuda")  # cuBLAS takes its workspace.
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     surestep.accelerate(model, fp8=True, strict=True)
     elements = sum(model.get_parameter(name).numel() for name in quantized_names(model))
