@@ -1,26 +1,33 @@
 """Write the README's figures and chart, and the tables of docs/benchmarks.md, from benchmarks/*.json."""
 
 import json
+import re
 import textwrap
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from surestep.bench.catalogue import MAIN, PIPELINES, SWITCHING, TRAINING, WORKLOADS
+from surestep.bench.catalogue import MAIN, PIPELINES, STREAMING, SWITCHING, TRAINING, WORKLOADS
 
 ROOT = Path(__file__).resolve().parents[1]
 CHART = ROOT / "docs" / "speed.svg"
-GPU_RESULTS = "h100-*.json"
+GPU_RESULTS = "h[12]00-*.json"
 COLOURS = {"eager": "#b8bec6", "compile": "#e8a33d", "surestep": "#2166ac"}
 LABELS = {"eager": "eager", "compile": "torch.compile", "surestep": "surestep", "no-graphs": "`graphs=False`"}
-LOSSY = {"step-cache": "`step_cache=3`", "fp8": "`fp8=True`", "torchao": "torchao, compiled"}
+LOSSY = {"step-cache": "`step_cache=3`", "fp8": "FP8", "int8": "INT8", "torchao": "torchao, compiled"}
+# They have no rewrites.
+COMPILED = ("sana-transformer", "pixart-transformer")
+# Assumed for sixteen lanes, which signal at 29.3 GiB/s.
+PCIE4_GIB_PER_S = 24
 Results = dict[str, dict[str, Any]]
 
 
 def read_results(pattern: str) -> Results:
     found: Results = {}
     for file in sorted((ROOT / "benchmarks").glob(pattern)):
-        found |= json.loads(file.read_text())["workloads"]
+        results = json.loads(file.read_text())
+        gpu = re.search(r"H[12]00|$", results["machine"]["device"])[0]
+        found |= {name: methods | {"gpu": gpu} for name, methods in results["workloads"].items()}
     return {name: found[name] for name in WORKLOADS if name in found}
 
 
@@ -47,6 +54,8 @@ def draw_chart(results: Results) -> None:
 
 
 def table(results: Results, columns: dict[str, Any]) -> str:
+    if any(methods["gpu"] for methods in results.values()):
+        columns = {"GPU": lambda methods: methods["gpu"]} | columns
     rows = [["Workload", *columns], ["---", *["--:"] * len(columns)]]
     rows += [
         [f"`{name}`", *(cell(methods) for cell in columns.values())] for name, methods in results.items()
@@ -81,27 +90,62 @@ def beside_eager(results: Results, eager: str) -> str:
     return table(results, columns | {f"Over {eager}": ratio_to("eager")})
 
 
-def lossy_table(results: Results) -> str:
-    rows = [["Workload", "Option", "Exact, ms", "ms", "Over exact", "Exact, MiB", "MiB", "Distance"]]
-    rows.append(["---", "---", *["--:"] * 6])
-    for name, methods in results.items():
-        for method, option in LOSSY.items():
-            if own := methods.get(method):
-                exact = methods["surestep"]
+def lossy_table() -> str:
+    rows = [["Workload", "Option", "GPU", "Exact, ms", "ms", "Over exact", "Exact, MiB", "MiB", "Distance"]]
+    rows.append(["---", "---", *["--:"] * 7])
+    for pattern in ("lossy-*h200.json", "lossy-*h100.json"):
+        for name, methods in read_results(pattern).items():
+            for method in filter(methods.get, LOSSY):
+                exact, own = methods["surestep"], methods[method]
                 times = f"{exact['ms']:.1f}", f"{own['ms']:.1f}", f"{exact['ms'] / own['ms']:.2f}×"
                 peaks = f"{exact['peak_mib']:.0f}", f"{own['peak_mib']:.0f}"
-                rows.append([f"`{name}`", option, *times, *peaks, f"{own['distance']:.1e}"])
+                distance = figure_of(method, "distance", "{:.1e}")(methods)
+                rows.append([f"`{name}`", LOSSY[method], methods["gpu"], *times, *peaks, distance])
     return as_markdown(rows)
+
+
+def streaming_table(results: Results) -> str:
+    def slowdown(methods: Any) -> str:
+        return f"{methods['surestep']['ms'] / methods['resident']['ms']:.2f}×"
+
+    return table(
+        results,
+        {
+            "Resident, ms": figure_of("resident", "ms", "{:.0f}"),
+            "`vram`, ms": figure_of("surestep", "ms", "{:.0f}"),
+            "Time over resident": slowdown,
+            "GiB reserved": gib_of("surestep", "peak_mib"),
+            "diffusers, ms": figure_of("group-offload", "ms", "{:.0f}"),
+            "Speed over diffusers": ratio_to("group-offload"),
+        },
+    )
+
+
+def copies_table(results: Results) -> str:
+    """For single steps, where the copies are all that a slower bus can change."""
+
+    def on_pcie4(methods: Any) -> str:
+        own = methods["surestep"]
+        return f"{max(own['ms'], 1000 * own['streamed_gib'] / PCIE4_GIB_PER_S):.0f}"
+
+    return table(
+        {name: methods for name, methods in results.items() if STREAMING[name].workload != "flux-image"},
+        {
+            "GiB copied in a step": figure_of("surestep", "streamed_gib", "{:.1f}"),
+            "Measured copy rate, GiB/s": figure_of("surestep", "copy_gib_per_s", "{:.1f}"),
+            "Predicted for PCIe 4, ms": on_pcie4,
+        },
+    )
 
 
 def tables(gpu: Results, cpu: Results) -> dict[str, str]:
     def across(key: str, form: str, methods: Any = tuple(LABELS)) -> dict[str, Any]:
         return {LABELS[method]: figure_of(method, key, form) for method in methods}
 
-    training, switching = (
-        {name: gpu[name] for name in gpu if name in kind} for kind in (TRAINING, SWITCHING)
+    training, switching, streaming = (
+        {name: gpu[name] for name in gpu if name in kind} for kind in (TRAINING, SWITCHING, STREAMING)
     )
-    gpu = {name: methods for name, methods in gpu.items() if name not in training | switching}
+    gpu = {name: methods for name, methods in gpu.items() if name not in training | switching | streaming}
     ratios = {"Over torch.compile": ratio_to("compile"), "Over eager": ratio_to("eager")}
     starts = across("first_call_s", "{:.1f}", COLOURS) | {
         "surestep, warm cache": figure_of("surestep", "warm_first_call_s", "{:.1f}"),
@@ -113,7 +157,9 @@ def tables(gpu: Results, cpu: Results) -> dict[str, str]:
         "time": table(gpu, across("ms", "{:.1f}") | ratios),
         "start": table(gpu, starts),
         "memory": table(gpu | read_results("memory-*.json"), across("peak_mib", "{:.0f}")),
-        "lossy": lossy_table(gpu | read_results("lossy-*.json")),
+        "lossy": lossy_table(),
+        "streaming": streaming_table(streaming),
+        "copies": copies_table(streaming),
         "distance": table(gpu, across("distance", "{:.2e}", COLOURS)),
         "training": beside_eager(training, "diffusers"),
         "switching": beside_eager(switching, "PEFT"),
@@ -132,8 +178,9 @@ def learning_table() -> str:
 
 def headline(gpu: Results) -> str:
     """The README's figures. Each is a cell of a table, or a ratio of two cells in one row."""
-    memory, lossy = gpu | read_results("memory-*.json"), read_results("lossy-*.json")
-    calls = [name for name in gpu if "compile" in gpu[name] and name not in PIPELINES]
+    memory = gpu | read_results("memory-*.json")
+    lossy = read_results("lossy-*h100.json") | read_results("lossy-*h200.json")
+    calls = [name for name in gpu if "compile" in gpu[name] and name not in PIPELINES + COMPILED]
     vaes = [name for name in calls if "vae" in name]
 
     def speed(name: str, baseline: str) -> float:
@@ -163,6 +210,10 @@ def headline(gpu: Results) -> str:
         f"in eager PyTorch, and an SVD-XT video {seconds('svd-pipeline', 'surestep'):.1f} s instead of "
         f"{seconds('svd-pipeline', 'eager'):.1f} s. A very small UNet (CIFAR's) takes "
         f"{1 / speed('cifar-pipeline', 'compile') - 1:.0%} longer than with `torch.compile`.",
+        f"**Small GPUs.** With VRAM capped at 20 GiB, a FLUX step in bf16 takes "
+        f"{1 / speed('flux-20gib', 'resident') - 1:.0%} longer than with all its weights on the GPU. In "
+        f"22 GiB, a whole FLUX image is {speed('flux-image-22gib', 'group-offload'):.1f} times as fast as "
+        "with diffusers' group offloading.",
         f"**Startup.** A model's first call takes {start('surestep')} s, where `torch.compile` takes "
         f"{start('compile')} s.",
         f"**VRAM.** The VAEs take {span(map(saving, vaes), '.0%')} less than in eager, and SVD's UNet "
