@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 import surestep
+from surestep.runtime.attachment import engine_of, named_models
 
 from .families import UnsupportedError, family_of
 from .loading import WholePatcher, unload
@@ -26,8 +27,10 @@ class Runner:
         core = vae.first_stage_model
         with torch.inference_mode(False), torch.no_grad():
             self.model = family_of(core).copy_of(core, vae.vae_dtype)
+        surestep.accelerate(self.model, graphs=False)
         self._watcher = Watcher()
-        self._watcher.attach(surestep.accelerate(self.model, graphs=False))
+        for engine in filter(None, map(engine_of, named_models(self.model).values())):
+            engine.use_source(self._watcher)
         self.patcher = WholePatcher(self.model, vae.device, vae.patcher.offload_device)
         if self.model.batch_is_clip:
             self.patcher.get_free_memory = vae.patcher.get_free_memory
