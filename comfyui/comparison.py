@@ -9,11 +9,20 @@ import torch
 from torch import Tensor
 
 from surestep.utils.metrics import distance
+from surestep.utils.tolerances import tolerance
 
 from .families import UnsupportedError
 
 # A causal VAE treats the first and the second unlike the rest.
 _LATENT_FRAMES = 3
+
+
+def require_close(apart: float, dtype: torch.dtype) -> float:
+    if not apart <= (allowed := tolerance("block", dtype)):
+        raise UnsupportedError(
+            f"on a small input surestep differed from it by {apart:.2g}, and {allowed:g} is allowed"
+        )
+    return apart
 
 
 def distance_from_core(vae: Any, half: str, ours: Callable[[Tensor], Tensor]) -> float:

@@ -1,7 +1,5 @@
 """The VAE that the node returns, and the choice in each call between surestep and ComfyUI's own code."""
 
-import logging
-from collections import Counter
 from functools import partial
 from typing import Any
 
@@ -10,16 +8,14 @@ import comfy.sd
 import torch
 
 from surestep import NonFiniteError
-from surestep.errors import one_line
-from surestep.utils.tolerances import tolerance
 
-from .comparison import distance_from_core
+from .call_log import CallLog, reason_for
+from .comparison import distance_from_core, require_close
 from .families import UnsupportedError, family_of
 from .loading import unload
 from .patches import fingerprint, why_patched
 from .runner import Runner
 
-_log = logging.getLogger("surestep")
 _Interrupt = comfy.model_management.InterruptProcessingException
 
 
@@ -52,8 +48,7 @@ class Dispatcher:
         # By "encode" and "decode", from their first use: how far ours was from ComfyUI's, or why it failed.
         self._distances: dict[str, float] = {}
         self._refusals: dict[str, str] = {}
-        # By the method, and the reason why ComfyUI's code ran it.
-        self._calls: Counter[tuple[str, str | None]] = Counter()
+        self._calls = CallLog()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A deep copy of the VAE starts afresh."""
@@ -64,24 +59,19 @@ class Dispatcher:
             reason = _why_altered(vae) or self._prepare(vae, method.removesuffix("_tiled"))
             if reason is None and self._runner is not None:
                 result = self._runner.run(vae, method, *args, **kwargs)
-                self._calls[method, None] += 1
+                self._calls.note(method, None)
                 return result
         except (_Interrupt, NonFiniteError):
             raise
         except Exception as error:
-            reason = _describe(error)
-        if not self._calls[method, reason]:
-            _log.warning("surestep: ComfyUI's own code runs %s, because %s", method, reason)
-        self._calls[method, reason] += 1
+            reason = reason_for(error)
+        self._calls.note(method, reason)
         if self._runner is not None:
             unload(self._runner.patcher)
         return getattr(comfy.sd.VAE, method)(vae, *args, **kwargs)
 
     def report(self) -> str:
-        lines = []
-        for (method, reason), count in self._calls.items():
-            how = "ran through surestep" if reason is None else f"ran ComfyUI's own code, because {reason}"
-            lines.append(f"{method}: {count} call{'s' * (count > 1)} {how}")
+        lines = self._calls.lines()
         for half, distance in self._distances.items():
             lines.append(f"At first use, a small {half} differed from ComfyUI's by {distance:.1e}")
         if self._runner is not None:
@@ -102,17 +92,13 @@ class Dispatcher:
             except (_Interrupt, torch.OutOfMemoryError):
                 raise  # The next call tries again.
             except Exception as error:
-                self._refusals[half] = _describe(error)
+                self._refusals[half] = reason_for(error)
         return self._refusals.get(half)
 
     def _compare(self, vae: FastVAE, half: str) -> None:
         self._runner = runner = self._runner or Runner(vae)
         distance = distance_from_core(vae, half, partial(runner.run, vae, half))
-        if not distance <= (allowed := tolerance("block", vae.vae_dtype)):
-            raise UnsupportedError(
-                f"on a small input surestep differed from it by {distance:.2g}, and {allowed:g} is allowed"
-            )
-        self._distances[half] = distance
+        self._distances[half] = require_close(distance, vae.vae_dtype)
 
 
 def why_unfit(vae: Any) -> str | None:
@@ -134,7 +120,3 @@ def _why_altered(vae: FastVAE) -> str | None:
 
 def _has_own_class(vae: Any) -> str:
     return f"it is a {type(vae).__name__}, and not ComfyUI's own class of VAE"
-
-
-def _describe(error: Exception) -> str:
-    return str(error) if isinstance(error, UnsupportedError) else f"surestep failed with {one_line(error)}"

@@ -1,4 +1,4 @@
-"""Notice what other nodes have done to a VAE, which our copy of its model would leave out."""
+"""Notice what other nodes have done to a model, which our counterpart of it would leave out."""
 
 import os
 from typing import Any
@@ -13,8 +13,8 @@ from surestep.weights.channels_last import is_plain_tensor
 _CORE_FOLDER = os.path.join(os.path.dirname(comfy.sd.__file__), "")
 _PATCHES = ("patches", "object_patches", "weight_wrapper_patches", "hook_patches", "injections")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "weight_function", "bias_function")
-_METHODS = ("forward", "encode", "decode", "_conv_forward")
-_SETTINGS = ("padding_mode", "padding", "stride", "dilation", "eps", "causal", "sample")
+_METHODS = ("forward", "_forward", "encode", "decode", "_conv_forward")
+_SETTINGS = ("padding_mode", "padding", "stride", "dilation", "eps", "causal", "sample", "heads")
 _SETTINGS_OF_NOISE = ("timestep_conditioning", "decode_timestep", "decode_noise_scale")
 _SAMPLED_VALUES = 8
 
@@ -26,9 +26,13 @@ def why_patched(vae: Any) -> str | None:
     for name, value in vars(vae).items():
         if callable(value) and hasattr(comfy.sd.VAE, name):
             return f"another node has replaced its {name}"
+    return why_altered(vae.first_stage_model)
+
+
+def why_altered(model: nn.Module) -> str | None:
     classes = set()
-    for name, module in vae.first_stage_model.named_modules():
-        if fault := _why_altered(module) or (type(module) not in classes and _why_not_core(type(module))):
+    for name, module in model.named_modules():
+        if fault := _why_not_plain(module) or (type(module) not in classes and _why_not_core(type(module))):
             return f"its layer {name} {fault}" if name else f"its model {fault}"
         classes.add(type(module))
     return None
@@ -36,15 +40,18 @@ def why_patched(vae: Any) -> str | None:
 
 def fingerprint(vae: Any) -> list[Any]:
     """Changes with the model's settings or weights. Inference tensors count no writes, so it reads values."""
-    marks: list[Any] = [vae.vae_dtype, vae.device]
     values = []
     for module in vae.first_stage_model.modules():
-        marks += type(module), *map(vars(module).get, _SETTINGS + _SETTINGS_OF_NOISE)
         for tensor in (*module._parameters.values(), *module._buffers.values()):
             if tensor is not None:
                 values.append(tensor.as_strided((min(_SAMPLED_VALUES, tensor.numel()),), (1,)).cpu())
     # As bytes, since NaN does not equal itself.
-    return [*marks, torch.cat(values).detach().float().numpy().tobytes()]
+    sampled = torch.cat(values).detach().float().numpy().tobytes()
+    return [vae.vae_dtype, vae.device, settings_of(vae.first_stage_model), sampled]
+
+
+def settings_of(model: nn.Module) -> list[Any]:
+    return [(type(each), *map(vars(each).get, _SETTINGS + _SETTINGS_OF_NOISE)) for each in model.modules()]
 
 
 def is_core_code(function: Any) -> bool:
@@ -53,7 +60,7 @@ def is_core_code(function: Any) -> bool:
     return file.startswith(_CORE_FOLDER) or is_from_library(function)
 
 
-def _why_altered(module: nn.Module) -> str | None:
+def _why_not_plain(module: nn.Module) -> str | None:
     attributes = vars(module)
     if any(map(attributes.get, _HOOKS)):
         return "has a hook"

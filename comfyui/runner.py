@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 import surestep
-from surestep.runtime.attachment import engine_of, named_models
 
 from .families import UnsupportedError, family_of
 from .loading import WholePatcher, unload
@@ -27,10 +26,8 @@ class Runner:
         core = vae.first_stage_model
         with torch.inference_mode(False), torch.no_grad():
             self.model = family_of(core).copy_of(core, vae.vae_dtype)
-        surestep.accelerate(self.model, graphs=False)
         self._watcher = Watcher()
-        for engine in filter(None, map(engine_of, named_models(self.model).values())):
-            engine.use_source(self._watcher)
+        self._watcher.attach(surestep.accelerate(self.model, graphs=False))
         self.patcher = WholePatcher(self.model, vae.device, vae.patcher.offload_device)
         if self.model.batch_is_clip:
             self.patcher.get_free_memory = vae.patcher.get_free_memory

@@ -9,6 +9,7 @@ import comfy.model_management
 import torch
 from torch import nn
 
+from surestep.runtime.attachment import engine_of, named_models
 from surestep.weights.source import Resident
 
 # Queued work cannot be cancelled, so the host may be only so many blocks ahead of the GPU.
@@ -25,7 +26,20 @@ class Watcher(Resident):
     def __init__(self) -> None:
         self._stream: Any = None
         self._queued: deque[Any] = deque()
-        self._needs_bands = False
+        self._needs_bands = self._is_capturing = False
+
+    def attach(self, accelerated: nn.Module) -> None:
+        for engine in filter(None, map(engine_of, named_models(accelerated).values())):
+            engine.use_source(self)
+
+    @contextmanager
+    def capturing(self) -> Iterator[None]:
+        """A capture may neither wait for the GPU nor stop halfway."""
+        try:
+            self._is_capturing = True
+            yield
+        finally:
+            self._is_capturing = False
 
     @contextmanager
     def watching(self, device: torch.device, needs_bands: bool) -> Iterator[None]:
@@ -39,11 +53,11 @@ class Watcher(Resident):
             self._queued.clear()
 
     def acquire(self, block: nn.Module) -> AbstractContextManager[Any]:
-        if self._stream is not None:
+        if self._stream is not None and not self._is_capturing:
             self._queued.append(self._stream.record_event())
             if len(self._queued) > _BLOCKS_AHEAD:
                 self._queued.popleft().synchronize()
-        _stop_if_cancelled()
+        self._stop_if_cancelled()
         return super().acquire(block)
 
     def get(self, layer: nn.Module, name: str) -> Any:
@@ -51,12 +65,12 @@ class Watcher(Resident):
         if self._needs_bands:
             self._needs_bands = False
             raise torch.OutOfMemoryError("the whole call needs more memory than is free")
-        _stop_if_cancelled()  # Within a block, each band reads the weights anew.
+        self._stop_if_cancelled()  # Within a block, each band reads the weights anew.
         return super().get(layer, name)
 
-
-def _stop_if_cancelled() -> None:
-    try:
-        comfy.model_management.throw_exception_if_processing_interrupted()
-    except comfy.model_management.InterruptProcessingException as interrupt:
-        raise _Cancelled(interrupt) from None
+    def _stop_if_cancelled(self) -> None:
+        try:
+            if not self._is_capturing:
+                comfy.model_management.throw_exception_if_processing_interrupted()
+        except comfy.model_management.InterruptProcessingException as interrupt:
+            raise _Cancelled(interrupt) from None

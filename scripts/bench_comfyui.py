@@ -1,4 +1,4 @@
-"""The VAE node beside ComfyUI's own classes, and how much of ComfyUI's UNet step surestep could save.
+"""The VAE and model nodes beside ComfyUI's own classes.
 
 Run `COMFYUI_PATH=/path/to/ComfyUI python scripts/bench_comfyui.py [WORKLOAD ...]` with ComfyUI's Python. It
 prints a line of JSON for each workload. The weights are random. Without a GPU it runs tiny sizes, which only
@@ -27,7 +27,6 @@ from typing import Any
 import torch
 from torch import nn
 
-import surestep
 from surestep.bench.inputs import inputs_for
 from surestep.bench.measuring import steady_state_metrics
 from surestep.bench.models import build_model, default_dtype, noise
@@ -167,32 +166,36 @@ def core_unet(comfy: Any, unet: Any) -> Any:
     return randomized(model.to(DEVICE))
 
 
+@torch.inference_mode()
 def measure_unet(name: str, shape: tuple[int, ...], repeats: int, comfy: Any) -> Figures:
-    """One call with guidance. The sampler's own work is left out, so a node would gain a little less."""
+    """One call with guidance. The sampler's own work is left out, so a whole image gains a little less."""
     dtype, repeats = default_dtype(DEVICE), repeats if ON_GPU else 1
     unet = build_model(name, DEVICE, dtype, small=not ON_GPU)
     sample, conditions = inputs_for(name, unet, shape if ON_GPU else (*shape[:-2], 8, 8), DEVICE, dtype)
     core, x = core_unet(comfy, unet), sample.flatten(0, -4)
+    frames = len(x) // len(sample)
     inputs = {
-        "timesteps": conditions["timestep"].expand(len(x)),
-        "context": conditions["encoder_hidden_states"].repeat_interleave(len(x) // len(sample), 0),
-        "num_video_frames": len(x) // len(sample),
-    }
+        "timesteps": conditions["timestep"].float().expand(len(x)).contiguous(),
+        "context": conditions["encoder_hidden_states"].repeat_interleave(frames, 0),
+    } | ({"num_video_frames": frames} if frames > 1 else {})
     if added := unet.config.projection_class_embeddings_input_dim:
-        inputs["y"] = noise((len(x), added), DEVICE, dtype)
+        inputs["y"] = noise((len(sample), added), DEVICE, dtype).repeat_interleave(frames, 0)
+    del unet
+    release(comfy)
+    nodes = import_module("comfyui")
+    plain = comfy.model_patcher.ModelPatcher(nn.ModuleDict({"diffusion_model": core}), DEVICE, DEVICE)
+    (fast,) = nodes.SurestepModel().accelerate(plain)
     figures: Figures = {"latents": list(sample.shape), "dtype": str(dtype)}
-    with torch.inference_mode():
-        figures["core"] = steady_state_metrics(
-            lambda: core(x, transformer_options={}, **inputs), DEVICE, repeats
-        )
-    core = None
-    # A node could take no graph while another node patches the model, or while weights are paged in.
-    for method, graphs in (("surestep_no_graphs", False), ("surestep", "auto")):
-        release(comfy)
-        surestep.accelerate(unet, graphs=graphs)
-        figures[method] = steady_state_metrics(partial(unet, sample, **conditions), DEVICE, repeats)
-        figures[method]["speedup"] = figures["core"]["ms"] / figures[method]["ms"]
-    return figures | {"report": str(surestep.report(unet))}
+    outputs = []
+    for method, patcher in (("core", plain), ("node", fast)):
+        work = partial(core, x, transformer_options={"wrappers": patcher.wrappers}, **inputs)
+        figures[method] = steady_state_metrics(work, DEVICE, repeats)
+        outputs.append(work())
+    figures |= {
+        "speedup": figures["core"]["ms"] / figures["node"]["ms"],
+        "distance": distance(*outputs[::-1]),
+    }
+    return figures | {"report": nodes.SurestepReport().report(model=fast)["result"][0]}
 
 
 WORKLOADS: dict[str, Callable[[Any], Figures]] = {

@@ -1,0 +1,1 @@
+"""The UNets of SD 1.5, SDXL and SVD, as diffusers' classes that read ComfyUI's own weights."""
