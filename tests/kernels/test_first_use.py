@@ -241,6 +241,7 @@ def test_the_doctor_reaches_every_implementation(kernel_device, monkeypatch):
         monkeypatch.setattr(each, "implementations", counted)
     assert all(check.ok for check in selfcheck.check_kernels(kernel_device, (torch.float16,)))
     missed = {own.name for each in op.OPS for own in each.implementations} - reached
+    missed.discard("FlashAttention 3")  # It is optional.
     if kernel_device.type == "cpu":
         missed = {name for name in missed if not any(word in name for word in ("cuBLAS", "cuDNN", "FP8"))}
     elif torch.cuda.get_device_capability()[0] != 9:

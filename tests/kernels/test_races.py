@@ -5,7 +5,7 @@ import torch
 
 from surestep import ops
 from surestep.cli.doctor import _print_races
-from surestep.ops import backend, races
+from surestep.ops import backend, flash_attention, races
 from surestep.ops.op import OPS
 from surestep.utils.metrics import distance
 
@@ -79,7 +79,8 @@ def test_each_races_example_is_one_that_its_kernel_takes(race, new_machine, new_
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("device", [torch.device("cuda", 0)], ids=["cuda"])
-def test_the_doctor_runs_and_shows_every_race(device, new_process, launches, capsys):
+def test_the_doctor_runs_and_shows_every_race(device, new_process, launches, capsys, monkeypatch):
+    monkeypatch.setattr(flash_attention, "is_installed", lambda: False)
     _print_races(device)
     assert capsys.readouterr().out.count(" ms against ") == 2 * len(RACES) == 10
     assert {"masked_conv", "masked_geglu"} < set(launches)

@@ -16,6 +16,7 @@ from surestep.utils.sizes import parse_size
 from surestep.utils.support import note_on_newer_diffusers, why_diffusers_before
 
 _PACKAGES = ("surestep", "torch", "triton", "diffusers", "transformers", "accelerate", "av")
+_USUAL_HEAD_DIMS = (64, 128)
 
 
 def doctor(
@@ -151,17 +152,21 @@ def _print_checks(device: Any) -> bool:
 
 
 def _print_races(device: Any) -> None:
-    from surestep.ops.backend import HALVES, has_tma
+    from surestep.ops import flash_attention
+    from surestep.ops.attention import flash_race
+    from surestep.ops.backend import HALVES, forced_backend, has_tma, is_hopper
     from surestep.ops.op import OPS
 
-    if has_tma(device):
-        return
-    print("\nThis GPU runs these kernels only where they beat cuDNN or cuBLAS:")
-    for race in (each.race for op in OPS for each in op.implementations if each.race):
+    races = [each.race for op in OPS for each in op.implementations if each.race and not has_tma(device)]
+    if is_hopper(device) and flash_attention.is_installed() and not forced_backend():
+        races += map(flash_race, _USUAL_HEAD_DIMS)
+    if races:
+        print("\nThis GPU runs these kernels only where they beat cuDNN or cuBLAS:")
+    for race in races:
         for dtype in HALVES:
-            times = race.times(device, dtype)
-            figures = (
-                f"{1000 * times.ours:.2f} ms against {1000 * times.library:.2f}" if times else "could not run"
-            )
+            if times := race.times(device, dtype):
+                figures = f"{1000 * times.ours:.2f} ms against {1000 * times.library:.2f}"
+            else:
+                figures = f"could not run: {race.errors.get((device, dtype))}"
             verdict = "used" if times and times.is_won else "unused"
             print(f"  {verdict:8}{race.name:44}{str(dtype).removeprefix('torch.'):10}{figures}", flush=True)

@@ -6,9 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from surestep.ops.backend import HALVES, has_kernels, is_hopper, is_tf32_in_fp16, kernels
+from surestep.ops import flash_attention
+from surestep.ops.backend import HALVES, forced_backend, has_kernels, is_hopper, is_tf32_in_fp16, kernels
 from surestep.ops.op import op
 from surestep.ops.quantized_attention import attend_if_asked
+from surestep.ops.races import Race
 from surestep.ops.tokens import even_rows
 from surestep.utils import torch_private
 
@@ -133,6 +135,23 @@ def _excerpt(out: Tensor, q: Tensor, k: Tensor, v: Tensor, heads: int, *rest: ob
     channels, rows = slice(-count * (q.shape[2] // heads), None), slice(None, None, q.shape[1] // 32 + 1)
     k, v = k[-1:, :, channels], v[-1:, :, channels]
     return out[-1:, rows, channels], (q[-1:, rows, channels], k, v, count, *rest)
+
+
+def flash_race(head_dim: int) -> Race:
+    return flash_attention.race_against(_cudnn_attention, head_dim)
+
+
+def _suits_flash(q: Tensor, k: Tensor, v: Tensor, heads: int, few_keys: bool, lanes: int | None) -> bool:
+    return (
+        flash_attention.is_installed()
+        and not forced_backend()
+        and _suits_cudnn(q, k, v, heads, few_keys, lanes)
+        and flash_attention.can_read(q, k, v)
+        and flash_race(q.shape[2] // heads).is_faster(q.device, q.dtype)
+    )
+
+
+_attention.implementation(flash_attention.NAME, _suits_flash, _excerpt)(flash_attention.attend)
 
 
 @_attention.implementation("cuDNN's attention", _suits_cudnn, _excerpt)
