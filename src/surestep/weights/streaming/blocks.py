@@ -88,9 +88,7 @@ class Blocks:
             if buffer.version != versions[index]:
                 buffer.block = None
         self._versions = versions
-        if len(self._resident) == len(self.groups):
-            self.ready_for_graph()
-        elif not self._is_replayed:
+        if not self._is_replayed:
             self._prefetch()
 
     def ready_for_graph(self) -> None:
