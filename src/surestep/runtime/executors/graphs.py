@@ -5,7 +5,7 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import AbstractContextManager, suppress
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -39,13 +39,20 @@ class Recording(Protocol):
 FACTORIES: dict[str, Callable[[torch.device, Any], Recording]] = {"cuda": CudaGraph}
 
 
+class Captured(Protocol):
+    """What a pool needs of a graph, so that later ones share its memory."""
+
+    device: torch.device
+    recording: Recording
+
+
 class Graph:
     def __init__(
         self,
         run: Callable[[dict[str, Any]], Any],
         named: dict[str, Any],
         device: torch.device,
-        sibling: "Graph | None",
+        sibling: Captured | None,
     ) -> None:
         self.device = device
         # All that the call reads, where that is much less than the whole model.
@@ -77,7 +84,7 @@ class Pool:
         with one_at_a_time:
             self._members.add(member)
 
-    def any_graph_on(self, device: torch.device) -> Graph | None:
+    def any_graph_on(self, device: torch.device) -> Captured | None:
         every = (graph for member in self._members for graph in member.captured())
         return next((graph for graph in every if graph.device == device), None)
 
@@ -95,14 +102,14 @@ class Graphs:
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
-        self._graphs: OrderedDict[Hashable, Graph] = OrderedDict()
+        self._graphs: OrderedDict[Hashable, Captured] = OrderedDict()
         self._sightings: set[Hashable] = set()
         self._watchers: list[weakref.ref[Any]] = []
         self.refused: set[Hashable] = set()
         self._settings: tuple[Any, ...] = ()
         pool.admit(self)
 
-    def captured(self) -> list[Graph]:
+    def captured(self) -> list[Captured]:
         return list(self._graphs.values())
 
     def follow_settings(self) -> None:
@@ -116,7 +123,8 @@ class Graphs:
             kept.clear()
 
     def get(self, key: Hashable) -> Graph | None:
-        graph = self._graphs.get(key)
+        """A caller that has used `keep` gets its own kind back."""
+        graph = cast("Graph | None", self._graphs.get(key))
         if graph is not None:
             with suppress(KeyError):  # Another model's thread may just have dropped it.
                 self._graphs.move_to_end(key)
@@ -160,8 +168,7 @@ class Graphs:
         graphs = self._graphs
         return [weakref.ref(as_stored(each).untyped_storage(), lambda _: graphs.clear()) for each in weights]
 
-    def keep(self, key: Hashable, graph: Any) -> None:
-        """`graph` needs only a `device` and a `recording`, whose memory later ones share."""
+    def keep(self, key: Hashable, graph: Captured) -> None:
         self._graphs[key] = graph
 
 
