@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from surestep.bench.catalogue import MAIN, PIPELINES, STREAMING, SWITCHING, TRAINING, WORKLOADS
+from surestep.bench.catalogue import GENERIC, MAIN, PIPELINES, STREAMING, SWITCHING, TRAINING, WORKLOADS
 
 ROOT = Path(__file__).resolve().parents[1]
 CHART = ROOT / "docs" / "speed.svg"
@@ -15,8 +15,6 @@ GPU_RESULTS = "h[12]00-*.json"
 COLOURS = {"eager": "#b8bec6", "compile": "#e8a33d", "surestep": "#2166ac"}
 LABELS = {"eager": "eager", "compile": "torch.compile", "surestep": "surestep", "no-graphs": "`graphs=False`"}
 LOSSY = {"step-cache": "`step_cache=3`", "fp8": "FP8", "int8": "INT8", "torchao": "torchao, compiled"}
-# They have no rewrites.
-COMPILED = ("sana-transformer", "pixart-transformer")
 # Assumed for sixteen lanes, which signal at 29.3 GiB/s.
 PCIE4_GIB_PER_S = 24
 Results = dict[str, dict[str, Any]]
@@ -180,7 +178,7 @@ def headline(gpu: Results) -> str:
     """The README's figures. Each is a cell of a table, or a ratio of two cells in one row."""
     memory = gpu | read_results("memory-*.json")
     lossy = read_results("lossy-*h100.json") | read_results("lossy-*h200.json")
-    calls = [name for name in gpu if "compile" in gpu[name] and name not in PIPELINES + COMPILED]
+    calls = [name for name in gpu if "compile" in gpu[name] and name not in PIPELINES + GENERIC]
     vaes = [name for name in calls if "vae" in name]
 
     def speed(name: str, baseline: str) -> float:

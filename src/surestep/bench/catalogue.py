@@ -25,7 +25,7 @@ class Streaming(NamedTuple):
 MAIN = ("sd15-unet", "sdxl-unet", "svd-unet", "sdxl-vae", "svd-vae")
 SMALL = ("small-sd-unet", "small-sd-vae", "small-svd-unet", "small-svd-vae")
 # They have no rewrites, so their blocks go through torch.compile.
-_GENERIC = ("sana-transformer", "pixart-transformer")
+GENERIC = ("sana-transformer", "pixart-transformer")
 _ALSO_SMALL = (
     "cogvideox-vae",
     "wan-vae",
@@ -40,7 +40,7 @@ _ALSO_SMALL = (
     "wan-vace-transformer",
     "ltx2-transformer",
     "hunyuan-video15-transformer",
-    *_GENERIC,
+    *GENERIC,
 )
 TEXT = ("clip-text", "t5-text")
 # The cap on reserved VRAM, in GiB, for every method but "uncapped".
@@ -103,7 +103,7 @@ PRESETS = {
 EIGHT_BITS = ("fp8", "int8", "8bit-attention", "all-8bit")
 PEERS = ("eager", "compile", "no-graphs", "no-tma", "step-cache", *EIGHT_BITS, "torchao", "uncapped")
 _TRANSFORMERS = tuple(
-    name for name in WORKLOADS if name.endswith("transformer") and not name.endswith(_GENERIC)
+    name for name in WORKLOADS if name.endswith("transformer") and not name.endswith(GENERIC)
 )
 # The peers that only some workloads have.
 _ONLY_FOR = {
