@@ -19,6 +19,7 @@ import torch
 import surestep
 from surestep.bench.measuring import steady_state_metrics
 from surestep.bench.models import build_model, default_dtype, noise, seeded_init
+from surestep.bench.streaming import build_flux_vae
 from surestep.utils.distributed import select_device
 
 DEVICE = select_device()
@@ -37,12 +38,9 @@ SQUARE = dict.fromkeys(("height", "width"), 64 if IS_SMALL else 1024)
 
 
 def flux() -> Job:
-    with seeded_init(DTYPE, DEVICE):
-        vae = diffusers.AutoencoderKL.from_config(
-            model("sdxl-vae").config, latent_channels=16, shift_factor=0.1
-        )
+    vae = build_flux_vae(DEVICE, DTYPE, IS_SMALL)
     scheduler = diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True)
-    pipe = diffusers.FluxPipeline(scheduler, vae.eval(), None, None, None, None, model("flux-transformer"))
+    pipe = diffusers.FluxPipeline(scheduler, vae, None, None, None, None, model("flux-transformer"))
     return pipe, SQUARE | {"prompt_embeds": randn((1, 512, 4096)), "pooled_prompt_embeds": randn((1, 768))}
 
 

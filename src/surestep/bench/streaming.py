@@ -98,16 +98,20 @@ def _offload_by_diffusers(parts: Iterable[nn.Module], device: torch.device) -> N
         apply_group_offloading(part, device, use_stream=is_gpu, record_stream=is_gpu, **settings)
 
 
+def build_flux_vae(device: torch.device, dtype: torch.dtype, small: bool) -> Any:
+    config = build_model("sdxl-vae", torch.device("meta"), dtype, small).config
+    with seeded_init(dtype, device):
+        return AutoencoderKL.from_config(config, latent_channels=16, shift_factor=0.1159).eval()
+
+
 def _flux_image(device: torch.device, dtype: torch.dtype, small: bool) -> Job:
     """From T5's tokens to an image. CLIP's pooled embedding is given."""
     encoder = build_encoder("small-t5-text" if small else "t5-text", device, dtype)
-    config = build_model("sdxl-vae", torch.device("meta"), dtype, small).config
-    with seeded_init(dtype, device):
-        vae = AutoencoderKL.from_config(config, latent_channels=16, shift_factor=0.1159)
+    vae = build_flux_vae(device, dtype, small)
     pipe = FluxPipeline(
         transformer=build_model("flux-transformer", device, dtype, small),
         text_encoder_2=encoder.target,
-        vae=vae.eval(),
+        vae=vae,
         scheduler=FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True),
         **dict.fromkeys(["text_encoder", "tokenizer", "tokenizer_2"]),
     )
