@@ -25,6 +25,9 @@ EVERYWHERE |= {
     "residual",
     "quantize_queries",
     "quantize_keys",
+    "norm_queries",
+    "key_means",
+    "norm_keys",
 }
 ELSEWHERE = {"masked_conv", "masked_geglu", "quantized_attention"}
 ON_HOPPER = {"int8_tma_matmul", "fp8_conv", "conv", "geglu", "fp16_filters", "quantized_tma_attention"}

@@ -75,6 +75,9 @@ def main(capability):
         ops.quantize(blank(1, 3072), blank(1, 12288))
         ops.adaptive_norm(x, ops.Norm(None, None, 1e-6), out=ops.Quantized.empty(x.shape, x))
         ops.geglu(ops.layer_norm(x, norm, norm, 1e-5, x, out_format=ops.FP8)[1][0], weight, blank(256))
+        head, rope = ops.Norm(blank(128), blank(128), 1e-6), (blank(2, 128), blank(2, 128))
+        spans = [quantized_attention.Span(2, head, head, tables) for tables in (None, rope)]
+        quantized_attention.normed_attention(blank(1, 4, 3 * 3072), spans, 24)
     if is_hopper:
         x = ops.FeatureMap(blank(1, 2, 2, 640))
         hidden = ops.group_norm(x, norm, norm, 32, 1e-5, out_format=ops.FP8)

@@ -13,7 +13,7 @@ from surestep.ops.backend import HALVES, small_images, tf32_in_fp16, why_no_kern
 from surestep.ops.clips import Activation, Padding, pad_clip
 from surestep.ops.fp8 import has_fp8_matmuls, quantize_images
 from surestep.ops.op import checking
-from surestep.ops.quantized_attention import quantized_attention
+from surestep.ops.quantized_attention import Span, normed_attention, quantized_attention
 from surestep.utils import hadamard
 from surestep.utils.metrics import distance
 from surestep.utils.tolerances import tolerance
@@ -139,6 +139,15 @@ def _attended_in_8_bits(q: Tensor, v: Tensor) -> Tensor:
     return quantized_attention(q, q, v, heads=2)
 
 
+def _normed_and_attended_in_8_bits(q: Tensor, v: Tensor, gamma: Tensor) -> Tensor:
+    """As above. The keys match only after their norm, and only RoPE tells each from its twin."""
+    q, v, gamma = (each.sign().add(0.5).sign() for each in (q, v, gamma))
+    joint = torch.cat([torch.cat([q, q * gamma * 3, sign * v], 2) for sign in (1, -1)], 1)
+    sines = torch.cat([q.new_full((q.shape[1], 128), sign) for sign in (1, -1)])
+    norms = ops.Norm(gamma * 2, None, 1e-6), ops.Norm(gamma.abs() * 2, None, 1e-6)
+    return normed_attention(joint, [Span(len(sines), *norms, (sines * 0, sines))], heads=2)
+
+
 _CLIP = (2, 3, 4, 6, 64)
 _IMAGE, _FILTER, _TOKENS = (2, 5, 7, 64), (128, 64, 3, 3), (2, 35, 64)
 _CASES: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
@@ -202,6 +211,7 @@ _CASES: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
     "attention over frames": (partial(ops.attention, heads=1, lanes=5), [_TOKENS] * 3),
     "self-attention": (partial(ops.attention, heads=2), [_TOKENS] * 3),
     "attention in 8 bits": (_attended_in_8_bits, [(1, 35, 256)] * 2),
+    "norm and RoPE in 8 bits": (_normed_and_attended_in_8_bits, [(1, 9, 256), (1, 9, 256), (256,)]),
     "matmuls": (_matmuls, [(19, 64), (48, 64), (48,)]),
     "matmul in FP8": (partial(_in_fp8, ops.linear), [(19, 64), (48, 64), (48,)]),
     "matmuls in INT8": (_in_int8, [(19, 256), (96, 256), (96,)]),
