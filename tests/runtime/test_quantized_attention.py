@@ -25,13 +25,19 @@ def dtype_for(device):
 def calls(monkeypatch):
     """The numbers of queries and keys of each attention in 8 bits, which a GPU takes here at any size."""
     monkeypatch.setattr(quantized_attention, "fewest_keys", lambda device: 0)
-    found, attend = [], quantized_attention._attention
+    found, attend, fused = [], quantized_attention._attention, quantized_attention._normed_attention
 
     def record(q, k, *rest):
         found.append((q.shape[1], k.shape[1]))
         return attend(q, k, *rest)
 
+    def record_fused(joint, *rest):
+        if joint.is_cuda:  # A CPU's reference goes on to `_attention`.
+            found.append((joint.shape[1],) * 2)
+        return fused(joint, *rest)
+
     monkeypatch.setattr(quantized_attention, "_attention", record)
+    monkeypatch.setattr(quantized_attention, "_normed_attention", record_fused)
     return found
 
 
@@ -51,6 +57,27 @@ def test_attention_to_a_prompt_stays_exact(calls):
     twins = Twins("wan", attention="8bit")
     twins.case.run(twins.fast, (1, 8, 12))
     assert len(calls) == len(twins.fast.blocks) and all(queries == keys for queries, keys in calls)
+
+
+@pytest.mark.parametrize("name", ["wan", "flux", "cogvideox-5b", "sd3.5"])
+def test_the_norm_and_rope_are_fused_into_it(name, device, calls, monkeypatch):
+    fused, attend = [], quantized_attention.normed_attention
+    monkeypatch.setattr(
+        quantized_attention, "normed_attention", lambda *args: fused.append(1) or attend(*args)
+    )
+    case = CASES[name]
+    model = surestep.accelerate(case.build(device, dtype_for(device)), attention="8bit", graphs=False)
+    result = case.run(model, (1, 4, 4))
+    assert fused and surestep.report(model).fallbacks == []
+    monkeypatch.setattr(quantized_attention, "_can_fuse", lambda *_: False)
+    assert distance(result, case.run(model, (1, 4, 4))) < (1e-6 if device.type == "cpu" else 0.03)
+
+
+@pytest.mark.diffusers("0.39")
+def test_a_mask_is_not_lost_to_the_fused_norm(calls):
+    with pytest.warns(UserWarning, match="has no effect"):
+        Twins("qwen-image", attention="8bit").agree(SMALL)
+    assert not calls
 
 
 def test_attention_too_short_to_gain_stays_exact_and_the_user_is_told(monkeypatch):

@@ -13,6 +13,7 @@ from surestep.blocks import layers, lora
 from surestep.blocks.call import Call
 from surestep.blocks.dit.backends import active_backend, takes_uneven_shards, whole_mask
 from surestep.blocks.projections import joint_layers
+from surestep.ops.quantized_attention import Span, norm_and_attend_if_asked
 from surestep.utils.reasons import Reason, has_processor
 from surestep.weights.packing import packed
 
@@ -67,13 +68,17 @@ def project_streams(call: Call, attn: Any, *streams: Stream) -> Tensor:
 def attend_projected(
     call: Call, attn: Any, joint: Tensor, *streams: Stream, mask: Tensor | None = None
 ) -> Tensor:
-    """The rest of `attend`, which overwrites `joint`."""
-    width, start = attn.inner_dim // attn.heads, 0
-    for x, rope, is_added in streams:
-        q, k, _ = joint[:, start : start + x.shape[1]].chunk(3, 2)
-        for name, heads in zip(_NORM_NAMES[2 * is_added :], (q, k), strict=False):
-            _normalise_heads(heads, width, settings_of(call, getattr(attn, name)), rope)
-        start += x.shape[1]
+    """The rest of `attend`, which may overwrite `joint`."""
+    width, start, spans = attn.inner_dim // attn.heads, 0, [_span(call, attn, each) for each in streams]
+    if mask is None and _dispatch_of(attn, is_shared=True) is None:
+        mixed = norm_and_attend_if_asked(joint, spans, joint.shape[2] // (3 * width))
+        if mixed is not None:
+            return mixed
+    for rows, q_norm, k_norm, rope in spans:
+        q, k, _ = joint[:, start : start + rows].chunk(3, 2)
+        _normalise_heads(q, width, q_norm, rope)
+        _normalise_heads(k, width, k_norm, rope)
+        start += rows
     return mix(call, attn, *joint.chunk(3, 2), mask=mask, is_shared=True)
 
 
@@ -108,18 +113,17 @@ def mix(
 
     `mask` is boolean or additive, and broadcasts to [samples, heads, queries, keys].
     """
-    processor, width = attn.processor, attn.inner_dim // attn.heads
-    if hasattr(processor, "_attention_backend"):
-        backend, parallel = processor._attention_backend, processor._parallel_config if is_shared else None
-        if parallel is not None or (backend or active_backend()) != "native":
-            call.why_no_graph = "its attention has another back end, or is shared among processes"
-            if is_shared and mask is not None and mask.shape[-1] == k.shape[1] and takes_uneven_shards(attn):
-                mask = whole_mask(attn, mask)
-            heads = (tokens.unflatten(2, (-1, width)) for tokens in (q, k, v))
-            mixed = attention_dispatch.dispatch_attention_fn(
-                *heads, attn_mask=mask, backend=backend, parallel_config=parallel
-            )
-            return mixed.flatten(2).to(q.dtype)
+    width = attn.inner_dim // attn.heads
+    if (dispatch := _dispatch_of(attn, is_shared)) is not None:
+        call.why_no_graph = "its attention has another back end, or is shared among processes"
+        if is_shared and mask is not None and mask.shape[-1] == k.shape[1] and takes_uneven_shards(attn):
+            mask = whole_mask(attn, mask)
+        heads = (tokens.unflatten(2, (-1, width)) for tokens in (q, k, v))
+        return (
+            attention_dispatch.dispatch_attention_fn(*heads, attn_mask=mask, **dispatch)
+            .flatten(2)
+            .to(q.dtype)
+        )
     count = q.shape[2] // width
     if mask is None:
         return ops.attention(q, k, v, count)
@@ -141,6 +145,24 @@ def key_mask(call: Call, lengths: Sequence[int], device: torch.device) -> Tensor
 
 def settings_of(call: Call, norm: Any) -> ops.Norm | None:
     return None if norm is None else ops.Norm(*call.weight_and_bias(norm), norm.eps)
+
+
+def _span(call: Call, attn: Any, stream: Stream) -> Span:
+    q_norm, k_norm = (
+        settings_of(call, getattr(attn, name)) for name in _NORM_NAMES[2 * stream.is_added :][:2]
+    )
+    return Span(stream.x.shape[1], q_norm, k_norm, stream.rope)
+
+
+def _dispatch_of(attn: Any, is_shared: bool) -> dict[str, Any] | None:
+    """The settings for diffusers' attention, or None if ours may run."""
+    processor = attn.processor
+    if not hasattr(processor, "_attention_backend"):
+        return None
+    backend, parallel = processor._attention_backend, processor._parallel_config if is_shared else None
+    if parallel is None and (backend or active_backend()) == "native":
+        return None
+    return {"backend": backend, "parallel_config": parallel}
 
 
 def _ends_plainly(call: Call, attn: Any) -> bool:
