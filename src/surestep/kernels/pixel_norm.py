@@ -7,6 +7,9 @@ from torch import Tensor
 
 from surestep.kernels.launch import Kernel, await_inputs, ceil_div, given, next_power_of_two
 
+# The elements in one block, alone or as one of three.
+_ELEMENTS, _ELEMENTS_OF_THIRD, _WARPS = 4096, 2048, 4
+
 
 @Kernel
 def pixel_norm_kernel(
@@ -21,25 +24,37 @@ def pixel_norm_kernel(
     channels: int,
     length: float,
     GAINS: tl.constexpr,
+    THIRDS: tl.constexpr,
     BLOCK: tl.constexpr,
     PIXELS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
+    """With `THIRDS`, three blocks make up the channels, so that none of a block is padding."""
     await_inputs(OVERLAP)
-    pixel = tl.program_id(0).to(tl.int64) * PIXELS + tl.arange(0, PIXELS)[:, None]
-    channel = tl.arange(0, BLOCK)[None, :].broadcast_to(PIXELS, BLOCK)  # As in `head_norm_kernel`.
-    exists = channel < channels
-    live = (pixel < pixels) & exists
-    value = tl.load(x + pixel * channels + channel, live, 0.0).to(tl.float32)
-    value += tl.load(bias + channel, exists & (has_bias > 0), 0.0)
+    first = tl.program_id(0).to(tl.int64) * PIXELS
+    x, out = x + first * channels, out + first * channels
+    pixel, channel = tl.arange(0, PIXELS)[:, None], tl.arange(0, BLOCK)[None, :]
+    if BLOCK > 64:  # As in `head_norm_kernel`. A short row of weights is shared for free.
+        channel = channel.broadcast_to(PIXELS, BLOCK)
+    offset, exists = pixel * channels + channel, channel < channels
+    live, is_biased = (pixel < (pixels - first).to(tl.int32)) & exists, exists & (has_bias > 0)
+    values = ()
+    squares = tl.zeros((PIXELS, BLOCK), tl.float32)
+    for start in tl.static_range(0, 3 * BLOCK if THIRDS else BLOCK, BLOCK):
+        value = tl.load(x + start + offset, live, 0.0).to(tl.float32)
+        value += tl.load(bias + start + channel, is_biased, 0.0)
+        squares += value * value
+        values += (value,)  # type: ignore[assignment]
     # The floor is that of `F.normalize`, squared.
-    value *= tl.rsqrt(tl.maximum(tl.sum(value * value, 1, keep_dims=True), 1e-24)) * length
-    value *= tl.load(gamma + channel, exists, 0.0)
-    if silu:
-        value = value / (1.0 + tl.exp(-value))
-    if GAINS:
-        value *= tl.load(gains + channel, exists, 0.0)
-    tl.store(out + pixel * channels + channel, value, live)
+    scale = tl.rsqrt(tl.maximum(tl.sum(squares, 1, keep_dims=True), 1e-24)) * length
+    for start in tl.static_range(0, 3 * BLOCK if THIRDS else BLOCK, BLOCK):
+        value = values[start // BLOCK] * scale * tl.load(gamma + start + channel, exists, 0.0)
+        if silu:
+            root = tl.rsqrt(1.0 + tl.exp2(value * -1.4426950408889634))  # Far cheaper than a division.
+            value *= root * root
+        if GAINS:
+            value *= tl.load(gains + start + channel, exists, 0.0)
+        tl.store(out + start + offset, value, live)
 
 
 def pixel_norm(
@@ -53,13 +68,16 @@ def pixel_norm(
 ) -> None:
     channels = x.shape[-1]
     pixels, block = x.numel() // channels, next_power_of_two(channels)
-    block_pixels = max(1, 4096 // block)
+    in_thirds = 4 * channels == 3 * block
+    block, elements = (block // 4, _ELEMENTS_OF_THIRD) if in_thirds else (block, _ELEMENTS)
+    block_pixels = max(1, elements // block)
     pixel_norm_kernel(
         x.device,
         ceil_div(pixels, block_pixels),
         (x, gamma if bias is None else bias, gamma, gamma if gains is None else gains, out),
         (pixels, *given(bias), int(silu)),
-        (channels, length, gains is not None, block, block_pixels),
+        (channels, length, gains is not None, in_thirds, block, block_pixels),
+        _WARPS,
     )
 
 
