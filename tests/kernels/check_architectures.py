@@ -23,6 +23,8 @@ EVERYWHERE |= {
     "quantize",
     "int8_matmul",
     "residual",
+    "tap_products",
+    "tap_sums",
     "quantize_queries",
     "quantize_keys",
     "norm_queries",

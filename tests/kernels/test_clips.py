@@ -9,7 +9,9 @@ from surestep.utils.metrics import distance
 
 @pytest.mark.parametrize("backend", ["triton", "torch"])
 @pytest.mark.parametrize("silu", [False, True])
-@pytest.mark.parametrize("shape", [(1, 1, 1, 2, 3), (2, 3, 5, 7, 96), (1, 1, 2, 3, 1024)])
+@pytest.mark.parametrize(
+    "shape", [(1, 1, 1, 2, 3), (2, 3, 5, 7, 96), (1, 1, 3, 7, 384), (1, 1, 2, 3, 160), (1, 1, 2, 3, 1024)]
+)
 def test_pixel_norm(shape, silu, backend, draw, assert_close, launches, monkeypatch):
     monkeypatch.setenv("SURESTEP_KERNELS", backend)
     x, (gamma, bias) = draw(*shape, scale=300), draw(2, shape[4])  # Squares past fp16's range.
@@ -58,6 +60,48 @@ def test_our_convolution_of_a_clip(shape, taps, channels, draw, assert_close, la
     _, variance = ops.group_statistics(moments, channels, 1, frames=residual.shape[1])
     assert distance(variance.flatten(), expected.flatten(1).var(1, correction=0)) < 5e-3
     assert own("conv") in launches or (not own("conv") and "conv" not in launches)
+
+
+@pytest.mark.parametrize(
+    ("shape", "taps", "channels"),
+    [
+        ((2, 4, 3, 5, 96), 3, 3),
+        ((1, 1, 23, 25, 32), 1, 2),
+        ((1, 3, 2, 1, 32), 3, 1),
+        ((1, 3, 2, 2, 32), 3, 4),
+    ],
+)
+def test_thin_conv(shape, taps, channels, draw, assert_close, launches):
+    x, weight, bias = (
+        draw(*shape),
+        draw(channels, shape[4], 3, 3, 3, scale=0.05)[:, :, -taps:],
+        draw(channels),
+    )
+    result = ops.thin_conv(x, weight, bias)
+    assert_close(
+        result, F.conv3d(x.double().movedim(4, 1), weight.double(), bias.double(), padding=(0, 1, 1))
+    )
+    assert result.is_contiguous() and launches == ["tap_products", "tap_sums"] * (channels <= 3)
+
+
+@pytest.mark.parametrize(
+    ("weight", "bias", "message"),
+    [
+        ((3, 64, 1, 3, 3), 3, r"weight of shape \[3, 32, 1, 3, 3\]"),
+        ((3, 32, 1, 1, 1), 3, r"weight of shape \[3, 32, 1, 3, 3\]"),
+        ((3, 32, 3, 3, 3), 3, "at least 3 frames, got 2"),
+        ((3, 32, 1, 3, 3), 2, r"bias of shape \[3\]"),
+    ],
+)
+def test_thin_conv_refuses_what_its_kernels_would_read_past(weight, bias, message):
+    with pytest.raises(ValueError, match=message):
+        ops.thin_conv(torch.ones(1, 2, 4, 4, 32), torch.ones(weight), torch.ones(bias))
+
+
+def test_thin_conv_passes_its_check_at_first_use(new_machine, launches):
+    shapes = (1, 3, 2, 2, 32), (3, 32, 3, 3, 3), (3,)
+    ops.thin_conv(*(torch.ones(shape, device=new_machine).half() for shape in shapes))
+    assert launches == ["tap_products", "tap_sums"] * 2 and not op.failures
 
 
 def padded_by_torch(x, padding):

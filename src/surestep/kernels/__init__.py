@@ -23,6 +23,7 @@ from surestep.kernels import (
     small_norm,
     softmax,
     swiglu,
+    thin_conv,
     upsample,
 )
 
@@ -49,5 +50,6 @@ __all__ = [
     "small_norm",
     "softmax",
     "swiglu",
+    "thin_conv",
     "upsample",
 ]

@@ -20,6 +20,7 @@ from surestep.ops.norms import add_biases, add_terms, finish, layer_norm
 from surestep.ops.quantizing import quantize
 from surestep.ops.rms_norm import adaptive_rms_norm
 from surestep.ops.swiglu import swiglu
+from surestep.ops.thin_conv import thin_conv
 from surestep.ops.upsample import upsample_conv
 from surestep.ops.values import FP8, INT8, FeatureMap, Format, Quantized, empty_tokens
 
@@ -68,6 +69,7 @@ __all__ = [
     "quantize",
     "swiglu",
     "take_moments",
+    "thin_conv",
     "unmodulate",
     "upsample_conv",
 ]

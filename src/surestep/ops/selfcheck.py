@@ -71,6 +71,11 @@ def _normed_by_pixel(x: Tensor, gamma: Tensor) -> Tensor:
     return torch.cat([out.flatten(), of_x.flatten(), of_gamma])
 
 
+def _normed_in_thirds(x: Tensor, gamma: Tensor) -> Tensor:
+    ops.pixel_norm(x, gamma, gamma, 8.0, True, out := torch.empty_like(x))
+    return out
+
+
 def _matmuls(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     out = x.new_empty((len(x), len(weight)))
     ops.linear_into(out, x, weight, bias)
@@ -176,6 +181,7 @@ _CASES: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
         lambda x, w, g: ops.conv_over_clip(x, w, g, takes_moments=True).values,
         [(1, 4, 3, 5, 32), (96, 32, 3, 3, 3), (96,)],
     ),
+    "convolution to a few channels": (ops.thin_conv, [_CLIP, (3, 64, 3, 3, 3), (3,)]),
     "bias and residual of a clip": (
         lambda x, w, g: ops.conv_over_clip(x, w, g, x).values,
         [_CLIP, (64, 64, 1, 3, 3), (64,)],
@@ -195,6 +201,7 @@ _CASES: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
     ),
     "modulation of a clip": (_modulated, [_CLIP, _CLIP, (2, 2, 3, 2, 3, 64)]),
     "norm of each pixel": (_normed_by_pixel, [_CLIP, (64,)]),
+    "norm of each pixel, in thirds": (_normed_in_thirds, [(2, 3, 4, 6, 96), (96,)]),
     "padding of a clip": (
         lambda x, b, g: pad_clip(x, Padding(1, 1, "reflect"), Activation(1e-8, b, g, g)),
         [_CLIP, (64,), (2, 64)],
