@@ -65,3 +65,10 @@ def test_wan_decodes_81_frames_of_720p_in_fp32_within_8_gib(peak_gib):
 def test_bands_take_a_share_of_the_memory(name, method, shape, share, peak_gib):
     whole, banded = (peak_gib(name, torch.bfloat16, method, shape, size) for size in (0, SLICE_ELEMENTS[0]))
     assert banded < share * whole
+
+
+def test_rings_of_caches_do_not_raise_wans_peak(peak_gib, monkeypatch):
+    decode = "wan-vae", torch.bfloat16, "_decode", (1, 16, 3, 60, 104)
+    in_rings = peak_gib(*decode)
+    monkeypatch.setattr("surestep.blocks.vae.rings.gather", lambda places: False)
+    assert in_rings < peak_gib(*decode)

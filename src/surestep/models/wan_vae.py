@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from surestep import ops
 from surestep.blocks.call import Call, Example, Noise, NotUnderstoodError, Rewrite
-from surestep.blocks.vae import bands, chains, clips, patches
+from surestep.blocks.vae import bands, chains, clips, patches, rings
 from surestep.blocks.vae.chains import Link
 from surestep.blocks.vae.clips import Prologue, as_clip, from_clip
 from surestep.models.spec import causal_vae
@@ -59,7 +59,12 @@ def _continued(prologue: Prologue, cache: _Cache) -> Tensor | ops.Gained:
     """A convolution's input after the two frames before it. Zeros come before the first frame."""
     earlier = cache.peek()
     known = earlier.shape[2] if isinstance(earlier, Tensor) else 0
-    if not known and prologue.like.shape[1] == 1:  # Only the last tap sees anything: a third of the work.
+    dtype = prologue.like.dtype if prologue.gains is None else torch.float16
+    if room := rings.extend(earlier, prologue.like, dtype):
+        padded, kept = room
+        prologue.write(slice(None), padded[:, 2:])
+        cache.keep(kept)
+    elif not known and prologue.like.shape[1] == 1:  # Only the last tap sees anything: a third of the work.
         padded = clips.with_room(prologue, 0)
         cache.keep(from_clip(padded))
     else:
@@ -222,12 +227,24 @@ def _decoder(
 ) -> Tensor:
     cache = _cache_of(feat_cache, feat_idx)
     cached = {} if feat_cache is None else {"feat_cache": feat_cache, "feat_idx": feat_idx}
+    # diffusers' own blocks would bring a ring to a halt.
+    in_rings = call.owns_caches and not call.fallbacks and feat_cache is not None and rings.gather(feat_cache)
     x = model.mid_block(_enter(call, model, x, cache), **cached)
     if isinstance(model, autoencoder_kl_wan.WanDecoder3d):
         cached["first_chunk"] = first_chunk
-    for block in model.up_blocks:
-        x = block(x, **cached)
-    return _leave(call, model, x, cache)
+    levels = list(model.up_blocks)
+    while levels and not (in_rings and x.shape[2] > rings.STEP):
+        x = levels.pop(0)(x, **cached)
+    if not levels:
+        return _leave(call, model, x, cache)
+    # The large levels take a few frames at a time, which frees the memory that the rings need.
+    outputs, place = [], feat_idx[0]
+    for frames in x.split(rings.STEP, 2):
+        feat_idx[0] = place
+        for level in levels:
+            frames = level(frames, **cached)
+        outputs.append(_leave(call, model, frames, cache))
+    return torch.cat(outputs, 2)
 
 
 def _enter(call: Call, model: Any, x: Tensor, cache: _Cache) -> Tensor:
@@ -243,8 +260,10 @@ def _enter(call: Call, model: Any, x: Tensor, cache: _Cache) -> Tensor:
 
 def _leave(call: Call, model: Any, x: Tensor, cache: _Cache) -> Tensor:
     padded = _continued(_normalised(call, model.norm_out, as_clip(x), model.conv_out), cache)
-    clip = _convolve(call, model.conv_out, padded)
-    return clips.as_output(clip, call.parameter(model.conv_out, "bias"))
+    weight, bias = call.weight_and_bias(model.conv_out)
+    if isinstance(padded, ops.Gained):
+        return clips.as_output(_convolve(call, model.conv_out, padded), bias)
+    return ops.thin_conv(padded, weight[:, :, -padded.shape[1] :], bias)
 
 
 def _encode_in_bands(call: Call, vae: Any, x: Tensor) -> Tensor:
