@@ -3,30 +3,71 @@
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from importlib import import_module
+from queue import SimpleQueue
 from typing import Any
 
+import torch
 import triton
 
 from surestep.utils.context import set_to
 
-skipped_launches: ContextVar[list[Any] | None] = ContextVar("surestep_skipped_launches", default=None)
+_MOST_COMPILERS = 16
+Request = Callable[[], Any]
+
+
+class SkippedLaunches:
+    def __init__(self) -> None:
+        self.requests: SimpleQueue[Request | None] = SimpleQueue()
+        self._count = 0
+
+    def __len__(self) -> int:
+        return self._count
+
+    def add(self, compile_kernel: Request) -> None:
+        self._count += 1
+        self.requests.put(compile_kernel)
+
+
+skipped_launches: ContextVar[SkippedLaunches | None] = ContextVar("surestep_skipped_launches", default=None)
 
 
 @contextmanager
-def rehearsal() -> Iterator[list[Any]]:
-    """Within it, a kernel's first launch is skipped and joins the list, while threads compile the kernel.
+def rehearsal(device: torch.device) -> Iterator[SkippedLaunches]:
+    """Within it, a kernel's first launch is skipped and counted, while other threads compile the kernel.
 
-    Results are garbage if the list has grown. A kernel that does not compile fails again when launched.
+    Results are garbage if the count has grown. A kernel that does not compile fails again when launched.
     """
-    skipped: list[Any] = []
+    skipped = SkippedLaunches()
+    with set_to(skipped_launches, skipped), ThreadPoolExecutor(1) as thread:
+        thread.submit(_serve, skipped.requests, device)
+        try:
+            yield skipped
+        finally:
+            skipped.requests.put(None)
+
+
+def _serve(requests: "SimpleQueue[Request | None]", device: torch.device) -> None:
+    """In a thread, since Triton takes a second to set itself up, as do cuBLAS and cuDNN in the caller's."""
     with (
-        set_to(skipped_launches, skipped),
-        _Compilers(min(8, os.cpu_count() or 1)) as threads,
+        torch.cuda.device(device),
+        _Compilers(min(_MOST_COMPILERS, os.cpu_count() or 1)) as threads,
         triton.AsyncCompileMode(threads, ignore_errors=True),
     ):
-        yield skipped
+        with suppress(Exception):
+            _set_triton_up()
+        for compile_kernel in iter(requests.get, None):
+            with suppress(Exception):
+                compile_kernel()
+
+
+def _set_triton_up() -> None:
+    """It hashes its own binary and builds a C module, and would do one after the other."""
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(import_module("triton.runtime.cache").triton_key)
+        triton.runtime.driver.active.get_current_target()
 
 
 class _Compilers(ThreadPoolExecutor):

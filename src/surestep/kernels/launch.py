@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from operator import attrgetter, or_
 from typing import Any
 
@@ -30,6 +30,12 @@ def count_sms(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
+@cache
+def has_large_shared_memory(device: torch.device) -> bool:
+    """The GPUs for data centres have at least 163 KiB, and the others 99."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) in ((8, 0), (9, 0), (10, 0))
+
+
 def ceil_div(count: int, block: int) -> int:
     return (count + block - 1) // block
 
@@ -53,11 +59,11 @@ class Kernel:
     the model, and with the buffers' dtypes they pick the compiled variant.
     """
 
-    def __init__(self, function: Callable[..., None]) -> None:
+    def __init__(self, function: Callable[..., None], jit: Callable[..., Any] = triton.jit) -> None:
         parameters = inspect.signature(function).parameters.values()
         sizes = [parameter.name for parameter in parameters if parameter.annotation is tl.int32]
         self._descriptors = sum(parameter.annotation is tl.tensor_descriptor for parameter in parameters)
-        self.jitted = triton.jit(function, do_not_specialize=sizes)
+        self.jitted = jit(function, do_not_specialize=sizes)
         self._variants: dict[tuple[Any, ...], Any] = {}
 
     def __call__(
@@ -90,16 +96,14 @@ class Kernel:
         known = self._variants.get(key)
         if known is None:
             overlap = torch.cuda.get_device_capability(device)[0] == 9
-            skipped = skipped_launches.get()
-            options = compile_options(warps, stages, overlap)
-            variant = self.jitted.run(
-                *buffers, *sizes, *constants, overlap, grid=(programs,), warmup=skipped is not None, **options
-            )
-            if skipped is None:
+            options = compile_options(warps, stages, overlap) | {"grid": (programs,)}
+            launch = partial(self.jitted.run, *buffers, *sizes, *constants, overlap, **options)
+            if (skipped := skipped_launches.get()) is None:
+                variant = launch(warmup=False)
                 handles = variant.function, variant.packed_metadata, None, None, None  # no hooks
                 self._variants[key] = variant.run, handles, overlap, variant
             else:
-                skipped.append(self)
+                skipped.add(partial(launch, warmup=True))
             return
         run, handles, overlap, _ = known
         stream = current_stream(index)

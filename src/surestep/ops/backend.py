@@ -2,7 +2,7 @@
 
 import importlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import cache
@@ -18,7 +18,7 @@ from surestep.utils.versions import release_of
 
 HALVES = (torch.float16, torch.bfloat16)
 DTYPES = (*HALVES, torch.float32)
-_OLDEST_TRITON = (3, 6)
+_OLDEST_TRITON, _NEWEST_GLUON = (3, 6), (3, 9)
 # Benchmarks and tests turn it off, to run on Hopper what other GPUs run.
 uses_tma = True
 
@@ -74,11 +74,11 @@ def has_kernels(x: Tensor, *others: Tensor | None) -> bool:
     return True
 
 
-def rehearsal(device: torch.device) -> AbstractContextManager[list[Any]]:
+def rehearsal(device: torch.device) -> AbstractContextManager[Sized]:
     """See `kernels.compiling.rehearsal`. Where nothing is compiled, nothing is skipped."""
     if device.type != "cuda" or why_no_kernels(device):
         return nullcontext([])
-    return kernels().compiling.rehearsal()
+    return kernels().compiling.rehearsal(device)
 
 
 def own_matmuls(*tensors: Tensor) -> bool:
@@ -101,6 +101,12 @@ def is_hopper(device: torch.device) -> bool:
     return (
         device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device)[0] == 9
     )
+
+
+@cache
+def has_gluon(device: torch.device) -> bool:
+    """Gluon is experimental, so a Triton that is newer than those we have compiled with goes without."""
+    return is_hopper(device) and release_of(importlib.import_module("triton").__version__) <= _NEWEST_GLUON
 
 
 @cache

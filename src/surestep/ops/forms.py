@@ -57,17 +57,17 @@ def example_of(form: Any, generator: torch.Generator, is_weight: bool = False) -
             scales.copy_(scales[::FRAMES].repeat_interleave(FRAMES, 0))
         return Quantized(values, scales, form.dtype)
     if isinstance(form, FeatureMap):
-        from surestep.ops.moments import take_moments  # It is an op itself.
+        from surestep.ops.moments import moments_on_cpu  # Its file defines an op.
 
         values = example_of(form.values, generator)
-        return FeatureMap(values, take_moments(values) if form.moments else None)
+        return FeatureMap(values, moments_on_cpu(values).to(values.device) if form.moments else None)
     return tuple(example_of(item, generator) for item in form) if isinstance(form, tuple) else form
 
 
 def in_fp32_on_cpu(value: Any) -> Any:
     """A copy, for the reference."""
     if isinstance(value, Tensor):
-        return value.to("cpu", torch.float32, copy=True)
+        return value.to(torch.float32, copy=True).cpu()
     if isinstance(value, Quantized):
         return Quantized(value.values.to("cpu", copy=True), in_fp32_on_cpu(value.scales), torch.float32)
     if isinstance(value, FeatureMap):

@@ -37,10 +37,15 @@ def _triton_moments(x: Tensor) -> FeatureMap:
     return FeatureMap(x, kernels().moments.coarsen(kernels().moments.take_moments(x.contiguous())))
 
 
+def moments_on_cpu(x: Tensor) -> Tensor:
+    """For a check, which would otherwise compile kernels that the model may never need."""
+    return _with_moments.reference(x.float().cpu()).moments
+
+
 def channel_statistics(x: FeatureMap) -> Tensor:
     """Each channel's mean and deviation, on the CPU. They come from the moments where there are any."""
     values = x.values.cpu().float().flatten(0, -4)
-    moments = _with_moments.reference(values).moments if x.moments is None else x.moments.cpu()
+    moments = moments_on_cpu(values) if x.moments is None else x.moments.cpu()
     mean, variance = group_statistics(moments, values.shape[3], values.shape[3])
     return torch.stack([mean, variance.sqrt()])
 

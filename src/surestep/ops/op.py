@@ -20,6 +20,7 @@ from surestep.ops.backend import forced_backend
 from surestep.ops.races import Example, Race
 from surestep.ops.values import FeatureMap, Quantized
 from surestep.utils.context import set_to
+from surestep.utils.threads import one_cpu_thread
 from surestep.utils.tolerances import excess_distance, tolerance
 
 Function = Callable[..., Any]
@@ -101,7 +102,8 @@ class Op:
         if key in _sound or (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
             return True
         try:
-            fault = self._find_fault(implementation, form, args, device)
+            with one_cpu_thread(device):
+                fault = self._find_fault(implementation, form, args, device)
         except _InconclusiveError:
             return True
         if fault:

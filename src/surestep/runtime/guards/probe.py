@@ -22,6 +22,7 @@ from surestep.ops.backend import are_images_small, forced_backend, is_tf32_in_fp
 from surestep.runtime.guards import examples
 from surestep.utils import arguments, torch_private
 from surestep.utils.reasons import Reason
+from surestep.utils.threads import one_cpu_thread
 from surestep.utils.tolerances import excess_distance, tolerance
 from surestep.weights.channels_last import in_fast_call
 
@@ -66,7 +67,7 @@ def failing(
             if key not in _verdicts:
                 trials[key] = trial
     if trials:
-        with torch.inference_mode(False), torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad(), one_cpu_thread(device):
             verdicts = _judge(trials, device, dtype)
             if any(_disable_culprits(trials[key], device, dtype) for key, why in verdicts.items() if why):
                 return failing(rewrites, device, dtype)
