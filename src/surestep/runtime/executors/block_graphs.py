@@ -38,7 +38,7 @@ def backend(traced: torch.fx.GraphModule, inputs: list[Any]) -> _CompiledGraph:
     """For torch.compile: Inductor's code, which runs from a graph within `replaying`."""
     device = _only_device(traced)
     compiled = torch_private.inductor(traced, inputs)
-    if device is None or device.type not in graphs.FACTORIES:
+    if device is None or not graphs.can_capture(device):
         return compiled
 
     def run(*args: Any) -> Sequence[Any]:

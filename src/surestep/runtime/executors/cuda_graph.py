@@ -1,6 +1,7 @@
 """Capture and replay on a CUDA device."""
 
 import gc
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -29,6 +30,10 @@ class CudaGraph:
                 self.graph.capture_begin(self._pool, capture_error_mode="thread_local")
                 try:
                     yield
+                except BaseException as error:
+                    if uses_malloc_async(self._device):
+                        traceback.clear_frames(error.__traceback__)  # Their tensors must go now.
+                    raise
                 finally:
                     self.graph.capture_end()
 
@@ -40,6 +45,11 @@ class CudaGraph:
 
     def replay(self) -> None:
         self.graph.replay()
+
+
+def uses_malloc_async(device: torch.device) -> bool:
+    """ComfyUI's default allocator. Under it, a tensor that outlives a failed capture aborts the process."""
+    return device.type == "cuda" and torch.cuda.get_allocator_backend() == "cudaMallocAsync"
 
 
 @contextmanager
@@ -57,7 +67,8 @@ def _collector_paused() -> Iterator[None]:
 def side_stream(device: torch.device) -> SideStream | None:
     """Only within a capture: outside one, switching streams costs the host more than it saves the GPU."""
     is_capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-    return SideStream(_stream(device, "side")) if is_capturing else None
+    # That allocator would end the branch with its frees, which nothing joins.
+    return SideStream(_stream(device, "side")) if is_capturing and not uses_malloc_async(device) else None
 
 
 @cache

@@ -79,7 +79,7 @@ class GraphOnly(Executor[_GraphScan]):
     def _as_graph_call(
         self, model: Any, call: Invocation, tokens: Tensor
     ) -> tuple[Hashable, dict[str, Any]] | None:
-        if self._options.graphs is False or tokens.device.type not in graphs.FACTORIES:
+        if self._options.graphs is False or not graphs.can_capture(tokens.device):
             return None
         spec, is_automatic = spec_for(model), self._options.graphs == "auto"
         if spec.graph_limit is None or (is_automatic and tokens.numel() > spec.graph_limit):

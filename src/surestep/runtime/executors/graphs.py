@@ -13,7 +13,7 @@ from torch import Tensor
 from surestep.blocks.dit.backends import active_backend
 from surestep.ops.backend import forced_backend
 from surestep.runtime.executors.base import Outcome
-from surestep.runtime.executors.cuda_graph import CudaGraph
+from surestep.runtime.executors.cuda_graph import CudaGraph, uses_malloc_async
 from surestep.runtime.guards.snapshot import Snapshot
 from surestep.utils import arguments, torch_private
 from surestep.weights.channels_last import as_stored
@@ -46,6 +46,11 @@ class Captured(Protocol):
     recording: Recording
 
 
+def can_capture(device: torch.device, only_our_code: bool = False) -> bool:
+    """Other code may break a capture, which cudaMallocAsync does not survive."""
+    return device.type in FACTORIES and (only_our_code or not uses_malloc_async(device))
+
+
 class Graph:
     def __init__(
         self,
@@ -61,8 +66,16 @@ class Graph:
         with torch.inference_mode(False), torch.no_grad():
             own = arguments.map_tensors(lambda tensor: tensor.to(device, copy=True), named)
             self._inputs = arguments.tensors_in(own)
+            if not uses_malloc_async(device):
+                with self.recording.capturing():
+                    self._outcome = tuple(Outcome.of(run(own)))
+                return
+            # The outputs lie in memory from before the capture, so that no tensor outlives it.
+            self._outcome = arguments.map_tensors(Tensor.clone, tuple(Outcome.of(run(own))))
             with self.recording.capturing():
-                self._outcome = tuple(Outcome.of(run(own)))
+                torch_private.foreach_copy(
+                    arguments.tensors_in(self._outcome), arguments.tensors_in(Outcome.of(run(own)))
+                )
 
     def replay(self, named: dict[str, Any], scale: float = 1.0) -> Outcome:
         """Start the call. Its output, times `scale`, comes in new tensors."""

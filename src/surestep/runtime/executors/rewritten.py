@@ -124,9 +124,12 @@ class Rewritten(Executor[RewriteScan]):
             else:
                 call = staged
         if graph_call is not None:
-            if scales is not None:
+            if scales is None:
+                self._refuse_graph(spec, scan.why_untrusted() or "an adapter's scale is not a number")
+            elif graphs.can_capture(device, not (scan.capturable or self._source.is_streaming())):
                 return self._warm_up_or_capture(model, scan, scales, graph_call, attempt)
-            self._refuse_graph(spec, scan.why_untrusted() or "an adapter's scale is not a number")
+            else:
+                self._refuse_graph(spec, "the cudaMallocAsync allocator cannot capture this model safely")
         return Outcome.of(self._blocks.run(model, scan, scales, call, attempt)[0])
 
     def _pace_layouts(self) -> None:
@@ -145,7 +148,7 @@ class Rewritten(Executor[RewriteScan]):
     ) -> _GraphCall | None:
         if self._options.graphs is False or spec.graph_limit is None or attempt.slice_elements:
             return None
-        if attempt.sample.device.type not in graphs.FACTORIES:
+        if not graphs.can_capture(attempt.sample.device, only_our_code=True):
             return None
         if (weights := self._source.graph_key()) != self._weights_key:
             self._graphs.reset()
