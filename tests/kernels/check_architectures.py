@@ -33,6 +33,7 @@ EVERYWHERE |= {
 }
 ELSEWHERE = {"masked_conv", "masked_geglu", "quantized_attention"}
 ON_HOPPER = {"int8_tma_matmul", "fp8_conv", "conv", "geglu", "fp16_filters", "quantized_tma_attention"}
+ON_HOPPER |= {"quantized_gluon_attention", "im2col"}
 
 
 @pytest.fixture(scope="module")

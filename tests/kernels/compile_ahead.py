@@ -13,7 +13,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from surestep import ops
-from surestep.kernels import int8_matmul
+from surestep.kernels import int8_matmul, launch
 from surestep.kernels.launch import Kernel, compile_options
 from surestep.ops import backend, quantized_attention
 from surestep.ops.selfcheck import check_kernels
@@ -50,6 +50,8 @@ def main(capability):
     backend._unfit_device = lambda device: None
     backend.uses_tma = is_hopper
     quantized_attention.format_for = lambda device: ops.FP8 if capability >= 89 else ops.INT8
+    quantized_attention.has_gluon = lambda device: is_hopper
+    launch.has_large_shared_memory = lambda device: capability in (80, 90, 100)
     int8_matmul.tile_for = lambda device: int8_matmul.tile_of(divmod(capability, 10))
 
     def blank(*shape):
@@ -79,6 +81,8 @@ def main(capability):
         spans = [quantized_attention.Span(2, head, head, tables) for tables in (None, rope)]
         quantized_attention.normed_attention(blank(1, 4, 3 * 3072), spans, 24)
     if is_hopper:
+        quantized_attention.quantized_attention(*[blank(1, 4, 64)] * 3, 1)
+        ops.conv(blank(1, 1, 1, 1024), blank(1024, 1024, 3, 3), None)
         x = ops.FeatureMap(blank(1, 2, 2, 640))
         hidden = ops.group_norm(x, norm, norm, 32, 1e-5, out_format=ops.FP8)
         ops.fp8_conv(hidden, ops.quantize(blank(320, 9 * 640)), None)

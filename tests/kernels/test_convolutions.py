@@ -1,8 +1,11 @@
+from importlib import import_module
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 from surestep import ops
+from surestep.ops.backend import has_tma, small_images
 
 
 def conv_in_float64(x, weight, bias, **settings):
@@ -35,6 +38,42 @@ def test_conv_with_residual(size, draw, assert_image, launches, own):
     image = ops.conv(x, weight, bias, residual=residual)
     assert launches == ([own("conv"), "coarsen"] if own("conv") else ["moments"])
     assert_image(image, conv_in_float64(x, weight, bias) + residual.double())
+
+
+def test_masked_loads_with_the_tiles_of_each_kind_of_gpu(dtype, draw, assert_image, launches, monkeypatch):
+    if dtype == torch.float32:
+        pytest.skip("fp32 has no such form")
+    x, weight, bias = draw(1, 17, 3, 64), draw(128, 64, 3, 3, scale=0.04), draw(128)
+    launch = import_module("surestep.kernels.launch")
+    monkeypatch.setattr("surestep.ops.backend.uses_tma", False)
+    for is_large in {False, x.is_cpu or launch.has_large_shared_memory(x.device)}:
+        monkeypatch.setattr(launch, "has_large_shared_memory", lambda device, is_large=is_large: is_large)
+        launches.clear()
+        assert_image(ops.conv(x, weight, bias), conv_in_float64(x, weight, bias))
+        assert launches[0] == "masked_conv"
+
+
+@pytest.mark.parametrize("channels", [128, 256])
+def test_small_images_take_no_moments(channels, draw, assert_close, launches, own):
+    x, weight, bias = draw(2, 3, 5, 64), draw(channels, 64, 3, 3, scale=0.04), draw(channels)
+    residual = draw(2, 3, 5, channels)
+    with small_images(True):
+        image = ops.conv(x, weight, bias, residual=residual)
+    assert launches == [(channels == 128 and own("conv")) or "residual"] and image.moments is None
+    assert_close(image.values, conv_in_float64(x, weight, bias) + residual.double())
+
+
+@pytest.mark.parametrize("upsamples", [False, True])
+def test_a_wide_layer_on_few_pixels_is_a_matmul(upsamples, dtype, draw, assert_image, launches, monkeypatch):
+    x, weight, bias = draw(2, 1, 3, 264), draw(40, 264, 3, 3, scale=0.02), draw(40)
+    if dtype == torch.float32 or not has_tma(x.device):
+        pytest.skip("this GPU or dtype keeps cuDNN")
+    for name in ("conv", "upsample"):
+        monkeypatch.setattr(import_module(f"surestep.ops.{name}"), "WIDE_CHANNELS", 40)
+    image = (ops.upsample_conv if upsamples else ops.conv)(x, weight, bias)
+    assert launches == ["im2col", "moments"]
+    seen = x.repeat_interleave(2, 1).repeat_interleave(2, 2) if upsamples else x
+    assert_image(image, conv_in_float64(seen, weight, bias))
 
 
 def test_strided_conv(draw, assert_image):

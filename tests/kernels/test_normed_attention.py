@@ -98,13 +98,13 @@ def test_it_passes_its_first_check_and_agrees_with_the_unfused_path(new_machine,
 
 
 def test_a_faulty_kernel_leaves_the_unfused_ones(new_machine, launches, monkeypatch):
-    from surestep.kernels import attention_operands
+    from surestep.kernels import normed_operands
 
     monkeypatch.setattr(quantized_attention, "fewest_keys", lambda device: 0)
     monkeypatch.setattr(quantized_attention._normed_attention, "_sizes_of", lambda *_: {})  # To save time.
-    right = attention_operands.norm_and_quantize
+    right = normed_operands.norm_and_quantize
     monkeypatch.setattr(
-        attention_operands,
+        normed_operands,
         "norm_and_quantize",
         lambda joint, norms, *rest: right(joint, norms[:1] * 2, *rest),
     )

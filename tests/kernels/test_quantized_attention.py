@@ -82,3 +82,22 @@ def test_a_video_of_keys_loses_nothing_in_the_accumulator(stored, draw, errors):
     assert errors(q, k, v, 1, offset=1)[0] < ERRORS[stored.name]
     ours, reference = errors(draw(1, 64, 128), *draw(2, 1, 32768, 128), 1)
     assert ours < 1.15 * reference < 1.15 * ERRORS[stored.name]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernel_device", [torch.device("cuda", 0)], ids=["cuda"])
+@pytest.mark.parametrize("stored", ["Hopper"], indirect=True)
+@pytest.mark.parametrize(("queries", "keys", "head_dim"), [(1, 130, 128), (131, 1300, 128), (320, 640, 72)])
+def test_wide_heads_on_hopper_take_gluon(queries, keys, head_dim, kernel_device, draw, errors, launches):
+    """With an odd number of query tiles, and more key tiles than stages, whose magnitudes differ."""
+    if not quantized_attention.has_gluon(kernel_device):
+        pytest.skip("this Triton is too new")
+    q, (k, v) = draw(2, queries, 3 * head_dim), draw(2, keys, 6 * head_dim).chunk(2, 2)
+    v[:, :128] *= 100
+    k[:, 256:384] *= 1e-3
+    ours, reference = errors(q, k, v, 3)
+    assert launches[-1] == "quantized_gluon_attention" and ours <= 1.15 * reference < 1.15 * ERRORS["FP8"]
+    for operand in (q, k, v):
+        kept, operand[1, -1, 3] = operand[1, -1, 3].item(), torch.nan
+        assert not attend(q, k, v, 3).isfinite().all()
+        operand[1, -1, 3] = kept

@@ -4,10 +4,12 @@ in its epilogue. Tiles come through Hopper's TMA, which supplies the zero paddin
 import math
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from surestep.kernels import launch
 from surestep.kernels.launch import Kernel, await_inputs, ceil_div, given, tiles_of
 from surestep.kernels.moments import MOMENT_PADDING, empty_moments
 
@@ -26,8 +28,10 @@ def square_tiling(in_channels: int) -> Tiling:
     return Tiling(16, 16, 128, 32, 8, 6) if in_channels % 64 else Tiling(16, 16, 128, 64, 8, 4)
 
 
-def without_tma(tiling: Tiling) -> Tiling:
-    """Half the pixels and three stages, for the 99 KiB of shared memory that GeForce GPUs have."""
+def without_tma(tiling: Tiling, device: torch.device) -> Tiling:
+    """Three stages, and half the pixels for the 99 KiB of shared memory that GeForce GPUs have."""
+    if launch.has_large_shared_memory(device):
+        return Tiling(tiling.height, 256 // tiling.height, 128, tiling.depth, 8, 3, by_tma=False)
     return Tiling(min(tiling.height, 8), min(tiling.width, 128), 128, tiling.depth, 4, 3, by_tma=False)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from surestep.kernels.launch import Kernel, await_inputs, ceil_div, given, next_power_of_two
 
 # The elements in one block, alone or as one of three.
-_ELEMENTS, _ELEMENTS_OF_THIRD, _WARPS = 4096, 2048, 4
+_ELEMENTS, _ELEMENTS_OF_THIRD, _WARPS = 4096, 1024, 4
 
 
 @Kernel

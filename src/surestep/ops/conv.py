@@ -2,10 +2,11 @@
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from surestep.ops.backend import are_images_small, has_kernels, has_tma, kernels, own_matmuls
+from surestep.ops.backend import HALVES, are_images_small, has_kernels, has_tma, kernels, own_matmuls
 from surestep.ops.forms import FRAMES, IMAGE, SAMPLES
 from surestep.ops.norms import check_finish, finish
 from surestep.ops.op import op
@@ -14,6 +15,8 @@ from surestep.ops.values import FeatureMap, dense
 Pair = tuple[int, ...]
 # Our kernel wins where saving passes over the image matters most. cuDNN is faster on wider layers.
 _MAX_IMAGE_CHANNELS, _MAX_CLIP_CHANNELS = 512, 1024
+# As at the innermost level of SD 1.5.
+_FEW_PIXELS, WIDE_CHANNELS = 128, 1024
 IMAGE_TILING = (16, 16, 128, 64, 8, 4)
 _THIN_CLIP_TILING, _CLIP_TILING = (1, 128, 128, 64, 4, 3), (1, 256, 128, 64, 8, 4)
 RACE_IMAGE = (2, 192, 192, 256)
@@ -37,6 +40,8 @@ def _conv(
 ) -> FeatureMap:
     if bias_is_free(x) or weight.shape[0] % 8:  # Such few channels are a model's output: no norm follows.
         return finish(torch_conv(x, weight, bias, stride, padding), None, residual)
+    if _has_few_pixels(x, weight, stride, padding):
+        return finish(F.linear(_im2col(x), weight.permute(0, 2, 3, 1).flatten(1)), bias, residual)
     return finish(torch_conv(x, weight, None, stride, padding), bias, residual)
 
 
@@ -63,7 +68,27 @@ def _triton_conv(
     x: Tensor, weight: Tensor, bias: Tensor | None, stride: Pair, padding: Pair, residual: Tensor | None
 ) -> FeatureMap:
     out, moments = _launch(x, weight, bias, padding, IMAGE_TILING, residual, None)
-    return FeatureMap(out, kernels().moments.coarsen(moments))
+    return FeatureMap(out, None if are_images_small() else kernels().moments.coarsen(moments))
+
+
+def _has_few_pixels(x: Tensor, weight: Tensor, stride: Pair, padding: Pair) -> bool:
+    """Reading the weight then takes longest, and cuDNN leaves that to fewer SMs than cuBLAS does."""
+    if x.shape[:3].numel() > _FEW_PIXELS or min(weight.shape[:2]) < WIDE_CHANNELS:
+        return False
+    is_usual = (weight.shape[1:], stride, padding) == ((x.shape[3], 3, 3), (1, 1), (1, 1))
+    return is_usual and x.dtype in HALVES and has_tma(x.device) and has_kernels(x, weight)
+
+
+@op(x=IMAGE)
+def _im2col(x: Tensor) -> Tensor:
+    """Each pixel's 3×3 neighbours, side by side."""
+    padded, (height, width) = F.pad(x, (0, 0, 1, 1, 1, 1)), x.shape[1:3]
+    return torch.cat([padded[:, y : y + height, x_ : x_ + width] for y in range(3) for x_ in range(3)], 3)
+
+
+@_im2col.implementation("the kernel for a convolution of few pixels", has_kernels)
+def _triton_im2col(x: Tensor) -> Tensor:
+    return kernels().im2col.im2col(x.contiguous())
 
 
 def bias_is_free(x: Tensor) -> bool:
@@ -117,9 +142,9 @@ def _triton_conv_over_frames(
 
 
 def suits_images(weight: Tensor) -> bool:
-    if are_images_small():  # They do not fill our tiles, and our launch costs the host more than cuDNN's.
-        return False
-    return weight.shape[0] % 128 == 0 and weight.shape[0] <= _MAX_IMAGE_CHANNELS and weight.shape[1] % 64 == 0
+    # Small images fill our tiles only at their outermost level, which is the thinnest.
+    most = 128 if are_images_small() else _MAX_IMAGE_CHANNELS
+    return weight.shape[0] % 128 == 0 and weight.shape[0] <= most and weight.shape[1] % 64 == 0
 
 
 def has_conv_kernel(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None) -> bool:
@@ -135,7 +160,7 @@ def has_conv_kernel(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Te
 
 def tiling_for(x: Tensor, tile_shape: tuple[int, ...]) -> Any:
     tiling = kernels().conv.Tiling(*tile_shape)
-    return tiling if has_tma(x.device) else kernels().conv.without_tma(tiling)
+    return tiling if has_tma(x.device) else kernels().conv.without_tma(tiling, x.device)
 
 
 def torch_conv(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Pair, padding: Pair) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from surestep.ops.backend import has_kernels, kernels, shape_error
+from surestep.ops.backend import are_images_small, has_kernels, kernels, shape_error
 from surestep.ops.forms import IMAGE, SAMPLES, TOKENS
 from surestep.ops.op import op
 from surestep.ops.quantizing import quantize
@@ -43,6 +43,9 @@ def _triton_finish(
     x: Tensor, bias: Tensor | None, residual: Tensor | None, scale: Tensor | None
 ) -> FeatureMap:
     x = x.contiguous()
+    if are_images_small() and scale is None:  # Their GroupNorm takes no moments.
+        kernels().residual.add_residual(x, dense(bias), dense(residual))
+        return FeatureMap(x)
     return FeatureMap(x, kernels().moments.take_moments(x, dense(bias), dense(scale), dense(residual)))
 
 

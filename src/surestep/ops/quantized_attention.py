@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from surestep.ops.adaptive_norm import Norm, Rope, head_norm
-from surestep.ops.backend import HALVES, has_kernels, has_tma, is_hopper, kernels, why_no_kernels
+from surestep.ops.backend import HALVES, has_gluon, has_kernels, has_tma, is_hopper, kernels, why_no_kernels
 from surestep.ops.op import failures, op
 from surestep.ops.tokens import even_rows, suits_kernels
 from surestep.ops.values import FORMATS, FP8, INT8, Format
@@ -208,7 +209,7 @@ def _triton_normed_attention(*args: Any) -> Tensor:
     joint, norms, rope, later_rope, split, heads, dtype, by_tma = args
     (q, _, v), rows = joint.chunk(3, 2), joint.shape[1]
     v_means, streams = _means(v), ([rope], rows) if split is None else ([rope, later_rope], split)
-    operands = kernels().attention_operands.norm_and_quantize(
+    operands = kernels().normed_operands.norm_and_quantize(
         joint.contiguous(), norms, *streams, v_means, _sampling_step(rows), heads, dtype, _tile(by_tma)
     )
     return _launch(operands, v_means, q, rows, heads, by_tma)
@@ -221,7 +222,12 @@ def _tile(by_tma: bool) -> tuple[int, int]:
 def _launch(operands: Any, v_means: Tensor, q: Tensor, keys: int, heads: int, by_tma: bool) -> Tensor:
     """Of `q` it takes only the shape and dtype."""
     out = q.new_empty(q.shape)
-    kernels().quantized_attention.attention(operands, v_means, out, keys, heads, by_tma)
+    # It is slower on narrow heads, whose softmax takes longer than their matmuls.
+    is_wide_fp8 = (operands.q.dtype, operands.q.shape[2]) == (FP8.dtype, MAX_HEAD_DIM)
+    if by_tma and is_wide_fp8 and has_gluon(q.device):
+        import_module("surestep.kernels.gluon_attention").attention(operands, v_means, out, keys, heads)
+    else:
+        kernels().quantized_attention.attention(operands, v_means, out, keys, heads, by_tma)
     return out
 
 

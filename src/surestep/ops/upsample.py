@@ -10,6 +10,7 @@ from surestep.ops.backend import has_kernels, kernels, shape_error
 from surestep.ops.conv import (
     IMAGE_TILING,
     RACE_IMAGE,
+    WIDE_CHANNELS,
     bias_is_free,
     conv,
     has_conv_kernel,
@@ -32,8 +33,11 @@ def upsample_conv(x: Tensor, weight: Tensor, bias: Tensor | None) -> FeatureMap:
 
 @op(x=IMAGE)
 def _upsample_conv(x: Tensor, weight: Tensor, bias: Tensor | None) -> FeatureMap:
-    if 2 * x.shape[:3].numel() < len(weight) and not has_kernels(x):  # Deriving filters would cost more.
-        return conv(x.repeat_interleave(2, 1).repeat_interleave(2, 2), weight, bias)
+    # Deriving filters would cost more than it saves. A kernel does that quickly for all but wide layers.
+    if 2 * x.shape[:3].numel() < len(weight) and (len(weight) >= WIDE_CHANNELS or not has_kernels(x)):
+        samples, height, width, channels = x.shape
+        doubled = x[:, :, None, :, None].expand(-1, -1, 2, -1, 2, -1)
+        return conv(doubled.reshape(samples, 2 * height, 2 * width, channels), weight, bias)
     early_bias = None
     if bias is not None and bias_is_free(x):
         early_bias, bias = bias.repeat(4), None
