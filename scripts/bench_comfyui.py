@@ -17,6 +17,7 @@ import sys
 import threading
 import time
 import traceback
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -93,6 +94,11 @@ def seconds_to_cancel(comfy: Any, work: Callable[[], Any], after: float) -> floa
         manager.interrupt_current_processing(False)
 
 
+def keep(work: Callable[[], Any], results: deque[Any]) -> None:
+    results.clear()
+    results.append(work())
+
+
 @torch.inference_mode()
 def measure_vae(name: str, shape: tuple[int, ...], repeats: int, cap_gib: int | None, comfy: Any) -> Figures:
     """`decode` is all that the VAE Decode node calls. It includes the copy of the images to the host."""
@@ -104,14 +110,15 @@ def measure_vae(name: str, shape: tuple[int, ...], repeats: int, cap_gib: int | 
     untiled = core.decode(latents)
     methods = {"core": partial(core.decode, latents), "node": partial(fast.decode, latents)}
     if cap_gib:  # The tiles that ComfyUI falls back to, without its failed first try.
-        methods["core_tiles"] = partial(core.decode_tiled, latents, tile_x=32, tile_y=32, overlap=8)
+        methods["core"] = partial(core.decode_tiled, latents, tile_x=32, tile_y=32, overlap=8)
     figures: Figures = {"latents": list(latents.shape), "dtype": str(core.vae_dtype), "cap_gib": cap_gib}
     for method, work in methods.items():
         release(comfy)
         with vram_left(cap_gib) as filled:
-            own = steady_state_metrics(work, DEVICE, repeats if ON_GPU else 1)
+            latest: deque[Any] = deque(maxlen=1)
+            own = steady_state_metrics(partial(keep, work, latest), DEVICE, repeats if ON_GPU else 1)
             own |= {key: own[key] - filled / 2**20 for key in own if key.endswith("_mib")}
-            images = work()
+            images = latest.pop()
             own["distance_from_untiled"] = distance(images - 0.5, untiled - 0.5)
             own["largest_error"] = (images - untiled).abs().max().item()
             if method == "node":

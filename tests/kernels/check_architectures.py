@@ -23,6 +23,7 @@ EVERYWHERE |= {
     "quantize",
     "int8_matmul",
     "residual",
+    "im2col",
     "tap_products",
     "tap_sums",
     "quantize_queries",
@@ -33,7 +34,7 @@ EVERYWHERE |= {
 }
 ELSEWHERE = {"masked_conv", "masked_geglu", "quantized_attention"}
 ON_HOPPER = {"int8_tma_matmul", "fp8_conv", "conv", "geglu", "fp16_filters", "quantized_tma_attention"}
-ON_HOPPER |= {"quantized_gluon_attention", "im2col"}
+ON_HOPPER |= {"quantized_gluon_attention"}
 
 
 @pytest.fixture(scope="module")

@@ -82,7 +82,6 @@ def main(capability):
         quantized_attention.normed_attention(blank(1, 4, 3 * 3072), spans, 24)
     if is_hopper:
         quantized_attention.quantized_attention(*[blank(1, 4, 64)] * 3, 1)
-        ops.conv(blank(1, 1, 1, 1024), blank(1024, 1024, 3, 3), None)
         x = ops.FeatureMap(blank(1, 2, 2, 640))
         hidden = ops.group_norm(x, norm, norm, 32, 1e-5, out_format=ops.FP8)
         ops.fp8_conv(hidden, ops.quantize(blank(320, 9 * 640)), None)

@@ -41,7 +41,7 @@ def _conv(
     if bias_is_free(x) or weight.shape[0] % 8:  # Such few channels are a model's output: no norm follows.
         return finish(torch_conv(x, weight, bias, stride, padding), None, residual)
     if _has_few_pixels(x, weight, stride, padding):
-        return finish(F.linear(_im2col(x), weight.permute(0, 2, 3, 1).flatten(1)), bias, residual)
+        return finish(F.linear(im2col(x), weight.permute(0, 2, 3, 1).flatten(1)), bias, residual)
     return finish(torch_conv(x, weight, None, stride, padding), bias, residual)
 
 
@@ -80,13 +80,13 @@ def _has_few_pixels(x: Tensor, weight: Tensor, stride: Pair, padding: Pair) -> b
 
 
 @op(x=IMAGE)
-def _im2col(x: Tensor) -> Tensor:
+def im2col(x: Tensor) -> Tensor:
     """Each pixel's 3×3 neighbours, side by side."""
     padded, (height, width) = F.pad(x, (0, 0, 1, 1, 1, 1)), x.shape[1:3]
     return torch.cat([padded[:, y : y + height, x_ : x_ + width] for y in range(3) for x_ in range(3)], 3)
 
 
-@_im2col.implementation("the kernel for a convolution of few pixels", has_kernels)
+@im2col.implementation("the kernel for a convolution of few pixels", has_kernels)
 def _triton_im2col(x: Tensor) -> Tensor:
     return kernels().im2col.im2col(x.contiguous())
 

@@ -11,6 +11,7 @@ from surestep import ops
 from surestep.errors import one_line
 from surestep.ops.backend import HALVES, small_images, tf32_in_fp16, why_no_kernels
 from surestep.ops.clips import Activation, Padding, pad_clip
+from surestep.ops.conv import im2col
 from surestep.ops.fp8 import has_fp8_matmuls, quantize_images
 from surestep.ops.op import checking
 from surestep.ops.quantized_attention import Span, normed_attention, quantized_attention
@@ -173,6 +174,7 @@ _CASES: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
         _convolved_in_fp16,
         [(1, 4, 3, 5, 32), (96, 32, 3, 3, 3), (32,), (96,)],
     ),
+    "convolution of few pixels": (im2col, [_IMAGE]),
     "convolution over frames": (
         lambda x, w, g: _normed(ops.conv_over_frames(x, w, g, 2, x), g),
         [_IMAGE, (64, 64, 3, 1, 1), (64,)],
