@@ -7,11 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from diffusers.models.autoencoders.vae import DecoderOutput
-from tiny_models import CAUSAL_VAES, Twins, noise
+from tiny_models import CASES, CAUSAL_VAES, Twins, noise
 
 import surestep
+from onediff.infer_compiler import oneflow_compile
 from surestep import ops
 from surestep.models import cogvideox_vae
+from surestep.runtime.guards import probe
 from surestep.utils.metrics import distance
 
 DECODERS = ["cogvideox-vae-decode", "wan-vae-decode"]
@@ -190,3 +192,14 @@ def test_cogvideox_reuses_its_caches_unless_other_code_may_read_them_again(goes_
     monkeypatch.setattr(cogvideox_vae, "_continued", record)
     assert distance(*(twins.case.run(model, z=latents) for model in (twins.fast, twins.plain))) < 1e-5
     assert set(addresses) == {not goes_back}
+
+
+@pytest.mark.parametrize("name", ["wan-vae-decode", "cogvideox-vae-encode"])
+def test_onediffs_handle_passes_the_first_probe_of_a_process(name, monkeypatch):
+    monkeypatch.setattr(probe, "_verdicts", {})
+    case = CASES[name]
+    vae = case.build("cpu", torch.float32)
+    expected, handle = case.run(vae), oneflow_compile(vae)
+    assert distance(case.run(handle), expected) < 1e-5
+    report = surestep.report(handle)
+    assert report.fast_calls and report.blocks_fast == report.blocks_total and not report.fallbacks

@@ -49,7 +49,7 @@ def failing(
     for block, rewrite in rewrites.items():
         if rewrite.example is not None:
             try:
-                trial = _Trial(type(block), rewrite, rewrite.example(block))
+                trial = _Trial(_class_to_build(block, rewrite), rewrite, rewrite.example(block))
             except (AttributeError, KeyError, TypeError) as error:
                 reasons[block] = Reason(f"is not built as we expect: {error}")
                 continue
@@ -78,6 +78,13 @@ def failing(
             name, why = next(iter(failed.items()))
             warnings.warn(f"surestep leaves {', '.join(failed)} to diffusers: {name} {why}", stacklevel=1)
     return reasons | {block: Reason(verdict) for block, key in keys.items() if (verdict := _verdicts[key])}
+
+
+def _class_to_build(block: nn.Module, rewrite: Rewrite) -> type:
+    """A subclass that only inherits the forward may need more than an example's settings."""
+    if not rewrite.serves_subclasses:
+        return type(block)
+    return next(cls for cls in type(block).__mro__ if "forward" in vars(cls))
 
 
 def _disable_culprits(trial: _Trial, device: torch.device, dtype: torch.dtype) -> bool:
