@@ -1,3 +1,5 @@
+from importlib import import_module
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -44,6 +46,19 @@ def test_attention_to_a_prompt(queries, keys, heads, width, draw, dtype, assert_
         attention_in_float64(q, k.contiguous(), v.contiguous(), heads),
     )
     assert launches == ["attention"] * (dtype != torch.float32)
+
+
+@pytest.mark.parametrize(("tokens", "is_ours"), [(70, True), (257, False)])
+def test_sd15s_inner_self_attention_on_hopper(
+    tokens, is_ours, draw, dtype, assert_close, launches, monkeypatch
+):
+    monkeypatch.setattr(import_module("surestep.ops.attention"), "is_hopper", lambda device: True)
+    monkeypatch.setattr(torch.backends.cuda, "cudnn_sdp_enabled", lambda: False)
+    q, k, v = draw(1, tokens, 3 * 320).chunk(3, -1)
+    assert_close(
+        ops.attention(q, k, v, 2), attention_in_float64(q.contiguous(), k.contiguous(), v.contiguous(), 2)
+    )
+    assert launches == ["attention"] * (is_ours and dtype != torch.float32)
 
 
 @pytest.mark.parametrize("frames", [1, 25, 33])

@@ -15,6 +15,7 @@ from surestep.ops.tokens import even_rows
 from surestep.utils import torch_private
 
 _MAX_FUSED_HEAD_DIM = 256
+_INNER_HEAD_DIM, _INNER_KEYS = 160, 256
 LARGEST_LIBRARY_BATCH = 65_535  # PyTorch's attention kernels put the batch on a short grid axis.
 _MAX_SCORES = 2**26
 
@@ -55,7 +56,10 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, heads: int, few_keys: bool, lane
 
 
 def _is_short(q: Tensor, k: Tensor, v: Tensor, heads: int, few_keys: bool, lanes: int | None) -> bool:
-    return bool(few_keys or lanes) and q.shape[2] <= _MAX_FUSED_HEAD_DIM * heads and _suits_kernels(q, k, v)
+    # As at SD 1.5's inner levels. cuDNN is no faster there, and takes up to a second to build for each size.
+    is_inner = q.shape[2] == _INNER_HEAD_DIM * heads and k.shape[1] <= _INNER_KEYS and is_hopper(q.device)
+    is_short = bool(few_keys or lanes) or is_inner
+    return is_short and q.shape[2] <= _MAX_FUSED_HEAD_DIM * heads and _suits_kernels(q, k, v)
 
 
 @_attention.implementation("the kernel for attention to few keys", _is_short)
