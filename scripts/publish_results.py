@@ -15,6 +15,7 @@ GPU_RESULTS = "h[12]00-*.json"
 COLOURS = {"eager": "#b8bec6", "compile": "#e8a33d", "surestep": "#2166ac"}
 LABELS = {"eager": "eager", "compile": "torch.compile", "surestep": "surestep", "no-graphs": "`graphs=False`"}
 LOSSY = {"step-cache": "`step_cache=3`", "fp8": "FP8", "int8": "INT8", "torchao": "torchao, compiled"}
+LOSSY |= {"8bit-attention": "8-bit attention", "all-8bit": "8-bit attention and FP8"}
 # Assumed for sixteen lanes, which signal at 29.3 GiB/s.
 PCIE4_GIB_PER_S = 24
 Results = dict[str, dict[str, Any]]
@@ -163,7 +164,26 @@ def tables(gpu: Results, cpu: Results) -> dict[str, str]:
         "switching": beside_eager(switching, "PEFT"),
         "cpu": table(cpu, on_cpu | {"Distance": figure_of("surestep", "distance", "{:.1e}")}),
         "learning": learning_table(),
+        "serving": serving_table(),
+        "comfyui": comfyui_table(),
     }
+
+
+def serving_table() -> str:
+    rates = json.loads((ROOT / "benchmarks" / "serving-h200.json").read_text())["images_per_second"]
+    rows = [["Method", "Images a second", "Over the bare loop"], ["---", "--:", "--:"]]
+    rows += [[name, f"{rate:.3f}", f"{rate / rates['bare loop']:.2f}×"] for name, rate in rates.items()]
+    return as_markdown(rows)
+
+
+def comfyui_table() -> str:
+    rows = [["Workload", "ComfyUI, ms", "Node, ms", "Speed", "ComfyUI, MiB", "Node, MiB", "Distance"]]
+    rows.append(["---", *["--:"] * 6])
+    for own in map(json.loads, (ROOT / "benchmarks" / "comfyui-h200.jsonl").read_text().splitlines()):
+        times, peaks = ([f"{own[by][key]:.0f}" for by in ("core", "node")] for key in ("ms", "peak_mib"))
+        distance = own.get("distance") or own["node"]["distance_from_untiled"]
+        rows.append([f"`{own['workload']}`", *times, f"{own['speedup']:.2f}×", *peaks, f"{distance:.1e}"])
+    return as_markdown(rows)
 
 
 def learning_table() -> str:
