@@ -17,7 +17,6 @@ import sys
 import threading
 import time
 import traceback
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -94,7 +93,8 @@ def seconds_to_cancel(comfy: Any, work: Callable[[], Any], after: float) -> floa
         manager.interrupt_current_processing(False)
 
 
-def keep(work: Callable[[], Any], results: deque[Any]) -> None:
+def keep(work: Callable[[], Any], results: list[Any]) -> None:
+    """Only the latest result, so that the images to compare need no call of their own."""
     results.clear()
     results.append(work())
 
@@ -115,7 +115,7 @@ def measure_vae(name: str, shape: tuple[int, ...], repeats: int, cap_gib: int | 
     for method, work in methods.items():
         release(comfy)
         with vram_left(cap_gib) as filled:
-            latest: deque[Any] = deque(maxlen=1)
+            latest: list[Any] = []
             own = steady_state_metrics(partial(keep, work, latest), DEVICE, repeats if ON_GPU else 1)
             own |= {key: own[key] - filled / 2**20 for key in own if key.endswith("_mib")}
             images = latest.pop()
