@@ -102,7 +102,7 @@ class BlockGraphs:
 
     def __init__(self, options: Options, stats: Stats, pool: graphs.Pool) -> None:
         self._options, self._stats, self._pool = options, stats, pool
-        self.graphs = graphs.Graphs(pool)
+        self.graphs: graphs.Graphs[_Recordings] = graphs.Graphs(pool)
         self.why_refused: str | None = None
 
     def run(self, compiled: _CompiledGraph, args: Sequence[Any], device: torch.device) -> Sequence[Any]:
@@ -116,7 +116,7 @@ class BlockGraphs:
             return compiled(*args)
         addresses = tuple(map(Tensor.data_ptr, weights))
         with graphs.one_at_a_time:
-            own: Any = self.graphs.get(key)
+            own = self.graphs.get(key)
             if own is not None and addresses in own.by_weights:
                 return own.replay(own.by_weights[addresses], inputs)
         outputs = compiled(*args)

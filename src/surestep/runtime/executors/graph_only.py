@@ -49,7 +49,7 @@ class GraphOnly(Executor[_GraphScan]):
     def __init__(self, options: Options, stats: Stats, pool: graphs.Pool, source: WeightSource) -> None:
         super().__init__(options, stats)
         self._is_resident = type(source) is Resident
-        self._graphs = graphs.Graphs(pool)
+        self._graphs: graphs.Graphs[graphs.Graph] = graphs.Graphs(pool)
         self._failure: str | None = None
 
     def run(self, model: nn.Module, call: Invocation, attempt: Attempt) -> Outcome:

@@ -5,7 +5,7 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import AbstractContextManager, suppress
-from typing import Any, Protocol, cast
+from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -44,6 +44,9 @@ class Captured(Protocol):
 
     device: torch.device
     recording: Recording
+
+
+Kept = TypeVar("Kept", bound=Captured)
 
 
 def can_capture(device: torch.device, only_our_code: bool = False) -> bool:
@@ -91,9 +94,9 @@ class Pool:
     """The models that were accelerated together. Their graphs use the same memory in turn."""
 
     def __init__(self) -> None:
-        self._members: weakref.WeakSet[Graphs] = weakref.WeakSet()
+        self._members: weakref.WeakSet[Graphs[Any]] = weakref.WeakSet()
 
-    def admit(self, member: "Graphs") -> None:
+    def admit(self, member: "Graphs[Any]") -> None:
         with one_at_a_time:
             self._members.add(member)
 
@@ -110,19 +113,19 @@ class Pool:
         return bool(holders)
 
 
-class Graphs:
+class Graphs(Generic[Kept]):
     """Valid for one state of the model: `reset` it whenever that changes."""
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
-        self._graphs: OrderedDict[Hashable, Captured] = OrderedDict()
+        self._graphs: OrderedDict[Hashable, Kept] = OrderedDict()
         self._sightings: set[Hashable] = set()
         self._watchers: list[weakref.ref[Any]] = []
         self.refused: set[Hashable] = set()
         self._settings: tuple[Any, ...] = ()
         pool.admit(self)
 
-    def captured(self) -> list[Captured]:
+    def captured(self) -> list[Kept]:
         return list(self._graphs.values())
 
     def follow_settings(self) -> None:
@@ -135,9 +138,8 @@ class Graphs:
         for kept in (self._graphs, self._sightings, self._watchers, self.refused):
             kept.clear()
 
-    def get(self, key: Hashable) -> Graph | None:
-        """A caller that has used `keep` gets its own kind back."""
-        graph = cast("Graph | None", self._graphs.get(key))
+    def get(self, key: Hashable) -> Kept | None:
+        graph = self._graphs.get(key)
         if graph is not None:
             with suppress(KeyError):  # Another model's thread may just have dropped it.
                 self._graphs.move_to_end(key)
@@ -157,7 +159,7 @@ class Graphs:
         return (key, threading.get_ident()) in self._sightings and key not in self.refused
 
     def capture(
-        self,
+        self: "Graphs[Graph]",
         key: Hashable,
         run: Callable[[dict[str, Any]], Any],
         named: dict[str, Any],
@@ -181,7 +183,7 @@ class Graphs:
         graphs = self._graphs
         return [weakref.ref(as_stored(each).untyped_storage(), lambda _: graphs.clear()) for each in weights]
 
-    def keep(self, key: Hashable, graph: Captured) -> None:
+    def keep(self, key: Hashable, graph: Kept) -> None:
         self._graphs[key] = graph
 
 

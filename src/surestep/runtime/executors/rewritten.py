@@ -46,7 +46,7 @@ class Rewritten(Executor[RewriteScan]):
         super().__init__(options, stats)
         self._source = source
         self._scales: Scales | None = None
-        self._graphs = graphs.Graphs(pool)
+        self._graphs: graphs.Graphs[graphs.Graph] = graphs.Graphs(pool)
         self._weights_key: Hashable = None
         self._blocks = BlockRunner(options, stats, source)
         self._layouts_lost = self._calls_without_layout = 0
