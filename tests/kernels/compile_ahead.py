@@ -13,7 +13,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from surestep import ops
-from surestep.kernels import int8_matmul, launch
+from surestep.kernels import launch
 from surestep.kernels.launch import Kernel, compile_options
 from surestep.ops import backend, quantized_attention
 from surestep.ops.selfcheck import check_kernels
@@ -52,7 +52,6 @@ def main(capability):
     quantized_attention.format_for = lambda device: ops.FP8 if capability >= 89 else ops.INT8
     quantized_attention.has_gluon = lambda device: is_hopper
     launch.has_large_shared_memory = lambda device: capability in (80, 90, 100)
-    int8_matmul.tile_for = lambda device: int8_matmul.tile_of(divmod(capability, 10))
 
     def blank(*shape):
         return torch.zeros(shape, dtype=torch.float16)

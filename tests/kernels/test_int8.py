@@ -87,13 +87,12 @@ def test_no_usual_row_loses_precision(kind, draw):
 @pytest.fixture(params=["by TMA", "large tiles", "shallow tiles"])
 def kernel(request, kernel_device, monkeypatch):
     """Hopper also runs what the older GPUs do."""
-    int8_matmul = kernels().int8_matmul
     capability = torch.cuda.get_device_capability() if kernel_device.type == "cuda" else (9, 0)
     wanted = {"by TMA": (9, 0), "large tiles": (8, 0), "shallow tiles": (8, 6)}[request.param]
     if capability != (9, 0) and wanted not in (capability, (8, 6)):
         pytest.skip("this GPU cannot run that kernel")
     monkeypatch.setattr(int8, "has_tma", lambda device: wanted == (9, 0))
-    monkeypatch.setattr(int8_matmul, "tile_for", lambda device: int8_matmul.tile_of(wanted))
+    monkeypatch.setattr(kernels().launch, "has_large_shared_memory", lambda device: wanted != (8, 6))
     return "int8_tma_matmul" if wanted == (9, 0) else "int8_matmul"
 
 

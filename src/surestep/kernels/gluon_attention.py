@@ -19,7 +19,8 @@ from surestep.kernels.attention_operands import Operands, in_operand_order
 from surestep.kernels.launch import Kernel, await_inputs, ceil_div
 
 # A third warpgroup would not have the registers.
-_GROUPS, _STAGES = 2, 4
+_GROUPS = gl.constexpr(2)
+_STAGES = 4
 # Triton has renamed it since 3.6.
 _start_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 
@@ -30,13 +31,13 @@ def _layout_of_sums(columns: int) -> gl.NVMMADistributedLayout:
 
 
 @gluon.jit
-def _load(descriptors: tl.tuple, shared: tl.tuple, tiles: tl.tuple, GROUPS: tl.constexpr) -> None:
+def _load(descriptors: tl.tuple, shared: tl.tuple, tiles: tl.tuple) -> None:
     q, k, v = descriptors
     q_tiles, k_tiles, v_tiles, q_ready, ready, free = shared
     sequence, first_query_tile, query_tiles, key_tiles = tiles
     STAGES: tl.constexpr = k_tiles.shape[0]
-    mbarrier.expect(q_ready, GROUPS * q.block_type.nbytes)
-    for group in gl.static_range(GROUPS):
+    mbarrier.expect(q_ready, _GROUPS * q.block_type.nbytes)
+    for group in gl.static_range(_GROUPS):
         row = (sequence * query_tiles + first_query_tile + group) * q.block_type.shape[0]
         _start_load(q, [row, 0], q_ready, q_tiles.index(group))
     for index in range(key_tiles):
@@ -160,14 +161,13 @@ def quantized_gluon_attention_kernel(
     keys: tl.int32,
     heads: tl.int32,
     HEAD_DIM: tl.constexpr,
-    GROUPS: tl.constexpr,
     STAGES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     await_inputs(OVERLAP)
     query_tiles, key_tiles = gl.cdiv(queries, q.block_type.shape[0]), gl.cdiv(keys, k.block_type.shape[0])
-    runs = gl.cdiv(query_tiles, GROUPS)
-    tiles = gl.program_id(0) // runs, gl.program_id(0) % runs * GROUPS, query_tiles, key_tiles
+    runs = gl.cdiv(query_tiles, _GROUPS)
+    tiles = gl.program_id(0) // runs, gl.program_id(0) % runs * _GROUPS, query_tiles, key_tiles
 
     q_ready = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
     ready = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
@@ -175,15 +175,15 @@ def quantized_gluon_attention_kernel(
     mbarrier.init(q_ready, count=1)
     for stage in gl.static_range(STAGES):
         mbarrier.init(ready.index(stage), count=1)
-        mbarrier.init(free.index(stage), count=GROUPS)
+        mbarrier.init(free.index(stage), count=_GROUPS)
     hopper.fence_async_shared()
-    shared = (_room_for(q, GROUPS), _room_for(k, STAGES), _room_for(v, STAGES), q_ready, ready, free)
+    shared = (_room_for(q, _GROUPS), _room_for(k, STAGES), _room_for(v, STAGES), q_ready, ready, free)
     buffers, sizes = (q_scales, kv_scales, v_means, out), (queries, keys, heads)
     gl.warp_specialize(
         [
             (_attend, (buffers, shared, tiles, sizes, 0, HEAD_DIM)),
             (_attend, (buffers, shared, tiles, sizes, 1, HEAD_DIM)),
-            (_load, ((q, k, v), shared, tiles, GROUPS)),
+            (_load, ((q, k, v), shared, tiles)),
         ],
         [4, 1],
         [240, 24],
@@ -199,10 +199,10 @@ def attention(operands: Operands, v_means: Tensor, out: Tensor, keys: int, heads
     ]
     quantized_gluon_attention_kernel(
         out.device,
-        sequences * ceil_div(len(operands.q) // sequences, _GROUPS),
+        sequences * ceil_div(len(operands.q) // sequences, _GROUPS.value),
         (*descriptors, operands.q_scales, operands.kv_scales, v_means, out),
         (out.shape[1], keys, heads),
-        (out.shape[2] // heads, _GROUPS, _STAGES),
+        (out.shape[2] // heads, _STAGES),
     )
 
 

@@ -6,6 +6,7 @@ from torch import Tensor
 from surestep.kernels.launch import Kernel, await_inputs, ceil_div, next_power_of_two
 from surestep.kernels.moments import MOMENT_PADDING
 from surestep.kernels.quantize import scale_for
+from surestep.kernels.silu import silu_of
 
 _ROWS, _CHANNELS = 64, 64
 
@@ -133,7 +134,7 @@ def affine_kernel(
     shift = tl.load(affine + (sample * 2 + 1) * channels + channel, channel < channels)
     value = value.to(tl.float32) * scale + shift
     if silu:
-        value = value / (1.0 + tl.exp(-value))
+        value = silu_of(value)
     if GAINS:
         value *= tl.load(gains + channel, channel < channels)
     if PEAKS:  # SiLU makes nothing larger.

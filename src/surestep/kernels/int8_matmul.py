@@ -1,13 +1,12 @@
 """A matmul in INT8, with the scales, the bias and GEGLU in its epilogue."""
 
-from functools import cache
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from surestep.kernels import launch
 from surestep.kernels.geglu import gelu, place_in_bands
 from surestep.kernels.launch import Kernel, await_inputs, ceil_div, given, tiles_of
 
@@ -138,15 +137,6 @@ def int8_tma_matmul_kernel(
     _store(out, result, row, column, rows, columns, out_stride)
 
 
-def tile_of(capability: tuple[int, int]) -> Tile:
-    return _LARGE if capability in ((8, 0), (9, 0)) else _SHALLOW
-
-
-@cache
-def tile_for(device: torch.device) -> Tile:
-    return tile_of(torch.cuda.get_device_capability(device)) if device.type == "cuda" else _SHALLOW
-
-
 def matmul(
     x: Tensor,
     row_scales: Tensor,
@@ -164,7 +154,7 @@ def matmul(
     With `gates`, `out` is the first half of the result times the GELU of the second.
     """
     (rows, columns), depth = out.shape, x.shape[1]
-    tile = _FEW_ROWS if few_rows else tile_for(x.device)
+    tile = _FEW_ROWS if few_rows else _LARGE if launch.has_large_shared_memory(x.device) else _SHALLOW
     programs = ceil_div(rows, tile.rows) * ceil_div(len(weight), tile.columns)
     if by_tma:
         operands = tiles_of(x, (tile.rows, tile.depth)), tiles_of(weight, (tile.columns, tile.depth))

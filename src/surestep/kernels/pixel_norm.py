@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from surestep.kernels.launch import Kernel, await_inputs, ceil_div, given, next_power_of_two
+from surestep.kernels.silu import silu_of
 
 # The elements in one block, alone or as one of three.
 _ELEMENTS, _ELEMENTS_OF_THIRD, _WARPS = 4096, 1024, 4
@@ -50,8 +51,7 @@ def pixel_norm_kernel(
     for start in tl.static_range(0, 3 * BLOCK if THIRDS else BLOCK, BLOCK):
         value = values[start // BLOCK] * scale * tl.load(gamma + start + channel, exists, 0.0)
         if silu:
-            root = tl.rsqrt(1.0 + tl.exp2(value * -1.4426950408889634))  # Far cheaper than a division.
-            value *= root * root
+            value = silu_of(value)
         if GAINS:
             value *= tl.load(gains + start + channel, exists, 0.0)
         tl.store(out + start + offset, value, live)
@@ -189,7 +189,7 @@ def pad_clip_kernel(
             value *= tl.load(gain + clip % gain_rows * channels + channel, exists, 0.0)
         if shift_rows:
             value += tl.load(shift + clip % shift_rows * channels + channel, exists, 0.0)
-        value = value / (1.0 + tl.exp(-value))
+        value = silu_of(value)
     tl.store(out + (out_frame.to(tl.int64) * area + pixel) * channels + channel, value, live)
 
 

@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from surestep.kernels.launch import Kernel, await_inputs, ceil_div, next_power_of_two
+from surestep.kernels.silu import silu_of
 
 MAX_GROUP_CHANNELS = 64
 # A program costs a whole tile's instructions even for 4×4 pixels, so tiles are small and loaded ahead.
@@ -93,8 +94,7 @@ def small_norm_kernel(
         row = start + tl.arange(0, ROWS)[:, None].to(tl.int64)
         value = _load(sources, row, exists & (row < rows), JOINS) * scale + shift
         if silu:
-            root = tl.rsqrt(1.0 + tl.exp2(value * -1.4426950408889634))
-            value *= root * root
+            value = silu_of(value)
         tl.store(out + (sample * rows + row) * channels + channel, value, exists & (row < rows))
 
 
