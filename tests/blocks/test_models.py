@@ -1,12 +1,14 @@
 """Each supported model against its plain twin."""
 
 import copy
+from unittest.mock import patch
 
 import pytest
 import torch
 from tiny_models import CASES, Twins, noise
 
 import surestep
+from surestep.blocks.unet import resnet
 from surestep.utils.metrics import distance
 
 ODD, SMALLEST = (1, 7, 9), (3, 4, 4)
@@ -75,6 +77,13 @@ def test_todays_models_run_on_our_kernels(name, kernels, kernel_device, launches
 def test_a_model_of_small_images_normalises_in_one_launch(name, is_small, launches):
     Twins(name, "cuda", torch.float16).agree((2, 40, 24))
     assert ("small_norm" in launches, "affine" in launches) == (is_small, not is_small)
+
+
+def test_an_up_block_with_self_attention_reads_its_skips_in_place(device):
+    twins = Twins("ddpm", device, graphs=False)
+    with patch.object(resnet, "run_joined", wraps=resnet.run_joined) as run_joined:
+        twins.agree()
+    assert set(twins.fast.up_blocks[0].resnets) <= {call.args[1] for call in run_joined.call_args_list}
 
 
 @pytest.mark.parametrize("frames", [1, 2, 5])

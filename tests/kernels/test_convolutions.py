@@ -53,14 +53,26 @@ def test_masked_loads_with_the_tiles_of_each_kind_of_gpu(dtype, draw, assert_ima
         assert launches[0] == "masked_conv"
 
 
-@pytest.mark.parametrize("channels", [128, 256])
-def test_small_images_take_no_moments(channels, draw, assert_close, launches, own):
-    x, weight, bias = draw(2, 3, 5, 64), draw(channels, 64, 3, 3, scale=0.04), draw(channels)
-    residual = draw(2, 3, 5, channels)
+@pytest.mark.parametrize(
+    ("shape", "channels", "is_ours"),
+    [((2, 3, 5), 128, True), ((1, 16, 16), 256, False), ((2, 16, 17), 256, True), ((2, 8, 34), 256, False)],
+)
+def test_small_images_have_moments_only_from_our_convolution(
+    shape, channels, is_ours, draw, assert_close, launches, own, monkeypatch
+):
+    monkeypatch.setattr(import_module("surestep.ops.conv"), "_MANY_PIXELS", 512)
+    x, weight, bias = draw(*shape, 64), draw(channels, 64, 3, 3, scale=0.04), draw(channels)
+    residual, (gamma, beta) = draw(*shape, channels), draw(2, channels)
     with small_images(True):
         image = ops.conv(x, weight, bias, residual=residual)
-    assert launches == [(channels == 128 and own("conv")) or "residual"] and image.moments is None
-    assert_close(image.values, conv_in_float64(x, weight, bias) + residual.double())
+        normed = ops.group_norm(image, gamma, beta, 32, 1e-5)
+    kernel = is_ours and own("conv")
+    assert launches == ([kernel, "merge_moments", "affine"] if kernel else ["residual", "small_norm"])
+    expected = conv_in_float64(x, weight, bias) + residual.double()
+    assert_close(image.values, expected)
+    assert_close(
+        normed, F.group_norm(expected.movedim(3, 1), 32, gamma.double(), beta.double()).movedim(1, 3)
+    )
 
 
 @pytest.mark.parametrize("upsamples", [False, True])

@@ -119,3 +119,15 @@ def test_mismatched_shapes_raise_before_any_launch(draw, launches):
     with pytest.raises(ValueError, match=r"residual of shape \[2, 3, 3, 16\], got \[1, 3, 3, 16\]"):
         ops.finish(x, None, x[:1])
     assert launches == []
+
+
+@pytest.mark.parametrize("measured", [0, 1])
+def test_small_images_use_the_moments_that_either_input_brings(measured, draw, assert_close, launches):
+    x, (gamma, beta) = draw(2, 13, 11, 96, mean=20), draw(2, 96)
+    parts = [ops.FeatureMap(part.contiguous()) for part in x.split(80, 3)]
+    parts[measured] = parts[measured]._replace(moments=ops.take_moments(parts[measured].values))
+    launches.clear()
+    with small_images(True):
+        out = ops.group_norm(parts[0], gamma, beta, 4, 1e-5, joined=parts[1])
+    assert_close(out, group_norm_in_float64(x.double(), gamma, beta, 4))
+    assert launches == ["moments", "merge_moments", "affine"]

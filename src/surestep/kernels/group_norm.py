@@ -6,7 +6,6 @@ from torch import Tensor
 from surestep.kernels.launch import Kernel, await_inputs, ceil_div, next_power_of_two
 from surestep.kernels.moments import MOMENT_PADDING
 from surestep.kernels.quantize import scale_for
-from surestep.kernels.silu import silu_of
 
 _ROWS, _CHANNELS = 64, 64
 
@@ -134,7 +133,7 @@ def affine_kernel(
     shift = tl.load(affine + (sample * 2 + 1) * channels + channel, channel < channels)
     value = value.to(tl.float32) * scale + shift
     if silu:
-        value = silu_of(value)
+        value = value / (1.0 + tl.exp(-value))
     if GAINS:
         value *= tl.load(gains + channel, channel < channels)
     if PEAKS:  # SiLU makes nothing larger.
@@ -156,11 +155,13 @@ def merge_moments(
     time: Tensor | None,
     frames: int,
     peaks: Tensor | None = None,
+    few_tiles: bool = False,
 ) -> Tensor:
     """The scale and shift, [samples, 2, channels], that normalize `x + bias + time` when applied to `x`.
 
     A norm spans a group and a run of `frames` samples. Channels that `moments` lack come from the others.
-    `peaks`, [samples, groups], receive a bound on the magnitudes of the norm's result.
+    `peaks`, [samples, groups], receive a bound on the magnitudes of the norm's result. `few_tiles` only
+    picks a kernel, with which the groups of a large batch all run at once.
     """
     samples, channels = moments.shape[0], gamma.shape[0]
     affine = moments.new_empty((samples, 2, channels))
@@ -181,7 +182,8 @@ def merge_moments(
             channels,
             groups,
         ),
-        (eps, peaks is not None, 512, MOMENT_PADDING),
+        (eps, peaks is not None, 32 if few_tiles else 512, MOMENT_PADDING),
+        warps=1 if few_tiles else 4,
     )
     return affine
 

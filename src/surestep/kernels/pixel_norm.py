@@ -189,7 +189,7 @@ def pad_clip_kernel(
             value *= tl.load(gain + clip % gain_rows * channels + channel, exists, 0.0)
         if shift_rows:
             value += tl.load(shift + clip % shift_rows * channels + channel, exists, 0.0)
-        value = silu_of(value)
+        value = value / (1.0 + tl.exp(-value))
     tl.store(out + (out_frame.to(tl.int64) * area + pixel) * channels + channel, value, live)
 
 

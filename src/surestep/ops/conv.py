@@ -17,6 +17,8 @@ Pair = tuple[int, ...]
 _MAX_IMAGE_CHANNELS, _MAX_CLIP_CHANNELS = 512, 1024
 # As at the innermost level of SD 1.5.
 _FEW_PIXELS, WIDE_CHANNELS = 128, 1024
+# Enough for a tile on each SM, at 256 channels.
+_MANY_PIXELS = 2**14
 IMAGE_TILING = (16, 16, 128, 64, 8, 4)
 _THIN_CLIP_TILING, _CLIP_TILING = (1, 128, 128, 64, 4, 3), (1, 256, 128, 64, 8, 4)
 RACE_IMAGE = (2, 192, 192, 256)
@@ -48,7 +50,7 @@ def _conv(
 def _suits_kernel(
     x: Tensor, weight: Tensor, bias: Tensor | None, stride: Pair, padding: Pair, residual: Tensor | None
 ) -> bool:
-    is_usual = suits_images(weight) and (weight.shape[2:], stride, padding) == ((3, 3), (1, 1), (1, 1))
+    is_usual = suits_images(x, weight) and (weight.shape[2:], stride, padding) == ((3, 3), (1, 1), (1, 1))
     return is_usual and has_conv_kernel(x, weight, bias, residual)
 
 
@@ -68,7 +70,7 @@ def _triton_conv(
     x: Tensor, weight: Tensor, bias: Tensor | None, stride: Pair, padding: Pair, residual: Tensor | None
 ) -> FeatureMap:
     out, moments = _launch(x, weight, bias, padding, IMAGE_TILING, residual, None)
-    return FeatureMap(out, None if are_images_small() else kernels().moments.coarsen(moments))
+    return FeatureMap(out, moments if are_images_small() else kernels().moments.coarsen(moments))
 
 
 def _has_few_pixels(x: Tensor, weight: Tensor, stride: Pair, padding: Pair) -> bool:
@@ -141,9 +143,10 @@ def _triton_conv_over_frames(
     return FeatureMap(out.view(*x.shape[:3], -1), moments)
 
 
-def suits_images(weight: Tensor) -> bool:
-    # Small images fill our tiles only at their outermost level, which is the thinnest.
-    most = 128 if are_images_small() else _MAX_IMAGE_CHANNELS
+def suits_images(x: Tensor, weight: Tensor) -> bool:
+    # Small images are sure to fill our tiles only at their outermost level, which is the thinnest.
+    fills_tiles = min(x.shape[1:3]) >= IMAGE_TILING[0] and x.shape[:3].numel() >= _MANY_PIXELS
+    most = 128 if are_images_small() and not fills_tiles else _MAX_IMAGE_CHANNELS
     return weight.shape[0] % 128 == 0 and weight.shape[0] <= most and weight.shape[1] % 64 == 0
 
 

@@ -105,6 +105,8 @@ def _suits_kernels(x: FeatureMap, joined: FeatureMap | None, gamma: Tensor, beta
 def _is_small(x: FeatureMap, joined: FeatureMap | None, gamma: Tensor, beta: Tensor, *rest: Any) -> bool:
     if not (are_images_small() and _suits_kernels(x, joined, gamma, beta, *rest)):
         return False
+    if x.moments is not None or (joined is not None and joined.moments is not None):
+        return False  # They spare the first of its two passes.
     groups, *_, frames, _, _, out_format, gains = rest
     is_plain = frames == 1 and not out_format and gains is None
     return is_plain and gamma.shape[0] // groups <= kernels().small_norm.MAX_GROUP_CHANNELS
@@ -130,7 +132,7 @@ def _triton_group_norm(
     first = _moments_of(values, x.moments)
     second = first if joined is None else _moments_of(others, joined.moments)
     settings = (gamma.contiguous(), beta.contiguous(), groups, eps, dense(bias), dense(time))
-    affine = kernels().group_norm.merge_moments(first, second, *settings, frames, peaks)
+    affine = kernels().group_norm.merge_moments(first, second, *settings, frames, peaks, are_images_small())
     kernels().group_norm.apply_affine(values, others, affine, peaks, silu, dense(gains), *buffers_of(out))
     return out
 

@@ -47,7 +47,7 @@ def _upsample_conv(x: Tensor, weight: Tensor, bias: Tensor | None) -> FeatureMap
 
 @_upsample_conv.implementation(
     "the kernel for an upsampler's convolution",
-    lambda x, weight, bias: suits_images(weight) and has_conv_kernel(x, weight, bias, None),
+    lambda x, weight, bias: suits_images(x, weight) and has_conv_kernel(x, weight, bias, None),
     race_on=lambda noise: (noise(*RACE_IMAGE)[:1], noise(256, 3, 3, 256).movedim(3, 1), noise(256)),
 )
 def _triton_upsample_conv(x: Tensor, weight: Tensor, bias: Tensor | None) -> FeatureMap:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from diffusers.models.unets.unet_2d_blocks import CrossAttnUpBlock2D, UpBlock2D
+from diffusers.models.unets.unet_2d_blocks import AttnUpBlock2D, CrossAttnUpBlock2D, UpBlock2D
 from diffusers.models.unets.unet_3d_blocks import CrossAttnUpBlockSpatioTemporal, UpBlockSpatioTemporal
 from torch import Tensor
 
@@ -29,18 +29,22 @@ def _up_block(call: Call, block: Any, *args: Any, **kwargs: Any) -> Tensor:
     if (
         has_freeu
         or named.keys() - _KNOWN
+        or getattr(block, "upsample_type", "conv") == "resnet"
         or not all(resnet.joins(call, inner, temb) for inner in block.resnets)
     ):
         # No fallback to report: the blocks within are still rewritten, and answer for themselves.
         return type(block).forward(block, *args, **kwargs)
     x, skips = named["hidden_states"], list(named["res_hidden_states_tuple"])
     for_attention = {name: value for name, value in named.items() if name in _FOR_ATTENTION}
+    has_self_attention = type(block) is AttnUpBlock2D
     for index, inner in enumerate(block.resnets):
         x = resnet.run_joined(call, inner, x, skips.pop(), temb, named.get("image_only_indicator"))
         if type(block) in _WITH_ATTENTION:
             x = block.attentions[index](x, **for_attention, return_dict=False)[0]
+        elif has_self_attention:
+            x = block.attentions[index](x)
     for upsampler in block.upsamplers or ():
-        x = upsampler(x, named.get("upsample_size"))
+        x = upsampler(x) if has_self_attention else upsampler(x, named.get("upsample_size"))
     return x
 
 
@@ -56,11 +60,14 @@ def _example(block: Any) -> Example:
     if type(block) in _WITH_ATTENTION:
         settings["transformer_layers_per_block"] = 0
         inputs["encoder_hidden_states"] = Noise((2, 1, 32))
+    if type(block) is AttnUpBlock2D:
+        del settings["add_upsample"]
+        settings |= {"upsample_type": None, "attention_head_dim": 32}
     if type(block) in _VIDEO:
         inputs["image_only_indicator"] = [[0, 0]]
     return Example(settings, inputs)
 
 
 REWRITES = dict.fromkeys(
-    (UpBlock2D, CrossAttnUpBlock2D, *_VIDEO), Rewrite(_up_block, _example, calls_blocks=True)
+    (UpBlock2D, AttnUpBlock2D, CrossAttnUpBlock2D, *_VIDEO), Rewrite(_up_block, _example, calls_blocks=True)
 )
