@@ -23,6 +23,7 @@ EVERYWHERE |= {
     "quantize",
     "int8_matmul",
     "residual",
+    "blend",
     "im2col",
     "tap_products",
     "tap_sums",

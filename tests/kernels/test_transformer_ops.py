@@ -83,3 +83,13 @@ def test_attention_survives_scores_beyond_fp16(width, options, draw, assert_clos
     assert_close(
         ops.attention(q, q, v, 1, **options), attention_in_float64(q, q, v, 1, options.get("lanes", 1))
     )
+
+
+@pytest.mark.parametrize("shape", [(3, 1, 5), (3, 70, 48)])
+def test_blend(shape, draw, assert_close, launches):
+    x, other = draw(2, *shape)
+    share = torch.tensor([0, 0.25, 1], device=x.device)
+    expected = torch.stack([x[0], 0.75 * x[1].double() + 0.25 * other[1].double(), other[2]])
+    before = x.clone()
+    assert_close(ops.blend(x, other, share), expected)
+    assert launches == ["blend"] and torch.equal(x, before)

@@ -1,11 +1,12 @@
 """Tensor functions, each with a PyTorch reference and a choice of kernel.
 
 Channels come last: images are [samples, height, width, channels], tokens [samples, positions, channels].
-The model and the GPU choose a kernel, never the input's size, so a new size compiles nothing.
+No size is compiled into a kernel, so a new size compiles nothing.
 """
 
 from surestep.ops.adaptive_norm import Norm, Rope, adaptive_norm, gated_sum, head_norm
 from surestep.ops.attention import attention
+from surestep.ops.blend import blend
 from surestep.ops.clips import conv_over_clip, pixel_norm, pixel_norm_gradients
 from surestep.ops.conv import bias_is_free, conv, conv_over_frames
 from surestep.ops.fp8_conv import fp8_conv, has_fp8_convolutions
@@ -40,6 +41,7 @@ __all__ = [
     "add_terms",
     "attention",
     "bias_is_free",
+    "blend",
     "conv",
     "conv_over_clip",
     "conv_over_frames",

@@ -168,6 +168,10 @@ _CASES: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
         [_TOKENS, _TOKENS, (64,)],
     ),
     "convolution": (lambda x, w, g: _normed(ops.conv(x, w, g), g), [_IMAGE, _FILTER, (128,)]),
+    "convolution of a small image": (
+        small_images(True)(lambda x, w, g: _normed(ops.conv(x, w, g), g)),
+        [_IMAGE, _FILTER, (128,)],
+    ),
     "convolution in FP8": (_convolved_in_fp8, [_IMAGE, _FILTER, (128,)]),
     "fp32 convolution in fp16": (_convolved_in_fp16, [_IMAGE, _FILTER, (64,), (128,)]),
     "fp32 convolution of a clip in fp16": (
@@ -215,6 +219,7 @@ _CASES: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
     "SwiGLU": (ops.swiglu, [_TOKENS, _TOKENS]),
     "GEGLU": (ops.geglu, [(70, 64), (144, 64), (144,)]),
     "GEGLU in FP8": (partial(_in_fp8, ops.geglu), [(70, 64), (144, 64), (144,)]),
+    "blend": (ops.blend, [_TOKENS, _TOKENS, (2,)]),
     "gate": (ops.gate, [_TOKENS]),
     "attention to a prompt": (partial(ops.attention, heads=2, few_keys=True), [_TOKENS] * 3),
     "attention over frames": (partial(ops.attention, heads=1, lanes=5), [_TOKENS] * 3),

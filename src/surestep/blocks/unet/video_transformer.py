@@ -37,9 +37,7 @@ def _model(
         _require_usual(call, block, context)
     require_usual_mixer(call, model.time_mixer)
 
-    share = (
-        temporal_share(call, model.time_mixer, image_only_indicator).view(-1, 1, 1).to(hidden_states.dtype)
-    )
+    share = temporal_share(call, model.time_mixer, image_only_indicator)
     x = call.feature_map(hidden_states)
     tokens = to_tokens(call, model, x)
     frame_numbers = torch.arange(frames, device=tokens.device).repeat(clips)
@@ -47,7 +45,7 @@ def _model(
     for spatial, temporal in zip(model.transformer_blocks, model.temporal_transformer_blocks, strict=True):
         tokens = spatial(tokens, encoder_hidden_states=encoder_hidden_states)
         with call.source.acquire(temporal):
-            tokens = torch.lerp(tokens, _over_frames(call, temporal, tokens, position, context), share)
+            tokens = ops.blend(tokens, _over_frames(call, temporal, tokens, position, context), share)
     out = from_tokens(call, model, tokens, x)
     return TransformerTemporalModelOutput(sample=out) if return_dict else (out,)
 
