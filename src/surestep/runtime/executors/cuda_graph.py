@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from surestep.blocks.side_stream import SideStream
+from surestep.utils import torch_private
 
 _latest_streams: dict[torch.device, torch.cuda.Stream] = {}
 
@@ -38,8 +39,12 @@ class CudaGraph:
                     self.graph.capture_end()
 
     def wait_for_others(self) -> None:
+        latest = _latest_streams.get(self._device)
+        # By its handle, since the GPU is idle while a stream's object is built.
+        if latest is not None and latest.cuda_stream == torch_private.current_stream(self._device.index):
+            return
         stream = torch.cuda.current_stream(self._device)
-        if (latest := _latest_streams.get(self._device, stream)) != stream:
+        if latest is not None:
             stream.wait_stream(latest)
         _latest_streams[self._device] = stream
 

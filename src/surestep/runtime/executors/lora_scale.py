@@ -17,7 +17,9 @@ from surestep.utils.support import has_diffusers
 @contextmanager
 def lora_scale_applied(model: nn.Module, spec: ModelSpec, call: Invocation) -> Iterator[Invocation]:
     name = spec.lora_scale_arg if spec.has_stock_forward(model) and not call.is_replaced else None
-    if name is None or not USE_PEFT_BACKEND or not applies_lora_scale(type(model)):
+    # This comes before a graph's replay, while the GPU waits.
+    is_given = name and (call.kwargs.get(name) is not None or name in argument_names(model)[: len(call.args)])
+    if not (name and is_given and USE_PEFT_BACKEND and applies_lora_scale(type(model))):
         yield call
         return
     # diffusers 0.36 has no decorator for it. Its forwards also take the argument by position.
