@@ -5,6 +5,7 @@ import sys
 import warnings
 from contextlib import nullcontext
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from surestep.utils import torch_private
 from surestep.utils.metrics import distance
 
 SMALL = (1, 4, 4)
+REFUSAL = "CUDA error: CUBLAS_STATUS_NOT_SUPPORTED when calling `cublasLtMatmulAlgoGetHeuristic`"
 
 
 def scaled_mm(fault):
@@ -76,6 +78,16 @@ def test_a_fault_in_one_form_of_the_fp8_matmul_is_caught(name, is_faulty, fp8_ma
     assert "dequantized for each matmul" in str(twins.report) and twins.report.plain_calls == 0
     with pytest.raises(surestep.SurestepError, match="goes without PyTorch's FP8 matmul"):
         twins.case.run(surestep.accelerate(twins.fast, fp8=True, strict=True), SMALL)
+
+
+def test_a_shape_that_cublas_refuses_is_scaled_after_its_matmul(fp8_matmul, device, monkeypatch):
+    monkeypatch.setattr(fp8, "_refused_shapes", set())
+    monkeypatch.setattr(fp8, "_with_row_scales", row_scales := Mock(side_effect=RuntimeError(REFUSAL)))
+    fp8_matmul(lambda *_: None)
+    twins = quantized_twins("flux", device, torch.bfloat16)
+    twins.agree(SMALL, calls=3)
+    assert row_scales.call_count == len(fp8._refused_shapes) > 0
+    assert "multiplied in FP8" in str(twins.report) and twins.report.plain_calls == 0
 
 
 @pytest.fixture

@@ -116,3 +116,12 @@ def test_convolutions(shape, frames, draw, dtype, launches, kernel_device):
     result = ops.fp8_conv(x, weight, bias, residual, frame_scale, frames=frames)
     assert distance(result.values, expected) < tolerance
     assert ("fp8_conv" in launches) == has_tma(kernel_device)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 8, 127, 256])
+def test_a_deep_matmul_of_few_rows(rows, draw):
+    """Qwen-Image's second feed-forward layer, on a short prompt."""
+    x, weight, bias = ops.quantize(draw(rows, 12288)), ops.quantize(draw(3072, 12288, scale=0.01)), draw(3072)
+    expected = F.linear(dequantized(x), dequantized(weight), bias.double())
+    assert distance(ops.linear(x, weight, bias), expected) < ROUNDING / 2

@@ -13,6 +13,9 @@ from surestep.ops.values import FP8, Format, Quantized
 from surestep.utils import torch_private
 
 _MATMUL = "PyTorch's FP8 matmul"
+# cuBLAS has no kernel with row scales for some deep matmuls of few rows, such as a short prompt's
+# (pytorch/ao#4582).
+_refused_shapes: set[tuple[int, ...]] = set()
 
 
 def quantize_images(x: Tensor, frames: int, out_format: Format = FP8) -> Quantized:
@@ -35,7 +38,11 @@ def matmul(
 
 @op(**MATMUL, writes="out")
 def _matmul(x: Quantized, weight: Quantized, bias: Tensor | None, out: Tensor | None) -> Tensor:
-    result = (x.values.float() @ weight.values.float().T) * x.scales[:, None] * weight.scales
+    return _finish(x.values.float() @ weight.values.float().T, x, weight, bias, out)
+
+
+def _finish(sums: Tensor, x: Quantized, weight: Quantized, bias: Tensor | None, out: Tensor | None) -> Tensor:
+    result = sums.mul_(x.scales[:, None]).mul_(weight.scales)
     result = result if bias is None else result + bias
     return result.to(x.dtype) if out is None else out.copy_(result)
 
@@ -48,6 +55,26 @@ def has_scaled_mm(device: torch.device) -> bool:
 
 @_matmul.implementation(_MATMUL, lambda x, *_: has_scaled_mm(x.values.device))
 def _scaled_mm(x: Quantized, weight: Quantized, bias: Tensor | None, out: Tensor | None) -> Tensor:
+    shape = len(x), *weight.shape
+    if shape not in _refused_shapes:
+        try:
+            return _with_row_scales(x, weight, bias, out)
+        except RuntimeError as error:
+            if "CUBLAS_STATUS_NOT_SUPPORTED" not in str(error):
+                raise
+            _refused_shapes.add(shape)
+    return _scaled_afterwards(x, weight, bias, out)
+
+
+def _scaled_afterwards(x: Quantized, weight: Quantized, bias: Tensor | None, out: Tensor | None) -> Tensor:
+    one = x.scales.new_ones(())
+    sums = torch_private.scaled_mm(
+        x.values.contiguous(), weight.values.T, one, one, None, out_dtype=torch.float32, use_fast_accum=False
+    )
+    return _finish(sums, x, weight, bias, out)
+
+
+def _with_row_scales(x: Quantized, weight: Quantized, bias: Tensor | None, out: Tensor | None) -> Tensor:
     # With no bias, the CUTLASS kernel writes bf16 bits into an fp16 output (pytorch#187569). It serves Ada,
     # Blackwell and CUDA before 12.9.
     if bias is None and x.dtype == torch.float16:
