@@ -82,7 +82,7 @@ def measure(build: Callable[[], Job]) -> dict[str, Any]:
         if options is not None:
             surestep.accelerate(pipe, strict=True, **options)
         # A short generation compiles the kernels and captures the graphs.
-        steps = iter((9, STEPS))
+        steps = iter((9 if method == "all-options" else 3, STEPS))
         figures[method] = steady_state_metrics(
             lambda steps=steps: pipe(**inputs, num_inference_steps=next(steps)), DEVICE, repeats=1
         )

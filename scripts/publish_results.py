@@ -30,6 +30,10 @@ def read_results(pattern: str) -> Results:
     return {name: found[name] for name in WORKLOADS if name in found}
 
 
+def read_lines(name: str) -> list[Any]:
+    return [json.loads(line) for line in (ROOT / "benchmarks" / name).read_text().splitlines()]
+
+
 def bar_heights(results: Results, method: str) -> list[float]:
     return [results[name]["compile"]["ms"] / results[name][method]["ms"] for name in MAIN]
 
@@ -164,9 +168,21 @@ def tables(gpu: Results, cpu: Results) -> dict[str, str]:
         "switching": beside_eager(switching, "PEFT"),
         "cpu": table(cpu, on_cpu | {"Distance": figure_of("surestep", "distance", "{:.1e}")}),
         "learning": learning_table(),
+        "all-options": all_options_table(),
         "serving": serving_table(),
         "comfyui": comfyui_table(),
     }
+
+
+def all_options_table() -> str:
+    rows = [["Model", "eager, s", "surestep, s", "All options, s", "Over eager", "All options, GiB reserved"]]
+    rows.append(["---", *["--:"] * 5])
+    for own in read_lines("all-options-h200.jsonl"):
+        eager, exact, lossy = (own[method]["ms"] / 1000 for method in ("eager", "surestep", "all-options"))
+        times = (f"{seconds:.2f}" for seconds in (eager, exact, lossy))
+        peak = gib_of("all-options", "peak_mib")(own)
+        rows.append([f"`{own['workload']}`", *times, f"{eager / lossy:.1f}×", peak])
+    return as_markdown(rows)
 
 
 def serving_table() -> str:
@@ -179,7 +195,7 @@ def serving_table() -> str:
 def comfyui_table() -> str:
     rows = [["Workload", "ComfyUI, ms", "Node, ms", "Speed", "ComfyUI, MiB", "Node, MiB", "Distance"]]
     rows.append(["---", *["--:"] * 6])
-    for own in map(json.loads, (ROOT / "benchmarks" / "comfyui-h200.jsonl").read_text().splitlines()):
+    for own in read_lines("comfyui-h200.jsonl"):
         times, peaks = ([f"{own[by][key]:.0f}" for by in ("core", "node")] for key in ("ms", "peak_mib"))
         distance = own.get("distance") or own["node"]["distance_from_untiled"]
         rows.append([f"`{own['workload']}`", *times, f"{own['speedup']:.2f}×", *peaks, f"{distance:.1e}"])
