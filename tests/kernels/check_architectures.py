@@ -35,7 +35,7 @@ EVERYWHERE |= {
 }
 ELSEWHERE = {"masked_conv", "masked_geglu", "quantized_attention"}
 ON_HOPPER = {"int8_tma_matmul", "fp8_conv", "conv", "geglu", "fp16_filters", "quantized_tma_attention"}
-ON_HOPPER |= {"quantized_gluon_attention"}
+ON_HOPPER |= {"quantized_gluon_attention", "paired_conv"}
 
 
 @pytest.fixture(scope="module")

@@ -63,6 +63,20 @@ def test_our_convolution_of_a_clip(shape, taps, channels, draw, assert_close, la
 
 
 @pytest.mark.parametrize(
+    ("shape", "is_padded", "has_terms"),
+    [((2, 4, 3, 17, 32), False, True), ((1, 5, 19, 4, 96), True, True), ((1, 3, 1, 1, 32), False, False)],
+)
+def test_96_filters_take_frames_in_pairs(shape, is_padded, has_terms, draw, assert_close, launches, own):
+    x, weight, padding = draw(*shape), draw(96, shape[4], 3, 3, 3, scale=0.05), int(not is_padded)
+    expected = F.conv3d(x.double().movedim(4, 1), weight.double(), padding=(0, padding, padding)).movedim(
+        1, 4
+    )
+    terms = (draw(96), draw(*expected.shape)) if has_terms else ()
+    assert_close(ops.conv_over_clip(x, weight, *terms, is_padded=is_padded).values, sum(terms, expected))
+    assert launches.count("paired_conv") == len(x) * (own("conv") == "conv")
+
+
+@pytest.mark.parametrize(
     ("shape", "taps", "channels"),
     [
         ((2, 4, 3, 5, 96), 3, 3),
@@ -161,7 +175,8 @@ def test_a_padded_clip_gets_no_zeros_and_no_moments(
     monkeypatch.setattr(clips, "_MAX_ELEMENTS", most_frames * 4 * 18 * channels)
     expected = F.conv3d(x.double().movedim(4, 1), weight.double(), bias.double()).movedim(1, 4) + residual
     assert_close(ops.conv_over_clip(x, weight, bias, residual, is_padded=True).values, expected)
-    assert launches == [own("conv") if own("conv") and channels == 96 else "residual"]
+    kernel = "paired_conv" if own("conv") == "conv" else own("conv")
+    assert launches == [kernel if kernel and channels == 96 else "residual"]
 
 
 @pytest.mark.parametrize("size", [(2, 3, 3, 3), (1, 3, 4, 7)])

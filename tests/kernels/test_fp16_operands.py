@@ -60,7 +60,8 @@ def test_a_convolution_is_as_close_as_tf32_in_each_channel(shape, taps, channels
         hidden = ops.group_norm(ops.FeatureMap(x), gamma, beta, 4, 1e-6, silu=True, gains=gains)
         exact = F.silu(F.group_norm(x.double().movedim(3, 1), 4, gamma.double(), beta.double())).movedim(1, 3)
     values, moments = ops.fp16_conv(ops.Gained(hidden, gains), weight, bias, residual)
-    assert (hidden.dtype, values.dtype, "conv" in launches) == (torch.float16, torch.float32, True)
+    assert (hidden.dtype, values.dtype) == (torch.float16, torch.float32)
+    assert ("paired_conv" if taps == (3,) else "conv") in launches
     expected = convolved(exact, weight, bias, residual) / of_outputs
     in_tf32 = convolved(to_tf32(exact.float()), to_tf32(weight), bias, residual) / of_outputs
     assert distance(values / of_outputs, expected) < 1.05 * distance(in_tf32, expected)
@@ -108,7 +109,8 @@ def test_they_pass_their_checks_at_first_use(shape, new_machine, launches):
     else:
         ops.pixel_norm(x, None, gains, 1.0, True, hidden := x.half(), gains)
     ops.fp16_conv(ops.Gained(hidden, gains), weight)
-    assert launches.count("fp16_filters") == 2 and launches.count("conv") == 2 and not op.failures
+    assert launches.count("fp16_filters") == 2 and not op.failures
+    assert launches.count("conv" if len(shape) == 4 else "paired_conv") == 2
 
 
 @pytest.mark.parametrize(

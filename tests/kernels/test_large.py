@@ -2,8 +2,10 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from surestep import ops
+from surestep.ops.backend import has_tma
 from surestep.utils.metrics import distance
 
 pytestmark = pytest.mark.gpu
@@ -66,6 +68,16 @@ def test_clips_past_two_to_the_31_elements():
 
     expected = last_frames(*(tensor[:, -1:].clone() for tensor in (x, *terms, gradient)))
     assert all(map(torch.equal, last_frames(x, *terms, gradient), expected))
+
+
+def test_frames_in_pairs_on_more_tiles_than_the_gpu_holds_at_once(launches):
+    generator = torch.Generator("cuda").manual_seed(0)
+    x, residual = torch.randn((2, 1, 7, 243, 419, 96), generator=generator, device="cuda").half()
+    weight = torch.randn((96, 96, 3, 3, 3), generator=generator, device="cuda").half() / 50
+    expected = F.conv3d(x.float().movedim(4, 1), weight.float(), padding=(0, 1, 1)).movedim(1, 4)
+    out = ops.conv_over_clip(x, weight, None, residual[:, :5]).values
+    assert (out - expected - residual[:, :5]).abs().max() < 1e-2
+    assert ("paired_conv" in launches) == has_tma(x.device)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)

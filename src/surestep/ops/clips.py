@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from surestep.ops.backend import has_kernels, kernels, own_matmuls, shape_error
+from surestep.ops.backend import has_kernels, has_tma, kernels, own_matmuls, shape_error
 from surestep.ops.conv import tiling_for
 from surestep.ops.norms import check_finish, finish
 from surestep.ops.op import op
@@ -88,6 +88,25 @@ def _suits_kernel(
     clips = [clip for clip in (x, residual) if clip is not None]
     is_dense = all(map(Tensor.is_contiguous, clips))
     return is_dense and own_matmuls(*clips, weight) and has_kernels(x, weight, bias, residual)
+
+
+def _suits_paired_kernel(
+    x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, *rest: Any
+) -> bool:
+    takes_moments = rest[2]
+    if takes_moments or not has_tma(x.device) or not _suits_kernel(x, weight, bias, residual, *rest):
+        return False
+    return kernels().paired_conv.serves(weight.movedim(1, 4))
+
+
+@_conv_over_clip.implementation("the kernel for a clip's convolution with 96 filters", _suits_paired_kernel)
+def _triton_paired_conv(
+    x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, *rest: Any
+) -> FeatureMap:
+    stride, is_padded, _ = rest
+    out, filters = x.new_empty(_shape_of(x, weight, stride, is_padded)), weight.movedim(1, 4).contiguous()
+    kernels().paired_conv.conv(x, filters, dense(bias), int(not is_padded), out, residual)
+    return FeatureMap(out)
 
 
 def _clip_to_race_on(noise: Callable[..., Tensor]) -> tuple[Any, ...]:

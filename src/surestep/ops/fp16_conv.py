@@ -119,6 +119,9 @@ def _triton_fp16_conv(
         conv.conv(x, weight, bias, (1, 1), out, moments, tiling, residual, scales)
         return FeatureMap(out, kernels().moments.coarsen(moments))
     out = scales.new_empty((len(x), x.shape[1] - weight.shape[1] + 1, *x.shape[2:4], channels))
+    if kernels().paired_conv.serves(weight):
+        kernels().paired_conv.conv(x, weight, bias, 1, out, residual, scales)
+        return FeatureMap(out)
     for clip in range(len(x)):
         added = None if residual is None else residual[clip]
         conv.conv(x[clip], weight, bias, (1, 1), out[clip], None, tiling, added, scales)

@@ -187,6 +187,10 @@ _CASES: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
         lambda x, w, g: ops.conv_over_clip(x, w, g, takes_moments=True).values,
         [(1, 4, 3, 5, 32), (96, 32, 3, 3, 3), (96,)],
     ),
+    "convolution of frames in pairs": (
+        lambda x, w, g: ops.conv_over_clip(x, w, g).values,
+        [(1, 4, 3, 5, 32), (96, 32, 3, 3, 3), (96,)],
+    ),
     "convolution to a few channels": (ops.thin_conv, [_CLIP, (3, 64, 3, 3, 3), (3,)]),
     "bias and residual of a clip": (
         lambda x, w, g: ops.conv_over_clip(x, w, g, x).values,
