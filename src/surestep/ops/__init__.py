@@ -1,7 +1,7 @@
 """Tensor functions, each with a PyTorch reference and a choice of kernel.
 
 Channels come last: images are [samples, height, width, channels], tokens [samples, positions, channels].
-No size is compiled into a kernel, so a new size compiles nothing.
+No size is compiled into a kernel. docs/design.md names the few kernels that a size can choose.
 """
 
 from surestep.ops.adaptive_norm import Norm, Rope, adaptive_norm, gated_sum, head_norm

@@ -70,6 +70,11 @@ def _triton_conv(
     x: Tensor, weight: Tensor, bias: Tensor | None, stride: Pair, padding: Pair, residual: Tensor | None
 ) -> FeatureMap:
     out, moments = _launch(x, weight, bias, padding, IMAGE_TILING, residual, None)
+    return with_moments(out, moments)
+
+
+def with_moments(out: Tensor, moments: Tensor) -> FeatureMap:
+    """Our convolution's result. Small images have too few tiles to pay for a launch that coarsens them."""
     return FeatureMap(out, moments if are_images_small() else kernels().moments.coarsen(moments))
 
 

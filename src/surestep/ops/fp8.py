@@ -1,5 +1,6 @@
 """Matmuls in FP8."""
 
+from collections.abc import Hashable
 from functools import cache
 
 import torch
@@ -15,7 +16,7 @@ from surestep.utils import torch_private
 _MATMUL = "PyTorch's FP8 matmul"
 # cuBLAS has no kernel with row scales for some deep matmuls of few rows, such as a short prompt's
 # (pytorch/ao#4582).
-_refused_shapes: set[tuple[int, ...]] = set()
+_refused_shapes: set[Hashable] = set()
 
 
 def quantize_images(x: Tensor, frames: int, out_format: Format = FP8) -> Quantized:
@@ -55,7 +56,7 @@ def has_scaled_mm(device: torch.device) -> bool:
 
 @_matmul.implementation(_MATMUL, lambda x, *_: has_scaled_mm(x.values.device))
 def _scaled_mm(x: Quantized, weight: Quantized, bias: Tensor | None, out: Tensor | None) -> Tensor:
-    shape = len(x), *weight.shape
+    shape = x.values.device, len(x), *weight.shape
     if shape not in _refused_shapes:
         try:
             return _with_row_scales(x, weight, bias, out)

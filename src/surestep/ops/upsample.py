@@ -17,6 +17,7 @@ from surestep.ops.conv import (
     suits_images,
     tiling_for,
     torch_conv,
+    with_moments,
 )
 from surestep.ops.forms import IMAGE, SAMPLES
 from surestep.ops.op import op
@@ -59,7 +60,7 @@ def _triton_upsample_conv(x: Tensor, weight: Tensor, bias: Tensor | None) -> Fea
         down, across = divmod(phase, 2)
         place, padding = out[:, down::2, across::2], (1 - down, 1 - across)
         kernel.conv(x, filters[phase], dense(bias), padding, place, moments, tiling, phase=(phase, 4))
-    return FeatureMap(out, kernels().moments.coarsen(moments))
+    return with_moments(out, moments)
 
 
 @op(weight=(8,))

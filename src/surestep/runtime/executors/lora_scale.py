@@ -18,13 +18,14 @@ from surestep.utils.support import has_diffusers
 def lora_scale_applied(model: nn.Module, spec: ModelSpec, call: Invocation) -> Iterator[Invocation]:
     name = spec.lora_scale_arg if spec.has_stock_forward(model) and not call.is_replaced else None
     # This comes before a graph's replay, while the GPU waits.
-    is_given = name and (call.kwargs.get(name) is not None or name in argument_names(model)[: len(call.args)])
+    is_positional = name in argument_names(model)[: len(call.args)]
+    is_given = name and (is_positional or call.kwargs.get(name) is not None)
     if not (name and is_given and USE_PEFT_BACKEND and applies_lora_scale(type(model))):
         yield call
         return
     # diffusers 0.36 has no decorator for it. Its forwards also take the argument by position.
     is_inline = _scales(inspect.unwrap(type(model).forward))
-    if is_inline and name in argument_names(model)[: len(call.args)]:
+    if is_inline and is_positional:
         call = call._replace(args=(), kwargs=by_name(model, call.args, call.kwargs))
     extras = call.kwargs.get(name)
     if not (isinstance(extras, dict) and "scale" in extras):
