@@ -164,8 +164,9 @@ def note_entry_points(model: nn.Module) -> None:
     """Whatever is now in the place of the model's methods has led to us."""
     stats = engine_of(model).stats  # type: ignore[union-attr]
     for name in _entry_points(model):
-        with suppress(TypeError):  # Our own patches take no weak reference, and need none.
-            stats.entry_points[name] = weakref.ref(vars(model).get(name))
+        if not isinstance(method := vars(model).get(name), patching.Patch):
+            with suppress(TypeError):  # Not every callable takes a weak reference.
+                stats.entry_points[name] = weakref.ref(method)
 
 
 def bypassed_entry_point(model: nn.Module) -> str | None:

@@ -1,5 +1,6 @@
 """Send a block's call to its rewrite, but only inside a guarded call of its model."""
 
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
@@ -30,6 +31,8 @@ class Invocation(NamedTuple):
     skipped: tuple[nn.Module, ...] = ()
     # The model's method that was called. For any other than this, `forward` runs that method.
     method: str = "forward"
+    # A graph that has been replayed for this call already, and its outcome. An OOM must still free the graph.
+    replayed: tuple[weakref.ref[Any], Any] | None = None
 
     @property
     def is_replaced(self) -> bool:

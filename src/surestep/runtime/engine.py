@@ -79,6 +79,8 @@ class Engine:
             return self._run_unchecked(model, call, spec.inputs.latents)
         plan = schedule.plan_for(model, self.options)
         if plan is None:
+            with self._lock:
+                call = self._executors[spec.executor].replay_early(model, call)
             return self.guard(model, call)
         with self._lock:
             return schedule.run(model, call, plan, partial(self.guard, model), self.options, self.stats)
@@ -161,7 +163,9 @@ class Engine:
         try:
             return run()
         except torch.OutOfMemoryError:
-            holds_vram = type(self._source) is not Resident or self._pool.any_graph_on(attempt.sample.device)
+            # Not the graph itself, which would keep the whole pool's memory during the retry.
+            has_graphs = self._pool.any_graph_on(attempt.sample.device) is not None
+            holds_vram = has_graphs or type(self._source) is not Resident
             if not (isinstance(executor, Rewritten) or holds_vram) or _why_no_rerun(model, call):
                 raise
         has_freed_vram = self._pool.drop_graphs() | self._source.make_room()

@@ -82,6 +82,10 @@ class Executor(ABC, Generic[S]):
         )  # Last, so that no interrupt leaves it beside old graphs.
         return scan
 
+    def replay_early(self, model: nn.Module, call: Invocation) -> Invocation:
+        """Give the GPU its work before any check. Only `run` can tell whether the outcome holds."""
+        return call
+
     @abstractmethod
     def run(self, model: nn.Module, call: Invocation, attempt: Attempt) -> Outcome: ...
 

@@ -1,5 +1,6 @@
 """One model's call through its rewritten blocks, from a graph where there is one."""
 
+import weakref
 from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from surestep.runtime.executors.base import Attempt, Executor, Outcome
 from surestep.runtime.executors.block_runner import BlockRunner
 from surestep.runtime.executors.lora_scale import lora_scale_applied
 from surestep.runtime.executors.scales import Scales
+from surestep.runtime.guards.calls import why_eager_here
 from surestep.runtime.guards.late_check import LateCheck, ModelChangedError, can_start_again
 from surestep.runtime.guards.scan import RewriteScan
 from surestep.runtime.options import Options
@@ -26,7 +28,7 @@ from surestep.utils import arguments
 from surestep.utils.reasons import REPLACED, Reason
 from surestep.utils.signatures import by_name
 from surestep.weights import layout
-from surestep.weights.source import WeightSource
+from surestep.weights.source import Resident, WeightSource
 
 # Laying weights out again costs more than a few calls gain. So when other code has used them before each of
 # so many calls in a row, they stay contiguous for a while.
@@ -41,6 +43,10 @@ class _GraphCall(NamedTuple):
     output_scale: float
 
 
+def _graph_key(named: dict[str, Any], forward: Any, upcasts: bool) -> Hashable:
+    return arguments.describe(named), forward, upcasts
+
+
 class Rewritten(Executor[RewriteScan]):
     def __init__(self, options: Options, stats: Stats, pool: graphs.Pool, source: WeightSource) -> None:
         super().__init__(options, stats)
@@ -51,6 +57,19 @@ class Rewritten(Executor[RewriteScan]):
         self._blocks = BlockRunner(options, stats, source)
         self._layouts_lost = self._calls_without_layout = 0
         self._late_check: LateCheck | None = None
+
+    def replay_early(self, model: nn.Module, call: Invocation) -> Invocation:
+        # Adapters' strengths and streamed weights have to be in place before a replay.
+        if self._scales is None or self._scales.tensors or type(self._source) is not Resident:
+            return call
+        if call.forward is not None or torch.is_grad_enabled() or self._stats.overflows:
+            return call
+        with suppress(Exception):  # `run` meets it again, and knows what to do.
+            named = by_name(model, call.args, call.kwargs)
+            graph = self._graphs.get(_graph_key(named, None, upcasts=False))
+            if graph is not None and not why_eager_here(graph.device.type):
+                return call._replace(replayed=(weakref.ref(graph), graph.replay(named)))
+        return call
 
     def run(self, model: nn.Module, call: Invocation, attempt: Attempt) -> Outcome:
         spec = spec_for(model)
@@ -175,12 +194,12 @@ class Rewritten(Executor[RewriteScan]):
                 named[inputs.timestep] = torch.tensor(timestep, dtype=dtype, device="cpu")
             has_strength = isinstance(named.get(inputs.strength), int | float)
             scale = float(named.pop(inputs.strength)) if has_strength else 1.0
-            description = arguments.describe(named)
+            key = _graph_key(named, call.forward, attempt.upcasts)
         except TypeError as error:
             self._refuse_graph(spec, f"it {error}")
             return None
-        key = description, call.forward, attempt.upcasts
-        return _GraphCall(key, Invocation((), named, call.forward, call.skipped), scale)
+        named_call = Invocation((), named, call.forward, call.skipped, replayed=call.replayed)
+        return _GraphCall(key, named_call, scale)
 
     def _replay(self, model: nn.Module, graph_call: _GraphCall) -> Outcome | None:
         """Replay first, and check the model while the GPU works. A change drops the graph and its result."""
@@ -188,8 +207,11 @@ class Rewritten(Executor[RewriteScan]):
         graph = self._graphs.get(key)
         if graph is None or self._scales is None or not self._scales.refresh():
             return None
-        self._source.ready_for_graph()
-        outcome = graph.replay(call.kwargs, output_scale)
+        if call.replayed is not None and call.replayed[0] == weakref.ref(graph):
+            outcome = call.replayed[1]
+        else:
+            self._source.ready_for_graph()
+            outcome = graph.replay(call.kwargs, output_scale)
         self._graphs.follow_settings()
         if graph.snapshot is None or not graph.snapshot.holds(model, every_weight=True):
             scan = self.prepare(model, every_weight=True)
