@@ -16,6 +16,7 @@ COLOURS = {"eager": "#b8bec6", "compile": "#e8a33d", "surestep": "#2166ac"}
 LABELS = {"eager": "eager", "compile": "torch.compile", "surestep": "surestep", "no-graphs": "`graphs=False`"}
 LOSSY = {"step-cache": "`step_cache=3`", "fp8": "FP8", "int8": "INT8", "torchao": "torchao, compiled"}
 LOSSY |= {"8bit-attention": "8-bit attention", "all-8bit": "8-bit attention and FP8"}
+LOSSY |= {"compile": "none, but torch.compile"}
 # Assumed for sixteen lanes, which signal at 29.3 GiB/s.
 PCIE4_GIB_PER_S = 24
 Results = dict[str, dict[str, Any]]
@@ -47,9 +48,9 @@ def draw_chart(results: Results) -> None:
         speeds = bar_heights(results, method)
         places = [index + 0.27 * (place - 1) for index in range(len(MAIN))]
         axes.bar_label(axes.bar(places, speeds, 0.27, color=colour, label=LABELS[method]), fmt="%.2f")
-    axes.set_xticks(range(len(MAIN)), MAIN)
+    axes.set_xticks(range(len(MAIN)), [f"{name}\n{results[name]['gpu']}" for name in MAIN])
     axes.set_ylabel("speed relative to torch.compile")
-    axes.set_title("One call on an H100, fp16, random weights. Higher is faster.")
+    axes.set_title("One call in fp16, random weights. Higher is faster.")
     axes.margins(y=0.1)
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, loc="upper left")
@@ -242,8 +243,7 @@ def headline(gpu: Results) -> str:
         f"times as fast as with `torch.compile`. An SDXL image takes "
         f"{seconds('sdxl-pipeline', 'surestep'):.1f} s instead of {seconds('sdxl-pipeline', 'eager'):.1f} s "
         f"in eager PyTorch, and an SVD-XT video {seconds('svd-pipeline', 'surestep'):.1f} s instead of "
-        f"{seconds('svd-pipeline', 'eager'):.1f} s. A very small UNet (CIFAR's) takes "
-        f"{1 / speed('cifar-pipeline', 'compile') - 1:.0%} longer than with `torch.compile`.",
+        f"{seconds('svd-pipeline', 'eager'):.1f} s.",
         f"**Small GPUs.** With VRAM capped at 20 GiB, a FLUX step in bf16 takes "
         f"{1 / speed('flux-20gib', 'resident') - 1:.0%} longer than with all its weights on the GPU. In "
         f"22 GiB, a whole FLUX image is {speed('flux-image-22gib', 'group-offload'):.1f} times as fast as "
